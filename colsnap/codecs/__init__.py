@@ -1,0 +1,1 @@
+"""Values to bytes and back. Nothing here touches a file."""

@@ -1,0 +1,76 @@
+"""Consecutive rows of one column, in the layout that shards and Arrow share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from colsnap.codecs.column import Column
+from colsnap.codecs.tensors import Array
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Rows of one column without a Python object for each. `write_batch` takes one as a leaf.
+
+    Attributes:
+        column: the type of these rows. The dataset's column may be wider.
+        count: the number of rows.
+        values: every row's items end to end, as a flat array of `column.item_dtype`. A None row
+            of fixed shape keeps its slot. For an Arrow column, a `pyarrow.Array` of the rows.
+        offsets: where `column.row_items` is None, `count + 1` int64 positions in `values`, from 0.
+        shapes: where `column.stores_shapes`, int64 of shape `(count, rank)`.
+        valid: False for each None row. May be None if there are none.
+    """
+
+    column: Column
+    count: int
+    values: Any
+    offsets: Array | None = None
+    shapes: Array | None = None
+    valid: Array | None = None
+
+    def __len__(self) -> int:
+        return self.count
+
+    def item(self, row: int) -> int:
+        """Where a row starts in `values`."""
+        if self.offsets is not None:
+            return int(self.offsets[row])
+        return row if self.column.row_items is None else row * self.column.row_items
+
+    def slice(self, start: int, stop: int) -> Chunk:
+        """Some of the rows, sharing their values."""
+        if stop - start == self.count:
+            return self
+        first = self.item(start)
+        return Chunk(
+            self.column,
+            stop - start,
+            self.values[first : self.item(stop)],
+            None if self.offsets is None else self.offsets[start : stop + 1] - first,
+            None if self.shapes is None else self.shapes[start:stop],
+            None if self.valid is None else self.valid[start:stop],
+        )
+
+    @property
+    def nbytes(self) -> int:
+        """About how much room the rows take."""
+        parts = (self.values, self.offsets, self.shapes, self.valid)
+        return sum(part.nbytes for part in parts if part is not None)
+
+
+def offsets_of(lengths: Sequence[int] | Array) -> Array:
+    """The offset index of rows of these lengths."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def split(values: Any, offsets: Array) -> list[Any]:
+    """The slices of `values` between neighbouring offsets."""
+    return [values[start:stop] for start, stop in pairwise(offsets.tolist())]

@@ -1,0 +1,237 @@
+"""The type of one column, and the rule by which it widens."""
+
+from __future__ import annotations
+
+import math
+import operator
+import sys
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from functools import cache, cached_property
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from colsnap.errors import SpecError
+
+Shape: TypeAlias = "tuple[int | None, ...] | None"
+Form: TypeAlias = Literal["untyped", "numbers", "bytes", "str", "blob", "arrow"]
+
+QUANTIZED = {
+    "qint8": "int8",
+    "quint8": "uint8",
+    "qint16": "int16",
+    "quint16": "uint16",
+    "qint32": "int32",
+}
+# These come from ml_dtypes, which is imported only when one is used.
+_ML_PREFIXES = ("bfloat16", "float8_", "float6_", "float4_", "int4", "uint4", "int2", "uint2")
+_NOT_NUMBERS = ("bytes", "str", "variant")
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """The NumPy type that holds numbers of the dtype called `name`."""
+    if name.startswith(_ML_PREFIXES):
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name, name))
+    return np.dtype(QUANTIZED.get(name, name))
+
+
+@cache
+def dtype_name(dtype: Any) -> str:
+    """The name that specs use for anything that NumPy takes as a dtype."""
+    if isinstance(dtype, str) and (dtype in _NOT_NUMBERS or dtype in QUANTIZED):
+        return dtype
+    try:
+        found = numpy_dtype(dtype) if isinstance(dtype, str) else np.dtype(dtype)
+    except (TypeError, ValueError):
+        raise SpecError(f"{dtype!r} is not a dtype") from None
+    if found.kind in "SUT":
+        return "bytes" if found.kind == "S" else "str"
+    if found.names and len(found.names) == 1 and found.names[0] in QUANTIZED:
+        return str(found.names[0])
+    portable = found.kind in "biufcmM" and found.char not in "gG"
+    if portable or found.name.startswith(_ML_PREFIXES):
+        return found.name
+    raise SpecError(f"dtype {found} cannot be stored")
+
+
+@dataclass(frozen=True, repr=False)
+class Column:
+    """The type of one leaf of an element. A spec is a nest of these.
+
+    Args:
+        dtype: a NumPy dtype or its name, `"bfloat16"`, a quantized name such as `"qint8"`,
+            `bytes`, `str`, `"variant"`, or a pyarrow type. None until a value has fixed it.
+        shape: a size for each dimension, None where it varies. None alone allows any rank.
+        optional: whether a row may be None.
+        kind: `"ragged"` or `"sparse"` for rows of `Ragged` or `Sparse`.
+        ragged_rank: how many dimensions of a ragged column are ragged.
+        splits_dtype: the dtype of a ragged column's row splits.
+        variable_since: the element that first made a dimension variable, if one did.
+        optional_since: the element that made the column optional, if one did.
+    """
+
+    dtype: Any
+    shape: Shape = ()
+    _: KW_ONLY
+    optional: bool = False
+    kind: Literal["dense", "ragged", "sparse", "arrow"] = "dense"
+    ragged_rank: int = 0
+    splits_dtype: str = "int64"
+    variable_since: int | None = field(default=None, compare=False)
+    optional_since: int | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        settled: dict[str, Any] = vars(self)
+        pyarrow = sys.modules.get("pyarrow")
+        if pyarrow and isinstance(self.dtype, pyarrow.DataType):
+            settled.update(kind="arrow", shape=())
+        elif self.kind not in ("dense", "ragged", "sparse"):
+            raise SpecError(f"kind must be 'dense', 'ragged' or 'sparse', found {self.kind!r}")
+        elif self.dtype is not None:
+            settled["dtype"] = dtype_name(self.dtype)
+        if self.shape is not None:
+            settled["shape"] = _checked_shape(self.shape)
+        if self.kind == "ragged":
+            settled["ragged_rank"] = self.ragged_rank or 1
+            settled["splits_dtype"] = dtype_name(self.splits_dtype)
+            if self.shape is not None and len(self.shape) <= self.ragged_rank:
+                raise SpecError(f"shape {self.shape} is too short for a ragged column")
+            if self.splits_dtype not in ("int32", "int64"):
+                raise SpecError(f"splits_dtype must be int32 or int64, found {self.splits_dtype}")
+
+    @cached_property
+    def form(self) -> Form:
+        """How rows are stored."""
+        if self.kind == "arrow":
+            return "arrow"
+        if self.dtype is None:
+            return "untyped"
+        if self.kind != "dense" or self.shape is None or self.dtype == "variant":
+            return "blob"
+        if self.dtype in _NOT_NUMBERS:
+            return "blob" if self.shape else "str" if self.dtype == "str" else "bytes"
+        return "numbers"
+
+    @cached_property
+    def item_dtype(self) -> np.dtype[Any]:
+        """The type of the items that rows are stored as: numbers, or else bytes."""
+        return numpy_dtype(self.dtype if self.form == "numbers" else "uint8")
+
+    @cached_property
+    def row_items(self) -> int | None:
+        """How many items each row takes, or None if rows need an offset index."""
+        if self.form == "untyped":
+            return 0
+        if self.form != "numbers" or None in self.dims:
+            return None
+        return math.prod(size or 0 for size in self.dims)
+
+    @cached_property
+    def dims(self) -> tuple[Any, ...]:
+        """The shape, with unknown rank as no dimensions."""
+        return self.shape or ()
+
+    @cached_property
+    def stacks(self) -> bool:
+        """Whether a batch is one array. Otherwise it is a list."""
+        return self.form == "numbers" and self.row_items is not None and not self.optional
+
+    @cached_property
+    def stores_shapes(self) -> bool:
+        """Whether a row's length is too little to tell its shape."""
+        return self.form == "numbers" and self.row_items is None and len(self.dims) > 1
+
+    def allows(self, shape: Shape) -> bool:
+        """Whether a value of this shape fits."""
+        if self.shape is None or shape == self.shape:
+            return True
+        if shape is None or len(shape) != len(self.shape):
+            return False
+        return all(mine in (None, size) for mine, size in zip(self.shape, shape, strict=True))
+
+    def join(self, other: Column, element: int | None = None) -> Column | None:
+        """The narrowest column that holds the rows of both, or None if there is none.
+
+        `element` is recorded as the cause of any widening.
+        """
+        typed, rest = (other, self) if self.dtype is None else (self, other)
+        shape = typed.shape
+        if rest.dtype is None:
+            if rest.shape is not None:  # it has seen [], which needs a first dimension
+                if typed.dtype is None:
+                    shape = rest.shape
+                elif typed.kind == "dense" and shape:
+                    shape = (None if shape[0] != 0 else 0, *shape[1:])
+                elif not (typed.holds_lists or (typed.kind == "dense" and shape is None)):
+                    return None
+        elif replace(rest, shape=shape, optional=typed.optional) != typed:
+            return None
+        elif shape is None or rest.shape is None:
+            shape = None
+        elif len(shape) != len(rest.shape):
+            return None
+        else:
+            shape = tuple(a if a == b else None for a, b in zip(shape, rest.shape, strict=True))
+        varied = shape != typed.shape and typed.variable_since is None
+        return replace(
+            typed,
+            shape=shape,
+            optional=self.optional or other.optional,
+            variable_since=element if varied else typed.variable_since,
+            optional_since=element if other.optional > self.optional else self.optional_since,
+        )
+
+    @property
+    def holds_lists(self) -> bool:
+        """Whether this is an Arrow column of lists or maps."""
+        return self.kind == "arrow" and str(self.dtype).startswith(("list", "large_list", "map"))
+
+    def to_json(self) -> dict[str, Any]:
+        """The column as manifests and footers record it."""
+        stored = {f.name: v for f in fields(self) if (v := getattr(self, f.name)) != f.default}
+        if self.kind == "arrow":
+            from colsnap.codecs import pages
+
+            stored["dtype"] = pages.type_to_text(self.dtype)
+        return stored
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Column:
+        """The inverse of `to_json`."""
+        if stored.get("kind") == "arrow":
+            from colsnap.codecs import pages
+
+            stored = {**stored, "dtype": pages.type_from_text(stored["dtype"])}
+        return cls(**stored)
+
+    def __str__(self) -> str:
+        sizes = ", ".join("?" if size is None else str(size) for size in self.dims)
+        shape = "[...]" if self.shape is None else f"[{sizes}]" if sizes else ""
+        if self.dtype is None:
+            return "None" if self.shape is None else "None or []" if self.optional else "[]"
+        kind = "" if self.kind == "dense" else f"{self.kind} "
+        depth = f" of ragged rank {self.ragged_rank}" if self.ragged_rank > 1 else ""
+        splits = " with int32 splits" if self.splits_dtype == "int32" else ""
+        return f"{'optional ' if self.optional else ''}{kind}{self.dtype}{shape}{depth}{splits}"
+
+    def __repr__(self) -> str:
+        shown = (f for f in fields(self)[2:] if f.compare and getattr(self, f.name) != f.default)
+        options = "".join(f", {f.name}={getattr(self, f.name)!r}" for f in shown)
+        return f"Column({self.dtype!r}, {self.shape}{options})"
+
+
+def _checked_shape(shape: Any) -> Shape:
+    try:
+        sizes = tuple(None if size is None else operator.index(size) for size in shape)
+        if all(size is None or size >= 0 for size in sizes):
+            return sizes
+    except TypeError:
+        pass
+    raise SpecError(f"a shape is a tuple of sizes, with None for any that varies; found {shape!r}")
+
+
+UNTYPED = Column(None, None)
+"""A column that has seen no value."""

@@ -1,0 +1,186 @@
+"""Nests of dicts, tuples and namedtuples, whose leaves are columns."""
+
+from __future__ import annotations
+
+from collections import namedtuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
+from typing import Any
+
+from colsnap.codecs.column import Column
+from colsnap.errors import SpecError, UsageError
+
+MAX_DEPTH = 100
+
+
+@cache
+def named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    """The namedtuple class for stored rows. Its instances pickle, though no module defines it."""
+    made: Any = namedtuple(name, fields, rename=True)  # type: ignore[misc]
+    made.__reduce__ = lambda self: (_named_instance, (name, fields, tuple(self)))
+    return made
+
+
+def _named_instance(name: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    return named_tuple(name, fields)._make(values)
+
+
+def children(node: Any) -> dict[Any, Any] | None:
+    """A node's children by key, field name or position. None for a leaf."""
+    if isinstance(node, dict):
+        return node
+    if isinstance(node, tuple):
+        return dict(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
+    return dict(node) if isinstance(node, Mapping) else None
+
+
+def _like(node: Any, items: dict[Any, Any]) -> Any:
+    if not isinstance(node, tuple):
+        return items
+    if hasattr(node, "_fields"):
+        return named_tuple(type(node).__name__, tuple(items))._make(items.values())
+    return tuple(items.values())
+
+
+def _join(path: tuple[Any, ...]) -> str:
+    return "/".join(str(key).replace("\\", "\\\\").replace("/", "\\/") for key in path)
+
+
+def _map(function: Callable[[str, Any], Any], node: Any, path: tuple[Any, ...] = ()) -> Any:
+    items = children(node)
+    if items is None:
+        return function(_join(path), node)
+    if len(path) >= MAX_DEPTH:
+        raise SpecError(f"an element may be nested at most {MAX_DEPTH} levels deep")
+    for key in items:
+        if not (isinstance(key, str) or type(key) is int) or (type(key) is int and str(key) in items):
+            raise SpecError(f"dict keys must be distinct strings or integers, found {key!r}")
+    return _like(node, {key: _map(function, item, (*path, key)) for key, item in items.items()})
+
+
+def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+    """The same nesting, with `function` applied to each leaf."""
+    return _map(lambda _, leaf: function(leaf), nest)
+
+
+def flatten(nest: Any) -> dict[str, Any]:
+    """The leaves in order, by column name: the keys on the way there, joined by slashes."""
+    leaves: dict[str, Any] = {}
+    _map(leaves.__setitem__, nest)
+    return leaves
+
+
+def builder(nest: Any) -> Callable[[Iterator[Any]], Any]:
+    """A quick function that nests the leaves of an iterator as `nest` does."""
+    items = children(nest)
+    if items is None:
+        return next
+    keys, parts = tuple(items), [builder(item) for item in items.values()]
+    if isinstance(nest, tuple):
+        make = getattr(type(nest), "_make", tuple)
+        return lambda leaves: make([part(leaves) for part in parts])
+    if all(part is next for part in parts):
+        return lambda leaves: dict(zip(keys, leaves, strict=False))
+    pairs = list(zip(keys, parts, strict=True))
+    return lambda leaves: {key: part(leaves) for key, part in pairs}
+
+
+def unflatten(nest: Any, leaves: Iterable[Any]) -> Any:
+    """`leaves`, in the order of `flatten`, nested as `nest` is."""
+    return builder(nest)(iter(leaves))
+
+
+def match(nest: Any, value: Any, path: tuple[Any, ...] = ()) -> list[Any]:
+    """What `value` has at each leaf of `nest`. Raises if it is nested otherwise."""
+    expected = children(nest)
+    if expected is None:
+        return [value]
+    found = children(value)
+    if (
+        found is None
+        or isinstance(nest, tuple) != isinstance(value, tuple)
+        or found.keys() != expected.keys()
+    ):
+        where = f"at {_join(path)!r}, " if path else ""
+        keyed = found is not None and not isinstance(nest, tuple) and not isinstance(value, tuple)
+        if found is not None and keyed:
+            missing = [f"no {key!r}" for key in expected if key not in found]
+            extra = [f"an extra {key!r}" for key in found if key not in expected]
+            difference = ", ".join((missing + extra)[:8])
+        else:
+            difference = _outline(value)
+        raise SpecError(f"{where}expected {_outline(nest)}, found {difference}")
+    return [leaf for key in expected for leaf in match(expected[key], found[key], (*path, key))]
+
+
+def _outline(node: Any) -> str:
+    items = children(node)
+    if items is None:
+        return "None" if node is None else f"a {type(node).__name__}"
+    if isinstance(node, tuple) and not hasattr(node, "_fields"):
+        return f"a tuple of {len(node)}"
+    keys = ", ".join(map(repr, list(items)[:8])) + (", ..." if len(items) > 8 else "")
+    return f"a {'namedtuple' if isinstance(node, tuple) else 'dict'} of ({keys})"
+
+
+def as_spec(spec: Any) -> Any:
+    """A user's spec, in which a bare dtype stands for a scalar, as a nest of columns."""
+
+    def column(leaf: Any) -> Column:
+        if isinstance(leaf, list):
+            raise SpecError(f"a spec's leaves are dtypes or colsnap.Column, found {leaf!r}")
+        if leaf is None:
+            return Column(None, None, optional=True)
+        return leaf if isinstance(leaf, Column) else Column(leaf)
+
+    return map_leaves(column, spec)
+
+
+def resolve(spec: Any, wanted: Any) -> list[str]:
+    """The names of the columns at or under `wanted`: a top-level key, a name or a key path."""
+    names = list(flatten(spec))
+    path = wanted if isinstance(wanted, tuple) else (wanted,)
+    for prefix in (_join(path), str(wanted)):
+        if found := [name for name in names if f"{name}/".startswith(f"{prefix}/")]:
+            return found
+    raise UsageError(f"there is no column {wanted!r}; the columns are {names[:50]}")
+
+
+def select(spec: Any, columns: Any) -> Any:
+    """The part of `spec` that `columns` names, in the stored order."""
+    wanted = [columns] if isinstance(columns, str | int) else list(columns)
+    if not wanted:
+        raise UsageError("columns= is empty; name at least one column, or pass None for all")
+    keep = {name for one in wanted for name in resolve(spec, one)}
+
+    def prune(node: Any) -> Any:
+        items = children(node)
+        if items is None:
+            return node
+        kept = {key: part for key, item in items.items() if (part := prune(item)) is not None}
+        return _like(node, kept) if kept else None
+
+    return prune(_map(lambda name, leaf: leaf if name in keep else None, spec))
+
+
+def to_json(spec: Any) -> dict[str, Any]:
+    """A spec as manifests record it."""
+    items = children(spec)
+    if items is None:
+        return {"column": spec.to_json()}
+    nodes = [to_json(item) for item in items.values()]
+    if not isinstance(spec, tuple):
+        return {"dict": nodes, "keys": list(items)}
+    if hasattr(spec, "_fields"):
+        return {"tuple": nodes, "keys": list(items), "name": type(spec).__name__}
+    return {"tuple": nodes}
+
+
+def from_json(node: dict[str, Any]) -> Any:
+    """The inverse of `to_json`."""
+    if "column" in node:
+        return Column.from_json(node["column"])
+    if "dict" in node:
+        return dict(zip(node["keys"], map(from_json, node["dict"]), strict=True))
+    items = tuple(map(from_json, node["tuple"]))
+    return named_tuple(node["name"], tuple(node["keys"]))._make(items) if "name" in node else items

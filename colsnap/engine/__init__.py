@@ -1,0 +1,1 @@
+"""Shards, manifests and the code that reads and writes them."""

@@ -1,0 +1,303 @@
+"""The one door to the disk. Every failure leaves it as one of colsnap's errors."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import io
+import os
+import stat
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import IO, Any, TypeAlias
+
+from colsnap.codecs.tensors import Array
+from colsnap.engine import memory
+from colsnap.errors import (
+    CommitUnknownError,
+    CorruptError,
+    Error,
+    ExistsError,
+    NotFoundError,
+    StorageError,
+    UsageError,
+)
+
+PathLike: TypeAlias = "str | os.PathLike[str] | Location"
+
+_MAX_PIECES = 1024  # IOV_MAX on Linux and macOS
+_MAX_WRITE = 1 << 30  # macOS refuses a write of 2 GiB
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+
+
+def locate(path: PathLike) -> Location:
+    """The location that a user's path names, fixed against later changes of directory."""
+    if isinstance(path, Location):
+        return path
+    if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
+        raise UsageError(f"expected a path, found {path!r:.80}")
+    if "://" in text:
+        raise UsageError(f"only local paths are supported, found a {text.split('://')[0]!r} URL")
+    return Location(os.path.realpath(os.path.expanduser(text)))
+
+
+def unique_name() -> str:
+    """A name that no other writer will pick."""
+    return os.urandom(10).hex()
+
+
+@dataclass(frozen=True, order=True)
+class Location:
+    """A file or folder, which need not exist. Safe to share between threads and to pickle."""
+
+    path: str
+
+    def __truediv__(self, name: str) -> Location:
+        return Location(f"{self.path.rstrip('/')}/{name}")
+
+    def __str__(self) -> str:
+        return repr(self.path)  # quoted, so that control characters in a name stay text
+
+    @property
+    def name(self) -> str:
+        """The last part of the path."""
+        return os.path.basename(self.path)
+
+    @property
+    def parent(self) -> Location:
+        """The folder that holds this."""
+        return Location(os.path.dirname(self.path))
+
+    def _failure(self, action: str, error: OSError) -> Error:
+        message = f"cannot {action} {self}: {error.strerror or error}"
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
+            return NotFoundError(message)
+        failure = (ExistsError if isinstance(error, FileExistsError) else StorageError)(message)
+        failure.errno = error.errno
+        return failure
+
+    @contextmanager
+    def _doing(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Error:
+            raise
+        except OSError as error:
+            raise self._failure(action, error) from error
+
+    @contextmanager
+    def _descriptor(self, action: str, flags: int = os.O_RDONLY) -> Iterator[int]:
+        with self._doing(action):
+            descriptor = os.open(self.path, flags, 0o666)
+            try:
+                yield descriptor
+            finally:
+                os.close(descriptor)
+
+    def _status(self) -> os.stat_result:
+        with self._doing("find"):
+            return os.stat(self.path)
+
+    def exists(self) -> bool:
+        """Whether anything is here."""
+        with suppress(NotFoundError):
+            return bool(self._status())
+        return False
+
+    def is_folder(self) -> bool:
+        """Whether a folder is here."""
+        return self.exists() and stat.S_ISDIR(self._status().st_mode)
+
+    def size(self) -> int:
+        """The file's length in bytes."""
+        return self._status().st_size
+
+    def modified(self) -> float:
+        """When the file was last written, in seconds since 1970."""
+        return self._status().st_mtime
+
+    def names(self) -> list[str]:
+        """The names in this folder, sorted."""
+        with self._doing("list"):
+            return sorted(os.listdir(self.path))
+
+    def glob(self) -> list[Location]:
+        """What this path matches as a shell pattern, sorted."""
+        import glob
+
+        return [Location(path) for path in sorted(glob.glob(self.path, recursive=True))]
+
+    def read(self, start: int = 0, size: int | None = None) -> bytes:
+        """The file from `start`: all the rest, or at most `size` bytes. Keeps no descriptor."""
+        with self._doing("read"), self.stream() as file:
+            file.seek(start)
+            return file.read(-1 if size is None else size)
+
+    def stream(self) -> IO[bytes]:
+        """The file opened for reading. The caller closes it."""
+        with self._doing("read"):
+            return io.open(self.path, "rb")  # noqa: UP020
+
+    def read_into(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
+        """Fill each buffer from its offset in the file."""
+        with self._descriptor("read") as descriptor:
+            for offset, buffer in ranges:
+                done = 0
+                while done < len(buffer):
+                    count = os.preadv(descriptor, [buffer[done : done + _MAX_WRITE]], offset + done)
+                    if not count:
+                        raise CorruptError(f"{self} is cut short: it has no byte {offset + done}")
+                    done += count
+
+    def map(self) -> Array | None:
+        """The file as read-only bytes, or None if the process should map no more files."""
+        with self._descriptor("read") as descriptor:
+            return memory.map_file(descriptor, os.fstat(descriptor).st_size)
+
+    def make_folder(self) -> list[Location]:
+        """Make this folder and any missing above it, durably. Returns those made, outermost first."""
+        if self.is_folder():
+            return []
+        made = self.parent.make_folder()
+        with self._doing("create the folder"):
+            try:
+                os.mkdir(self.path)
+                made.append(self)
+            except FileExistsError:
+                if not self.is_folder():
+                    raise
+        self.parent.sync()
+        return made
+
+    def sync(self) -> None:
+        """Make this file's bytes, or this folder's names, survive a power cut."""
+        with self._descriptor("sync") as descriptor:
+            _sync(descriptor)
+
+    def write(self, pieces: Iterable[Any], *, sync: bool = True) -> None:
+        """Create this file from buffers of bytes. Its name is durable once its folder is synced."""
+        with self._descriptor("write", os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+            for group in _groups(pieces):
+                while group:
+                    written = os.writev(descriptor, group)
+                    while group and written >= len(group[0]):
+                        written -= len(group.pop(0))
+                    if written:
+                        group[0] = group[0][written:]
+            if sync:
+                _sync(descriptor)
+
+    @contextmanager
+    def create(self) -> Iterator[IO[bytes]]:
+        """Create this file for a library that wants a file object. It is synced on a clean exit."""
+        with self._doing("write"), io.open(self.path, "xb") as file:  # noqa: UP020
+            yield file
+            file.flush()
+            _sync(file.fileno())
+
+    def publish(self, data: bytes) -> None:
+        """Make this file appear whole and durable, unless the name is taken.
+
+        Raises:
+            ExistsError: the name is taken.
+            StorageError: nothing was published.
+            CommitUnknownError: the file may be there.
+        """
+        draft = self._draft()
+        try:
+            draft.write([data])
+            try:
+                draft._claim(self)
+                self.parent.sync()  # never retried: a second fsync can report a false success
+            except (ExistsError, NotFoundError):
+                raise
+            except StorageError as error:
+                raise CommitUnknownError(f"the commit may or may not have landed: {error}") from error
+        finally:
+            with suppress(Error):
+                draft.delete()
+
+    def _draft(self) -> Location:
+        return self.parent / f".{unique_name()}.tmp"
+
+    def _claim(self, target: Location) -> None:
+        """Give this file the name `target`, unless that is taken."""
+        with target._doing("create"):
+            try:
+                os.link(self.path, target.path)
+            except FileExistsError:
+                # NFS repeats a link whose reply was lost, and then finds the name taken by itself.
+                if not os.path.samestat(os.stat(self.path), os.lstat(target.path)):
+                    raise
+            except OSError as error:
+                if error.errno not in _NO_HARD_LINKS:
+                    raise
+                with target.parent._descriptor("lock") as folder:
+                    fcntl.flock(folder, fcntl.LOCK_EX)
+                    if target.exists():
+                        raise ExistsError(f"{target} exists") from None
+                    os.rename(self.path, target.path)
+
+    @contextmanager
+    def staged(self, *, overwrite: bool) -> Iterator[Location]:
+        """Yield a place to build a file or folder, which moves here whole on a clean exit."""
+        if not overwrite and self.exists() and not (self.is_folder() and not self.names()):
+            raise ExistsError(f"{self} exists; choose another path, or ask to overwrite it")
+        self.parent.make_folder()
+        draft, old = self._draft(), self._draft()
+        try:
+            yield draft
+            with self._doing("create"):
+                for folder, _, _ in os.walk(draft.path):
+                    Location(folder).sync()
+                if overwrite and self.exists() and (self.is_folder() or draft.is_folder()):
+                    os.rename(self.path, old.path)
+                    try:
+                        os.rename(draft.path, self.path)
+                    except BaseException:
+                        os.rename(old.path, self.path)
+                        raise
+                elif overwrite or draft.is_folder():
+                    os.rename(draft.path, self.path)  # a folder replaces only an empty one
+                else:
+                    draft._claim(self)
+            self.parent.sync()
+            old.delete(tree=True)
+        finally:
+            with suppress(Error):
+                draft.delete(tree=True)
+
+    def delete(self, *, tree: bool = False) -> None:
+        """Remove this file or empty folder, if it is there. With `tree`, whatever it holds too."""
+        with suppress(NotFoundError), self._doing("delete"):
+            if not stat.S_ISDIR(os.lstat(self.path).st_mode):
+                os.unlink(self.path)
+            elif tree:
+                import shutil
+
+                shutil.rmtree(self.path)
+            else:
+                os.rmdir(self.path)
+
+
+def _groups(pieces: Iterable[Any]) -> Iterator[list[memoryview]]:
+    """The pieces, in lists that one `writev` takes."""
+    group: list[memoryview] = []
+    size = 0
+    for piece in map(memoryview, pieces):
+        for start in range(0, len(piece), _MAX_WRITE):
+            group.append(piece[start : start + _MAX_WRITE])
+            size += len(group[-1])
+            if len(group) == _MAX_PIECES or size >= 8 << 20:
+                yield group
+                group, size = [], 0
+    yield group
+
+
+def _sync(descriptor: int) -> None:
+    if sys.platform == "darwin":  # there, fsync stops at the drive's cache
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    else:
+        os.fsync(descriptor)

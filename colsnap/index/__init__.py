@@ -1,0 +1,1 @@
+"""Numbers to places. Nothing here touches a file."""
