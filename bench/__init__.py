@@ -1,0 +1,1 @@
+"""Benchmarks of colsnap against its peers. Run `python -m bench --help`."""
