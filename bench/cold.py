@@ -108,9 +108,10 @@ def _second_epoch(
     system.evict(path)
     system.join(group)
     with closing(store.open(path, "cold")) as reader:
-        # The first epoch goes in order, which is quicker and leaves the same state: every block
-        # seen once, and most of them dropped from the cache again.
-        seconds_each(touch, reader.scan(), 4 * limit)
-        batches = map(reader.take, cycle(epoch))
-        _, *rounds = (seconds_each(touch, batches, limit / 2) for _ in range(4))
-        return statistics.median(rounds)
+        # A store too slow to finish its first epoch has long filled its cache when it stops.
+        first = map(reader.take, epoch)
+        if seconds_each(touch, first, limit) * len(epoch) < 10 * limit:
+            for batch in first:
+                touch(batch)
+        second = map(reader.take, cycle(shuffled(count, seed=1)))
+        return statistics.median(seconds_each(touch, second, limit / 3) for _ in range(3))

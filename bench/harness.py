@@ -15,6 +15,7 @@ import numpy as np
 
 from bench import system, timing
 from bench.stores import BATCH, STORES, Access, Reader, Store
+from bench.stores.base import spans
 from bench.timing import Sampler
 from bench.workloads import WORKLOADS, Data, expect
 
@@ -124,9 +125,8 @@ def check(store: Store, path: Path, data: Data) -> None:
     """Raises WrongValue unless every way of reading gives back what was written."""
     where = f"{store.name}, {data.name}"
     with closing(store.open(path, "random")) as reader:
-        for number, batch in enumerate(islice(reader.scan(), 2)):
-            rows = np.arange(number * BATCH, min((number + 1) * BATCH, data.count))
-            expect(batch, data.batch(rows), f"{where}, batch {number}")
+        first = [data.batch(np.arange(*span)) for span in islice(spans(data.count), 2)]
+        expect(list(islice(reader.scan(), 2)), first, f"{where}, batches")
         if store.random_access:
             rows = np.random.default_rng(0).integers(0, data.count, BATCH)
             expect(reader.take(rows), data.batch(rows), f"{where}, random batch")

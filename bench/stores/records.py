@@ -27,6 +27,9 @@ class Packing:
         head = [(str(i), x.dtype, x.shape) for i, x in enumerate(leaves) if x.kind == "fixed"]
         self.head = np.dtype(head)
         self.names = [name for name, _, _ in head]
+        self.scalars = [(int(i), np.dtype(dtype).type) for i, dtype, shape in head if not shape]
+        self.first = self.head[0]
+        self._fields = self._lone_field if len(head) == 1 else self._all_fields
         self.nest, self.flatten = workload.nest, workload.flatten
         tail = [leaf.kind for leaf in leaves[len(head) :]]
         self.pack: Callable[[Any], bytes] = b"".join
@@ -52,9 +55,14 @@ class Packing:
                     rows[name] = column
                 yield from np.frombuffer(rows, f"V{self.head.itemsize}").tolist()
 
-    def _fields(self, record: Any) -> list[Any]:
-        row = np.frombuffer(record, self.head, 1)[0]
-        return [row[name] for name in self.names]
+    def _lone_field(self, record: Any) -> list[Any]:
+        return [np.frombuffer(record, self.first, 1)[0]]
+
+    def _all_fields(self, record: Any) -> list[Any]:
+        values = [*np.frombuffer(record, self.head, 1).item()]  # quicker than field by field
+        for i, scalar in self.scalars:
+            values[i] = scalar(values[i])
+        return values
 
     def _columns(self, heads: Sequence[Any]) -> list[Any]:
         rows = np.frombuffer(b"".join(heads), self.head)
@@ -164,9 +172,10 @@ class Bagz(RecordStore):
     def open(self, path: Path, access: Access) -> Reader:
         import bagz
 
-        options = bagz.Reader.Options(limits_storage=bagz.LimitsStorage.IN_MEMORY)
-        if access != "cold":
-            options.max_parallelism = 1
+        options = bagz.Reader.Options(
+            limits_storage=bagz.LimitsStorage.IN_MEMORY,
+            max_parallelism=32 if access == "cold" else 1,
+        )
         reader = bagz.Reader(self._file(path), options)
         one, many = self.packing.one, self.packing.many
         return Reader(
@@ -198,7 +207,7 @@ class ArrayRecord(RecordStore):
             reader = ArrayRecordReader(str(path / "data"))
         else:
             options = "readahead_buffer_size:0,max_parallelism:0"
-            reader = ArrayRecordReader(str(path / "data"), options, file_reader_buffer_size=32768)
+            reader = ArrayRecordReader(str(path / "data"), options, file_reader_buffer_size=4096)
         one, many = self.packing.one, self.packing.many
         return Reader(
             lambda i: one(reader.read([i])[0]),
