@@ -1,0 +1,61 @@
+"""Brings data in from other formats."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from tqdm import tqdm
+
+from colsnap.dataset import Dataset
+from colsnap.engine.reader import Reader
+from colsnap.engine.storage import PathLike
+from colsnap.engine.writer import Writer
+from colsnap.errors import UsageError
+from colsnap.formats.recognise import open_source
+from colsnap.formats.source import Restart
+
+
+def progress_bar(action: str, total: int | None, wanted: bool) -> tqdm[Any]:
+    """A count of elements on stderr, shown only on a terminal."""
+    disable = None if wanted else True
+    return tqdm(desc=action, total=total, unit=" elements", disable=disable, leave=False)
+
+
+def convert(
+    source: Any,
+    path: PathLike,
+    *,
+    spec: Any = None,
+    metadata: Mapping[str, Any] | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Dataset:
+    """Copy data in another format to a dataset at `path`, in one commit, and return the dataset.
+
+    Args:
+        source: the folder of a tf.data snapshot, or TFRecord or BlockFormat files: one, a folder
+            of them, a pattern or a list. Format and compression are told from the contents.
+        path: the dataset's folder.
+        spec: a spec that takes the place of the one that the source stores or implies.
+        metadata: added to what the source says about itself.
+        progress: whether to show progress, if stderr is a terminal.
+        options: `Writer`'s `mode`, `compression` and `shard_size`.
+    """
+    if metadata is not None and not isinstance(metadata, Mapping):
+        raise UsageError(f"metadata must be a dict, found a {type(metadata).__name__}")
+    found = open_source(source, spec)
+    metadata = {**found.metadata, **(metadata or {})}
+    while True:
+        with (
+            suppress(Restart),
+            progress_bar("convert", found.count, progress) as bar,
+            Writer(path, spec=found.spec, metadata=metadata, **options) as writer,
+        ):
+            for batch in found.batches():
+                before = len(writer)
+                writer.write_batch(batch)
+                bar.update(len(writer) - before)
+        if writer.manifest is not None:
+            return Dataset(Reader(writer.root, writer.manifest))

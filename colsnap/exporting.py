@@ -1,0 +1,184 @@
+"""Writes datasets out in other formats."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Iterator
+from itertools import accumulate, pairwise
+from typing import Any
+
+from colsnap import dataset
+from colsnap.codecs import nest
+from colsnap.codecs.chunk import Chunk
+from colsnap.codecs.fit import fit
+from colsnap.conversion import progress_bar
+from colsnap.dataset import Dataset
+from colsnap.engine import versions
+from colsnap.engine.storage import Location, PathLike, locate
+from colsnap.errors import ExistsError, UsageError
+from colsnap.formats import blockformat, snapshot_export, streams, tfrecord_export
+from colsnap.formats.framing import BATCH_BYTES
+from colsnap.formats.target import Target
+
+# Each format, with the compressions that its readers know.
+FORMATS = {
+    "tf-v2": ("gzip", "snappy"),
+    "tf-v1": ("gzip", "snappy"),
+    "tfrecord": ("gzip", "zlib"),
+    "blockformat": ("gzip",),
+}
+MAX_SHARDS = 100_000
+
+# Every path that an export, or `Dataset.save`, makes inside its folder.
+_EXPORTED = re.compile(
+    r"snapshot\.metadata|dataset_spec\.pb|\d+(/\d+\.shard(/\d+\.snapshot)?)?"
+    r"|part-\d+-of-\d+(\.\w+)*"
+)
+
+
+def export(
+    ds: Dataset | PathLike,
+    target: PathLike,
+    format: str,
+    *,
+    compression: str | None = None,
+    shards: int = 1,
+    overwrite: bool = False,
+    float32: bool = False,
+    progress: bool = True,
+) -> None:
+    """Write a dataset in another format. The export appears whole, or not at all.
+
+    Args:
+        ds: a dataset, or the path of one.
+        target: the folder of a snapshot or of several files, or else the one file.
+        format: `"tf-v2"`, `"tf-v1"`, `"tfrecord"` or `"blockformat"`.
+        compression: None or `"gzip"`; also `"snappy"` for snapshots, and `"zlib"` for TFRecord.
+        shards: how many data files to write.
+        overwrite: whether to replace a file, or the folder of an earlier export.
+        float32: for TFRecord, round floats that float32 cannot hold, instead of refusing them.
+        progress: whether to show progress, if stderr is a terminal.
+
+    Raises:
+        SpecError: the format cannot hold a column exactly, or its reader would crash on it.
+    """
+    if not isinstance(ds, Dataset):
+        ds = dataset.open(ds)
+    place = locate(target)
+    plan = _plan(ds, format, compression, shards, float32)
+    _check_place(ds, place, format, overwrite)
+    cuts = [0, *_cuts(ds)] if plan.in_turns and shards > 1 else []
+    with (
+        progress_bar("export", len(ds), progress) as bar,
+        place.staged(overwrite=overwrite) as draft,
+    ):
+        for index, name in enumerate(plan.shards):
+            if cuts:
+                runs = _dealt(ds, cuts, index, shards)
+            else:
+                runs = _runs(ds, len(ds) * index // shards, len(ds) * (index + 1) // shards)
+            pieces = _encoded(runs, plan, bar.update)
+            _write(draft / name if name else draft, streams.compress(pieces, plan.compression))
+        for name, data in plan.extras.items():
+            _write(draft / name, iter([data]))
+
+
+def _plan(ds: Dataset, format: str, compression: Any, shards: Any, float32: bool) -> Target:
+    if not isinstance(format, str) or format not in FORMATS:
+        raise UsageError(f"format must be one of {', '.join(FORMATS)}; found {format!r}")
+    compression = compression.lower() if isinstance(compression, str) else compression
+    if compression not in (None, *FORMATS[format]):
+        choices = " or ".join(FORMATS[format])
+        raise UsageError(f"{format} can be compressed with {choices}, found {compression!r}")
+    if not hasattr(shards, "__index__") or not 1 <= shards <= MAX_SHARDS:
+        raise UsageError(f"shards must be from 1 to {MAX_SHARDS:,}, found {shards!r}")
+    shards = operator.index(shards)
+    if float32 and format != "tfrecord":
+        raise UsageError("float32 applies only to the tfrecord format")
+    if format == "tfrecord":
+        return tfrecord_export.target(ds.spec, compression, shards, float32)
+    if format == "blockformat":
+        class_name = str(ds.metadata.get("class_name", "record"))
+        return blockformat.target(ds.spec, class_name, compression, shards)
+    return snapshot_export.target(ds.spec, len(ds), int(format[-1]), compression, shards)
+
+
+def _check_place(ds: Dataset, place: Location, format: str, overwrite: bool) -> None:
+    if format.startswith("tf-v") and (special := re.search(r"[*?\[\\]", place.path)):
+        raise UsageError(
+            f"TensorFlow takes the {special[0]!r} in {place} as a pattern, and would load no "
+            "elements; export to another path"
+        )
+    for reader in ds.source.readers():
+        paths = sorted((f"{reader.root.path}/", f"{place.path}/"), key=len)
+        if paths[1].startswith(paths[0]):
+            raise UsageError(f"{place} overlaps the dataset that is exported, {reader.root}")
+    if not overwrite or not place.exists():
+        return
+    if place.parent.name in ("shards", "versions") and versions.numbers(place.parent.parent):
+        raise ExistsError(f"{place} is part of a dataset, so it is not overwritten")
+    if place.is_folder() and (other := next(_strangers(place, ""), None)):
+        raise ExistsError(f"{place} is not overwritten: it holds {other!r}, which no export wrote")
+
+
+def _strangers(folder: Location, prefix: str) -> Iterator[str]:
+    """The paths in a folder that are not part of an export."""
+    for name in folder.names():
+        entry, path = folder / name, prefix + name
+        if name in (".DS_Store", "_SUCCESS", "Thumbs.db") or name.startswith("._"):
+            known = not entry.is_folder()
+        else:
+            is_folder = name.isdigit() or name.endswith(".shard")
+            known = bool(_EXPORTED.fullmatch(path)) and entry.is_folder() == is_folder
+        if not known:
+            yield path
+        elif entry.is_folder():
+            yield from _strangers(entry, f"{path}/")
+
+
+def _runs(ds: Dataset, start: int, stop: int) -> Iterator[list[Chunk]]:
+    """Consecutive elements in runs of a few megabytes, however unequal their sizes."""
+    # Framing and a CRC add to each tensor, which outweighs a small one.
+    overhead = 32 * max(1, len(nest.flatten(ds.spec)))
+    step = BATCH_BYTES // (ds.nbytes // max(1, len(ds)) + overhead) + 1
+
+    def bounded(chunks: list[Chunk]) -> Iterator[list[Chunk]]:
+        count = chunks[0].count
+        if count == 1 or sum(chunk.size(count) for chunk in chunks) <= 2 * BATCH_BYTES:
+            yield chunks
+        else:
+            for half in ((0, count // 2), (count // 2, count)):
+                yield from bounded([chunk.slice(*half) for chunk in chunks])
+
+    for first in range(start, stop, step):
+        for chunks in ds.chunks(first, min(first + step, stop)):
+            yield from bounded(chunks)
+
+
+def _cuts(ds: Dataset) -> list[int]:
+    """Where each of `_runs` ends."""
+    return list(accumulate(chunks[0].count for chunks in _runs(ds, 0, len(ds))))
+
+
+def _dealt(ds: Dataset, cuts: list[int], shard: int, shards: int) -> Iterator[list[Chunk]]:
+    """The elements that fall to one of `shards` in turns, again a few megabytes at a time."""
+    spec = ds.spec
+    columns = nest.flatten(spec).items()
+    for start, stop in pairwise([*cuts[:-1:shards], cuts[-1]]):
+        if (first := start + (shard - start) % shards) < stop:
+            leaves = zip(columns, nest.match(spec, ds[first:stop:shards]), strict=True)
+            yield [fit(name, leaf, column, first, True) for (name, column), leaf in leaves]
+
+
+def _encoded(
+    runs: Iterator[list[Chunk]], plan: Target, advance: Callable[[int], Any]
+) -> Iterator[Any]:
+    for chunks in runs:
+        yield plan.encode(chunks)
+        advance(chunks[0].count)
+
+
+def _write(file: Location, pieces: Iterator[Any]) -> None:
+    file.parent.make_folder()
+    file.write(pieces)

@@ -1,0 +1,48 @@
+"""What every outside format is read as."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from colsnap.codecs import nest
+from colsnap.codecs.column import Column
+from colsnap.errors import SpecError
+
+
+@dataclass(frozen=True)
+class Source:
+    """Data in an outside format, recognised but not yet read.
+
+    Attributes:
+        kind: what was recognised, in words.
+        batches: starts a lazy stream of batches, as `Writer.write_batch` takes them.
+        spec: the spec, if the files or the user state it. Otherwise the batches imply it.
+        metadata: what the files say about themselves.
+        count: the number of elements, if the files state it.
+    """
+
+    kind: str
+    batches: Callable[[], Iterator[Any]]
+    spec: Any = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    count: int | None = None
+
+
+class Restart(Exception):
+    """Raised by a stream of batches: discard what it gave, and start `Source.batches` again.
+
+    A format that stores no spec is read on a guess from its first batch, which saves a pass. When
+    a later batch refutes the guess, the stream first learns all that it needs, and then raises
+    this. So it happens at most once.
+    """
+
+
+def opaque_spec(spec: Any) -> Any:
+    """The spec for records that are kept as they are. The user's may give the column a name."""
+    if spec is None:
+        return Column("bytes")
+    if [column.form for column in nest.flatten(spec).values()] != ["bytes"]:
+        raise SpecError(f"these records make one column of bytes, but the spec is {spec!r:.200}")
+    return spec

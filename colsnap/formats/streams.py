@@ -1,0 +1,171 @@
+"""Whole-file compression as TensorFlow applies it: GZIP, ZLIB and its own Snappy stream.
+
+A stream holds no descriptor between reads, so any number can be read in turns.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import snappy
+
+from colsnap.engine.storage import Location
+from colsnap.errors import CorruptError, FormatError
+from colsnap.formats import wire
+
+SNAPPY_BLOCK = 256 << 10  # `Dataset.load` refuses a block that expands to more
+GZIP_MAGIC = b"\x1f\x8b\x08"
+_SNAPPY_RATIO = 22  # no Snappy tag gives more than 64 bytes for 3
+_DEFLATE_RATIO = 1032
+_DEFLATE_INPUT = 256 << 10
+_WINDOWS = {"gzip": 16 + zlib.MAX_WBITS, "zlib": zlib.MAX_WBITS}
+
+
+class Stream:
+    """A file's contents, read from front to back."""
+
+    compression: str | None = None
+
+    def __init__(self, file: Location) -> None:
+        self.file, self.size = file, file.size()
+        self.position = 0  # in the file, whatever its compression
+
+    def read(self, size: int) -> bytes:
+        """Up to `size` more bytes, and none only at the end."""
+        data = self.file.read(self.position, size) if self.position < self.size else b""
+        self.position += len(data)
+        return data
+
+    def head(self, size: int) -> bytes:
+        """The next `size` bytes, or all that are left."""
+        data = b""
+        while len(data) < size and (more := self.read(size - len(data))):
+            data += more
+        return data
+
+    def most(self) -> int:
+        """A bound on the length of the contents."""
+        return self.size
+
+    def place(self, offset: int) -> str:
+        """Where an offset in the contents is, for a message."""
+        within = f" of its {self.compression} contents" if self.compression else ""
+        return f"{self.file} at offset {offset}{within}"
+
+    def _damaged(self, problem: str) -> CorruptError:
+        return CorruptError(f"{self.file} at offset {self.position}: {problem}")
+
+
+class _Deflated(Stream):
+    def __init__(self, file: Location, compression: str) -> None:
+        super().__init__(file)
+        self.compression, self._window = compression, _WINDOWS[compression]
+        self._inflater = zlib.decompressobj(self._window)
+
+    def most(self) -> int:
+        return self.size * _DEFLATE_RATIO
+
+    def read(self, size: int) -> bytes:
+        while True:
+            if self._inflater.eof:
+                if self.position == self.size:
+                    return b""
+                self._inflater = zlib.decompressobj(self._window)  # a further member
+            inflater = self._inflater
+            packed = self.file.read(self.position, min(size + 512, _DEFLATE_INPUT))
+            try:
+                data = inflater.decompress(packed, size)
+            except zlib.error as error:
+                raise self._damaged(f"the {self.compression} data is damaged ({error})") from None
+            unread = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+            self.position += len(packed) - len(unread)
+            if data:
+                return data
+            if not packed and not inflater.eof:
+                raise self._damaged(f"the {self.compression} stream is cut short")
+
+
+class _SnappyBlocks(Stream):
+    compression = "snappy"
+
+    def __init__(self, file: Location, hold: int) -> None:
+        super().__init__(file)
+        self._hold, self._block, self._end, self._used = hold, b"", 0, 0
+
+    def most(self) -> int:
+        return self.size * _SNAPPY_RATIO
+
+    def read(self, size: int) -> bytes:
+        while self.position < self.size:
+            block = self._block or self._expand()
+            data = block[self._used : self._used + size]
+            self._used += len(data)
+            # Among thousands of streams, a block is expanded again rather than held.
+            self._block = block if self._used < len(block) <= self._hold else b""
+            if self._used == len(block):
+                self.position, self._used = self._end, 0
+            if data:
+                return data
+        return b""
+
+    def _expand(self) -> bytes:
+        size = int.from_bytes(self.file.read(self.position, 4), "big")
+        self._end = self.position + 4 + size
+        if self._end > self.size:
+            raise self._damaged(f"the file is cut short inside a Snappy block of {size} bytes")
+        try:
+            return expand_snappy(self.file.read(self.position + 4, size))
+        except FormatError as error:
+            raise FormatError(f"{self.file} at offset {self.position}: {error}") from None
+        except ValueError as error:
+            raise self._damaged(str(error)) from None
+
+
+def expand_snappy(block: bytes) -> bytes:
+    """One raw Snappy block. Its stated size is checked before any memory is set aside."""
+    size = wire.read_varint(block, 0)[0]
+    if size > len(block) * _SNAPPY_RATIO:
+        raise ValueError(f"a Snappy block of {len(block)} bytes claims to hold {size}")
+    if size > wire.MAX_MESSAGE + SNAPPY_BLOCK:
+        raise FormatError(f"a Snappy block inflates to {size} bytes, past the limit of 2 GiB")
+    try:
+        return bytes(snappy.uncompress(block))
+    except snappy.UncompressError:
+        raise ValueError("a Snappy block is damaged") from None
+
+
+def open_compressed(file: Location, head: bytes, hold: int = wire.MAX_MESSAGE) -> Stream:
+    """The contents of a file that starts with `head`, which is not how its plain form starts.
+
+    `hold` is how many expanded bytes the stream may keep between reads.
+    """
+    if head.startswith(GZIP_MAGIC):
+        return _Deflated(file, "gzip")
+    if head.startswith(b"\x78") and int.from_bytes(head[:2], "big") % 31 == 0:
+        return _Deflated(file, "zlib")
+    # A Snappy stream has no magic number, but its first block's two sizes must agree.
+    size = int.from_bytes(head[:4], "big")
+    try:
+        expanded = wire.read_varint(head, 4)[0]
+    except ValueError:
+        return Stream(file)
+    agree = 0 < size <= 32 + expanded * 7 // 6 and expanded <= size * _SNAPPY_RATIO
+    return _SnappyBlocks(file, hold) if agree else Stream(file)
+
+
+def compress(pieces: Iterable[Any], compression: str | None) -> Iterator[Any]:
+    """The pieces of a file with these contents."""
+    if compression is None:
+        yield from pieces
+    elif compression == "snappy":
+        for piece in pieces:
+            for start in range(0, len(piece), SNAPPY_BLOCK):
+                block = snappy.compress(piece[start : start + SNAPPY_BLOCK])
+                yield len(block).to_bytes(4, "big")
+                yield block
+    else:
+        deflater = zlib.compressobj(wbits=_WINDOWS[compression])
+        yield from map(deflater.compress, pieces)
+        yield deflater.flush()

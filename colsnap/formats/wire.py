@@ -1,0 +1,264 @@
+"""Protobuf's wire format, read and written for many messages at once.
+
+Each step is an array operation over one field of every message, so a small row costs no Python.
+Only the layout that protobuf libraries write is read here: fields in order, one-byte tags.
+Anything else raises `IrregularError`, and the caller turns to the protobuf library.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from colsnap.codecs.chunk import offsets_of
+from colsnap.codecs.tensors import Array
+
+MAX_MESSAGE = 2**31 - 1  # protobuf's own limit
+
+Parts: TypeAlias = "list[bytes | Strings]"
+"""Many messages in pieces, so that nesting copies nothing. `bytes` are the same in each."""
+
+_FEW = 24  # below this many messages, a plain loop beats a step of array operations
+
+
+class IrregularError(ValueError):
+    """Some message is malformed, or is laid out in an unusual way."""
+
+
+@dataclass(slots=True)
+class Strings:
+    """Byte strings end to end: string `i` is `values[offsets[i]:offsets[i + 1]]`."""
+
+    values: Array
+    offsets: Array
+
+    @classmethod
+    def of(cls, strings: Sequence[bytes]) -> Strings:
+        """The given strings."""
+        sizes = np.fromiter(map(len, strings), np.int64, len(strings))
+        return cls(np.frombuffer(b"".join(strings), np.uint8), offsets_of(sizes))
+
+    @classmethod
+    def _from_arrow(cls, array: Any) -> Strings:
+        _, offsets, values = array.buffers()
+        offsets = np.frombuffer(offsets, np.int64, len(array) + 1)
+        return cls(np.frombuffer(values, np.uint8, offsets[-1]), offsets)
+
+    def _to_arrow(self) -> Any:
+        buffers = [None, pa.py_buffer(self.offsets), pa.py_buffer(self.values)]
+        return pa.Array.from_buffers(pa.large_binary(), len(self.offsets) - 1, buffers)
+
+    @property
+    def sizes(self) -> Array:
+        """Each string's length."""
+        return np.diff(self.offsets)
+
+    def spans(self) -> Spans:
+        """The same strings, for parsing."""
+        return Spans(self.values, self.offsets[:-1], self.offsets[1:])
+
+    def take(self, picks: Array) -> Strings:
+        """A copy of the strings with these numbers."""
+        indices = pa.Array.from_buffers(pa.int64(), len(picks), [None, pa.py_buffer(picks)])
+        return self._from_arrow(self._to_arrow().take(indices))
+
+    def grouped(self, offsets: Array) -> Strings:
+        """Runs of neighbours, each joined into one string."""
+        return Strings(self.values, self.offsets[offsets])
+
+    def distinct(self) -> tuple[list[bytes], Array]:
+        """The different strings in order of appearance, and which of them each string is."""
+        coded = self._to_arrow().dictionary_encode()
+        codes = np.frombuffer(coded.indices.buffers()[1], np.int32, len(coded))
+        return coded.dictionary.to_pylist(), codes
+
+
+@dataclass(slots=True)
+class Spans:
+    """Ranges of one buffer, in rising order, each holding a message or a field's bytes."""
+
+    data: Array
+    starts: Array
+    stops: Array
+    found: Any = None  # of a field: whether each message had it
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, rows: Any) -> Spans:
+        return Spans(self.data, self.starts[rows], self.stops[rows])
+
+    @property
+    def sizes(self) -> Array:
+        """Each range's length."""
+        sizes: Array = self.stops - self.starts
+        return sizes
+
+    def copy(self) -> Strings:
+        """The ranges' bytes without what lies between them."""
+        edges = np.zeros(2 * len(self) + 1, np.int64)
+        edges[1::2], edges[2::2] = self.starts, self.stops
+        return Strings(self.data, edges).take(np.arange(1, len(edges), 2))
+
+    def tolist(self) -> list[bytes]:
+        """Each range's bytes."""
+        ranges = map(slice, self.starts.tolist(), self.stops.tolist())
+        return list(map(bytes, map(self.data.data.__getitem__, ranges)))
+
+    def fields(self, *tags: int) -> list[Any]:
+        """Split messages that hold at most these fields, in this order.
+
+        A varint field comes as an array, and a length-delimited one as `Spans`.
+        """
+        at, fields = self.starts, list[Any]()
+        for tag in tags:
+            found = (_bytes_at(self.data, at) == tag) & (at < self.stops)
+            if found.all():
+                values, at = varints_at(self.data, at + 1)
+            else:
+                values, at = np.zeros_like(at), at.copy()
+                values[found], at[found] = varints_at(self.data, at[found] + 1)
+            if tag & 7:
+                starts, at = at, at + values.clip(0, 1 << 62)
+                _require((values >= 0) & (at <= self.stops))
+                fields.append(Spans(self.data, starts, at, found))
+            else:
+                fields.append(values)
+        _require(at == self.stops)
+        return fields
+
+    def repeated(self, tag: int) -> tuple[Spans, Array]:
+        """Split messages of one repeated field: every item, and each message's offset in them."""
+        live = self.starts < self.stops
+        at, stops, heads = self.starts[live], self.stops[live], list[Array]()
+        while len(at) > _FEW:
+            heads.append(at)
+            sizes, at = varints_at(self.data, at + 1)
+            at += sizes.clip(0, 1 << 62)
+            live = at < stops
+            at, stops = at[live], stops[live]
+        view, rest = self.data.data, list[int]()
+        for position, stop in zip(at.tolist(), stops.tolist(), strict=True):
+            while position < stop:
+                rest.append(position)
+                size, position = read_varint(view, position + 1)
+                position += size
+        at = np.sort(np.concatenate([*heads, np.array(rest, np.int64)]))
+        offsets = np.append(np.searchsorted(at, self.starts), len(at))
+        sizes, starts = varints_at(self.data, at + 1)
+        limits = np.repeat(self.stops, np.diff(offsets))
+        _require((self.data[at] == tag) & (sizes >= 0) & (sizes <= limits - starts))
+        return Spans(self.data, starts, starts + sizes), offsets
+
+
+def _require(conditions: Array) -> None:
+    if not conditions.all():
+        raise IrregularError("a field is out of place, or overruns its message")
+
+
+def _bytes_at(data: Array, at: Array) -> Array:
+    """Past the end, any byte will do: callers check where they end up."""
+    return data.take(at, mode="clip") if len(data) else np.zeros(len(at), np.uint8)
+
+
+def varints_at(data: Array, at: Array) -> tuple[Array, Array]:
+    """The varint at each position, as int64, and the position after it."""
+    byte = _bytes_at(data, at)
+    values, at = (byte & 0x7F).astype(np.int64), at + 1
+    more = np.flatnonzero(byte > 0x7F)
+    for shift in range(7, 77, 7):
+        if not len(more):
+            return values, at
+        byte = _bytes_at(data, at[more])
+        values[more] |= (byte & 0x7F).astype(np.int64) << shift
+        at[more] += 1
+        more = more[byte > 0x7F]
+    raise IrregularError("a varint is longer than 10 bytes")
+
+
+def read_varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
+    """One varint, and the position after it."""
+    if at < len(data) and (value := data[at]) < 0x80:
+        return value, at + 1
+    value = 0
+    for index, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, at + index + 1
+    raise IrregularError("a varint has no end")
+
+
+def unpack_varints(packed: Strings) -> tuple[Array, Array]:
+    """The numbers in strings of varints, and each string's offset in them."""
+    edges = np.append(0, np.flatnonzero(packed.values < 0x80) + 1)
+    offsets = np.searchsorted(edges, packed.offsets)
+    _require(edges.take(offsets, mode="clip") == packed.offsets)
+    return varints_at(packed.values, edges[:-1])[0], offsets
+
+
+def varint(number: int) -> bytes:
+    """One number that is not negative, as a varint."""
+    encoded = bytearray()
+    while number > 0x7F:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes((*encoded, number))
+
+
+def varints(numbers: Array) -> Strings:
+    """Each number as a varint."""
+    rest = numbers.astype(np.int64).view(np.uint64)
+    width = len(varint(int(rest.max(initial=0))))
+    digits, used = np.empty((len(rest), width), np.uint8), np.ones((len(rest), width), bool)
+    sizes = np.ones(len(rest), np.int64)
+    for index in range(width - 1):
+        digits[:, index] = rest.astype(np.uint8) | 0x80
+        rest >>= 7
+        used[:, index + 1] = more = rest > 0
+        sizes += more
+    digits[:, -1] = rest
+    values, offsets = digits[used], offsets_of(sizes)
+    values[offsets[1:] - 1] &= 0x7F
+    return Strings(values, offsets)
+
+
+def size_of(parts: Parts) -> Any:
+    """Each message's length, or one number if `parts` are all constant."""
+    return sum(len(part) if isinstance(part, bytes) else part.sizes for part in parts)
+
+
+def number_parts(numbers: Any) -> Parts:
+    """A varint for each message, from one number or an array of them."""
+    numbers = np.atleast_1d(numbers)
+    same = len(numbers) and (numbers == numbers[0]).all()
+    return [varint(int(numbers[0])) if same else varints(numbers)]
+
+
+def field(tag: int, parts: Parts) -> Parts:
+    """`parts` as one length-delimited field."""
+    return [bytes([tag]), *number_parts(size_of(parts)), *parts]
+
+
+def join(parts: Parts, count: int) -> Strings:
+    """The `count` whole messages, in a new, writable buffer."""
+    columns, constant = [], b""
+    for part in parts:
+        if isinstance(part, bytes):
+            constant += part
+        else:
+            columns += [_repeat(constant), part._to_arrow()] if constant else [part._to_arrow()]
+            constant = b""
+    if not columns:
+        values = np.tile(np.frombuffer(constant, np.uint8), count)
+        return Strings(values, np.arange(count + 1) * len(constant))
+    joined = pc.binary_join_element_wise(*columns, _repeat(constant), _repeat(b""))
+    return Strings._from_arrow(joined)
+
+
+def _repeat(constant: bytes) -> Any:
+    return Strings.of([constant])._to_arrow()[0]  # `pa.scalar` would import pandas
