@@ -127,13 +127,13 @@ class Shard:
                 self._find_damage()
                 inside = "an element" if self._scanned() == len(self._buffer) else "a record"
                 raise CorruptError(f"{self._place(self._scanned())}: cut short inside {inside}")
-        ends, self._ends = self._ends[: count * self.width], self._ends[count * self.width :]
+        ends = self._ends[: count * self.width]
         size = int(ends[-1])
         if self.framing == TFRECORD:
             self._verify(ends)
         assert self._stream is not None
         run = _Run(self._buffer, ends, self._stream, self._offset, self.count)
-        self._buffer, self._ends = self._buffer[size:], self._ends - size
+        self._buffer, self._ends = self._buffer[size:], self._ends[len(ends) :] - size
         del run.data[size:]
         self._offset += size
         self.count += count
@@ -200,6 +200,7 @@ class Shard:
         if google_crc32c.value(data):
             words[places] = stored
             self._find_damage()
+            raise CorruptError(f"{self._place(0)}: records from here on fail their CRC check")
 
     def _find_damage(self) -> None:
         """Raise for the first wrong checksum in the buffer, if there is one."""
@@ -279,7 +280,7 @@ def interleave(shards: Sequence[Shard]) -> Iterator[Records]:
                 runs.append(run)
                 size += len(run.data) + 1000  # a run's own objects count too
             # Runs of several elements are yet to be dealt out, so they are batched together.
-            if size >= BATCH_BYTES // 2 and (count == 1 or shard is turns[-1]):
+            if size > BATCH_BYTES // 2 and (count == 1 or shard is turns[-1]):
                 yield _merge(runs, shard.framing, shard.width)
                 runs, size = [], 0
     if runs:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from colsnap.codecs import nest
 from colsnap.engine.storage import Location, locate
 from colsnap.errors import FormatError, NotFoundError, UsageError
-from colsnap.formats import blockformat, snapshot, snapshot_layout, tfrecord
+from colsnap.formats import blockformat, snapshot, snapshot_layout, tf_spec, tfrecord
 from colsnap.formats.framing import TFRECORD
 from colsnap.formats.source import Source
 
@@ -30,7 +30,8 @@ FILE_FORMATS = [
 
 def open_source(source: Any, spec: Any = None) -> Source:
     """What a path, a pattern or a list of them holds. `spec` overrides what the files imply."""
-    spec = None if spec is None else nest.as_spec(spec)
+    if spec is not None:
+        spec = nest.as_spec(nest.map_leaves(tf_spec.from_tensorflow, spec))
     paths = source if isinstance(source, list | tuple) else [source]
     places = [place for path in paths for place in _expand(locate(path))]
     if not places:

@@ -37,6 +37,22 @@ def component_order(spec: Any) -> list[int]:
     return [i for i in walk(nest.unflatten(spec, range(len(columns)))) if columns[i] != NONE]
 
 
+def from_tensorflow(leaf: Any) -> Any:
+    """A leaf of a TensorFlow dataset's `element_spec` as a column. Any other leaf as it is."""
+    kind = type(leaf).__name__
+    if kind == "NoneTensorSpec":
+        return NONE
+    if kind not in ("TensorSpec", "RaggedTensorSpec", "SparseTensorSpec"):
+        return leaf
+    shape, options = leaf.shape.as_proto(), dict[str, Any]()
+    if kind == "SparseTensorSpec":
+        options = {"kind": "sparse"}
+    elif getattr(leaf, "ragged_rank", 0):
+        splits = leaf.row_splits_dtype.name
+        options = {"kind": "ragged", "ragged_rank": leaf.ragged_rank, "splits_dtype": splits}
+    return _column(leaf.dtype.as_datatype_enum, shape, **options)
+
+
 def decode(data: bytes) -> Any:
     """The spec in a StructuredValue. Raises ValueError if there is none."""
     return _decode(parse(messages.Value, data))
