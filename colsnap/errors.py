@@ -1,5 +1,8 @@
 """colsnap's errors. They differ by what the caller should do next."""
 
+from collections.abc import Sequence
+from typing import Any
+
 
 class Error(Exception):
     """Base of every error that colsnap raises."""
@@ -26,7 +29,13 @@ class ExistsError(Error, FileExistsError):
 
 
 class CorruptError(Error, ValueError):
-    """A file is damaged, cut short or unfinished. Restore it."""
+    """A file is damaged, cut short or unfinished. Restore it.
+
+    Attributes:
+        damage: from `verify`, each damaged file, column and range of elements.
+    """
+
+    damage: Sequence[Any] = ()
 
 
 class FormatError(Error, ValueError):

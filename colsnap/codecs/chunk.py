@@ -21,7 +21,7 @@ class Chunk:
         column: the type of these rows. The dataset's column may be wider.
         count: the number of rows.
         values: every row's items end to end, as a flat array of `column.item_dtype`. A None row
-            of fixed shape keeps its slot. For an Arrow column, a `pyarrow.Array` of the rows.
+            of fixed shape keeps its slot. For an Arrow column, a pyarrow array, chunked or not.
         offsets: where `column.row_items` is None, `count + 1` int64 positions in `values`, from 0.
         shapes: where `column.stores_shapes`, int64 of shape `(count, rank)`.
         valid: False for each None row. May be None if there are none.
@@ -57,11 +57,25 @@ class Chunk:
             None if self.valid is None else self.valid[start:stop],
         )
 
-    @property
-    def nbytes(self) -> int:
-        """About how much room the rows take."""
-        parts = (self.values, self.offsets, self.shapes, self.valid)
-        return sum(part.nbytes for part in parts if part is not None)
+    def size(self, rows: int) -> int:
+        """About how many bytes the first `rows` rows take."""
+        if self.column.form == "arrow":
+            return int(self.values[:rows].nbytes)
+        indexes = (self.offsets is not None) + (0 if self.shapes is None else self.shapes.shape[1])
+        return int(self.item(rows) * self.values.itemsize + 8 * indexes * rows)
+
+    def copy(self) -> Chunk:
+        """The same rows in memory of their own."""
+        parts = (self.offsets, self.shapes, self.valid)
+        if self.column.form == "arrow":
+            from colsnap.codecs import pages
+
+            values = pages.join([self.values], self.column.dtype)
+        else:
+            values = self.values.copy()
+        return Chunk(
+            self.column, self.count, values, *(p if p is None else p.copy() for p in parts)
+        )
 
 
 def offsets_of(lengths: Sequence[int] | Array) -> Array:

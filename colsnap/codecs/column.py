@@ -144,6 +144,11 @@ class Column:
         """Whether a row's length is too little to tell its shape."""
         return self.form == "numbers" and self.row_items is None and len(self.dims) > 1
 
+    @cached_property
+    def base(self) -> tuple[Any, ...]:
+        """What widening never changes."""
+        return (self.kind, self.dtype, self.ragged_rank, self.splits_dtype)
+
     def allows(self, shape: Shape) -> bool:
         """Whether a value of this shape fits."""
         if self.shape is None or shape == self.shape:
@@ -157,6 +162,8 @@ class Column:
 
         `element` is recorded as the cause of any widening.
         """
+        if other is self or other == self:
+            return self
         typed, rest = (other, self) if self.dtype is None else (self, other)
         shape = typed.shape
         if rest.dtype is None:
@@ -167,7 +174,13 @@ class Column:
                     shape = (None if shape[0] != 0 else 0, *shape[1:])
                 elif not (typed.holds_lists or (typed.kind == "dense" and shape is None)):
                     return None
-        elif replace(rest, shape=shape, optional=typed.optional) != typed:
+        elif typed.kind == rest.kind == "arrow":
+            from colsnap.codecs import pages
+
+            if (unified := pages.unify(typed.dtype, rest.dtype)) is None:
+                return None
+            typed = replace(typed, dtype=unified)
+        elif typed.base != rest.base:
             return None
         elif shape is None or rest.shape is None:
             shape = None
@@ -175,7 +188,7 @@ class Column:
             return None
         else:
             shape = tuple(a if a == b else None for a, b in zip(shape, rest.shape, strict=True))
-        varied = shape != typed.shape and typed.variable_since is None
+        varied = shape != typed.shape and typed.dtype is not None and typed.variable_since is None
         return replace(
             typed,
             shape=shape,
@@ -233,5 +246,6 @@ def _checked_shape(shape: Any) -> Shape:
     raise SpecError(f"a shape is a tuple of sizes, with None for any that varies; found {shape!r}")
 
 
-UNTYPED = Column(None, None)
-"""A column that has seen no value."""
+UNTYPED = Column(None, None)  # has seen no value
+NONE = Column(None, None, optional=True)  # has seen only None
+EMPTY = Column(None, (0,))  # has seen only []

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import namedtuple
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
-from colsnap.codecs.column import Column
+from colsnap.codecs.column import NONE, Column
 from colsnap.errors import SpecError, UsageError
 
 MAX_DEPTH = 100
@@ -16,7 +16,8 @@ MAX_DEPTH = 100
 @cache
 def named_tuple(name: str, fields: tuple[str, ...]) -> Any:
     """The namedtuple class for stored rows. Its instances pickle, though no module defines it."""
-    made: Any = namedtuple(name, fields, rename=True)  # type: ignore[misc]
+    make: Any = namedtuple
+    made = make(name, fields, rename=True)
     made.__reduce__ = lambda self: (_named_instance, (name, fields, tuple(self)))
     return made
 
@@ -53,7 +54,9 @@ def _map(function: Callable[[str, Any], Any], node: Any, path: tuple[Any, ...] =
     if len(path) >= MAX_DEPTH:
         raise SpecError(f"an element may be nested at most {MAX_DEPTH} levels deep")
     for key in items:
-        if not (isinstance(key, str) or type(key) is int) or (type(key) is int and str(key) in items):
+        if not (isinstance(key, str) or type(key) is int) or (
+            type(key) is int and str(key) in items
+        ):
             raise SpecError(f"dict keys must be distinct strings or integers, found {key!r}")
     return _like(node, {key: _map(function, item, (*path, key)) for key, item in items.items()})
 
@@ -130,7 +133,7 @@ def as_spec(spec: Any) -> Any:
         if isinstance(leaf, list):
             raise SpecError(f"a spec's leaves are dtypes or colsnap.Column, found {leaf!r}")
         if leaf is None:
-            return Column(None, None, optional=True)
+            return NONE
         return leaf if isinstance(leaf, Column) else Column(leaf)
 
     return map_leaves(column, spec)
@@ -146,12 +149,19 @@ def resolve(spec: Any, wanted: Any) -> list[str]:
     raise UsageError(f"there is no column {wanted!r}; the columns are {names[:50]}")
 
 
-def select(spec: Any, columns: Any) -> Any:
-    """The part of `spec` that `columns` names, in the stored order."""
-    wanted = [columns] if isinstance(columns, str | int) else list(columns)
+def names_under(spec: Any, wanted: list[Any]) -> set[str]:
+    """`resolve` for each of several."""
     if not wanted:
         raise UsageError("columns= is empty; name at least one column, or pass None for all")
-    keep = {name for one in wanted for name in resolve(spec, one)}
+    names = flatten(spec)
+    quick = {key for key in wanted if isinstance(key, str) and "/" not in key and key in names}
+    return quick.union(
+        *(resolve(spec, key) for key in wanted if not (isinstance(key, str) and key in quick))
+    )
+
+
+def select(spec: Any, keep: Container[str]) -> Any:
+    """The part of `spec` that has the columns of these names."""
 
     def prune(node: Any) -> Any:
         items = children(node)

@@ -84,8 +84,8 @@ class Sparse:
             self.indices = self.indices.reshape(expected)
         if self.values.ndim != 1 or self.dense_shape.ndim != 1 or self.indices.shape != expected:
             raise SpecError(
-                "a Sparse needs indices [count, rank], values [count] and dense_shape [rank], found "
-                f"{self.indices.shape}, {self.values.shape} and {self.dense_shape.shape}"
+                "a Sparse needs indices [count, rank], values [count] and dense_shape [rank], "
+                f"found {self.indices.shape}, {self.values.shape} and {self.dense_shape.shape}"
             )
         if min(self.shape, default=0) < 0:
             raise SpecError(f"dense_shape cannot be negative, found {self.shape}")

@@ -1,0 +1,198 @@
+"""Rows as separate frames, so that reading one row decodes one frame.
+
+A frame as long as its row is the row itself, uncompressed.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from colsnap.codecs.chunk import offsets_of, split
+from colsnap.codecs.tensors import Array
+from colsnap.errors import UsageError
+
+CODECS = ("zstd", "snappy")
+
+_MIN_ROW = 32  # below this, a frame's header and index entry eat the gain
+_MAX_ROW = (1 << 31) - 1  # longer rows stay raw
+_MIN_SAVING = 0.05
+_MAX_RATIO = 1 << 16  # more than either codec can reach
+_SAMPLE_BYTES = 1 << 20
+_STEP_BYTES = 1 << 23
+_DICTIONARY_BYTES = 1 << 14
+_DICTIONARY_MAX_ROW = 1 << 14  # longer rows gain little from one
+_THREADED_BYTES = 1 << 19
+
+
+class Setting(NamedTuple):
+    """A codec and its level."""
+
+    codec: str
+    level: int = 3
+
+
+def parse(text: Any) -> Setting | None:
+    """`None`, `"snappy"`, `"zstd"` or `"zstd:LEVEL"`."""
+    if text is None:
+        return None
+    if text in CODECS:
+        return Setting(text)
+    if isinstance(text, str) and text in (levels := {f"zstd:{n}": n for n in range(-7, 23)}):
+        return Setting("zstd", levels[text])
+    raise UsageError(
+        f"compression must be None, 'snappy', 'zstd' or 'zstd:LEVEL' with a level from -7 to 22, "
+        f"found {text!r}"
+    )
+
+
+class Compressor:
+    """Compresses one column, with one dictionary for all of its shards."""
+
+    def __init__(self, codec: str, level: int) -> None:
+        self.codec, self._level = codec, level
+        self._dictionary = b""
+        self._trained = codec != "zstd"
+
+    def compress(self, data: Array, bounds: Any) -> tuple[list[Array], ...] | None:
+        """The values, frames and dictionary parts for the rows of `data` between `bounds`.
+
+        None if compressing does not pay.
+        """
+        count = len(bounds) - 1
+        if len(data) < _MIN_ROW * count:
+            return None
+        bounds = np.asarray(bounds)
+        picked = np.linspace(0, count - 1, max(1, min(count, count * _SAMPLE_BYTES // len(data))))
+        sample = [data[bounds[row] : bounds[row + 1]].data for row in picked.astype(int).tolist()]
+        if not self._trained and len(data) > 16 * _DICTIONARY_BYTES:
+            self._train(sample[::2], len(data) // count)
+        trial = sample[1::2] or sample
+        if len(trial) < count // 4 and not _pays(self._frames(trial), sum(map(len, trial))):
+            return None
+        pieces, lengths, start = [], [], 0
+        while start < count:
+            stop = max(start + 1, int(bounds.searchsorted(bounds[start] + _STEP_BYTES)) - 1)
+            frames = self._frames(split(data.data, bounds[start : stop + 1]))
+            lengths.append(np.fromiter(map(len, frames), np.int64, len(frames)))
+            pieces.append(np.frombuffer(b"".join(frames), np.uint8))
+            start = stop
+        index = offsets_of(np.concatenate(lengths))
+        if index[-1] + index.nbytes + len(self._dictionary) > (1 - _MIN_SAVING) * len(data):
+            return None
+        return pieces, [index], [np.frombuffer(self._dictionary, np.uint8)]
+
+    def _train(self, sample: list[memoryview], mean: int) -> None:
+        import zstandard
+
+        self._trained = True
+        if mean > _DICTIONARY_MAX_ROW:
+            return
+        rows: list[Any] = [row.tobytes() for row in sample]
+        try:
+            trained = zstandard.train_dictionary(
+                _DICTIONARY_BYTES, rows, k=256, d=8, level=self._level
+            )
+        except zstandard.ZstdError:  # too few rows, or nothing in common
+            return
+        self._dictionary = trained.as_bytes()
+
+    def _frames(self, rows: list[Any]) -> list[Any]:
+        chosen = [place for place, row in enumerate(rows) if 8 < len(row) <= _MAX_ROW]
+        frames = list(rows)
+        if chosen:
+            for place, frame in zip(chosen, self._pack([rows[p] for p in chosen]), strict=True):
+                if len(frame) < len(rows[place]):
+                    frames[place] = frame
+        return frames
+
+    def _pack(self, rows: list[Any]) -> Any:
+        if self.codec == "snappy":
+            import snappy
+
+            return map(snappy.compress, rows)
+        import zstandard
+
+        dictionary = zstandard.ZstdCompressionDict(self._dictionary) if self._dictionary else None
+        if dictionary:
+            dictionary.precompute_compress(level=self._level)
+        packer = zstandard.ZstdCompressor(self._level, dictionary, write_dict_id=False)
+        return packer.multi_compress_to_buffer(rows, threads=2)
+
+
+def _pays(frames: list[Any], size: int) -> bool:
+    return sum(map(len, frames)) + 8 * len(frames) <= (1 - _MIN_SAVING) * size
+
+
+class Decompressor(threading.local):
+    """Decodes the frames of one codec and dictionary. Each thread has its own state."""
+
+    def __init__(self, codec: str, dictionary: bytes) -> None:
+        self._context: Any = None
+        self._errors: tuple[type[Exception], ...]
+        if codec == "zstd":
+            import zstandard
+
+            shared = zstandard.ZstdCompressionDict(dictionary) if dictionary else None
+            self._errors = (zstandard.ZstdError,)
+            try:
+                self._context = zstandard.ZstdDecompressor(shared)
+            except zstandard.ZstdError as error:
+                raise ValueError(error) from None
+            self._declared: Any = zstandard.frame_content_size
+            self._unpack: Any = self._context.decompress
+        else:
+            import snappy
+
+            self._errors = (snappy.UncompressError,)
+            self._declared, self._unpack = _snappy_size, snappy.uncompress
+
+    def row(self, frame: Any, size: int) -> Any:
+        """The `size` bytes that a frame holds. Raises ValueError if it holds anything else."""
+        if len(frame) == size:
+            return frame
+        try:
+            if not len(frame) < size <= min(_MAX_ROW, _MAX_RATIO * len(frame)):
+                raise ValueError(f"a frame of {len(frame)} bytes cannot hold {size}")
+            if self._declared(frame) != size:
+                raise ValueError(f"a frame does not hold the {size} bytes that its index says")
+            return self._unpack(frame)
+        except self._errors as error:
+            raise ValueError(f"a frame does not decode: {error}") from None
+
+    def rows(self, frames: list[Any], lengths: Array, sizes: Array) -> Sequence[Any]:
+        """`row` for each of many frames, whose own sizes are `lengths`."""
+        if self._context is None or len(frames) < 32:
+            return list(map(self.row, frames, sizes.tolist()))
+        if np.count_nonzero(
+            (sizes < lengths) | (sizes > np.minimum(_MAX_ROW, _MAX_RATIO * lengths))
+        ):
+            raise ValueError("a frame cannot hold the bytes that its index says")
+        packed = np.flatnonzero(sizes != lengths).tolist()
+        if len(packed) == len(frames):
+            return self._unpack_many(frames, sizes)
+        rows = list(frames)
+        if packed:
+            unpacked = self._unpack_many([frames[place] for place in packed], sizes[packed])
+            for place, row in zip(packed, unpacked, strict=True):
+                rows[place] = row
+        return rows
+
+    def _unpack_many(self, frames: list[Any], sizes: Array) -> list[Any]:
+        threads = 2 if sizes.sum() > _THREADED_BYTES else 0
+        try:
+            return list(self._context.multi_decompress_to_buffer(frames, sizes.tobytes(), threads))
+        except self._errors as error:
+            raise ValueError(f"a frame does not decode: {error}") from None
+
+
+def _snappy_size(frame: Any) -> int:
+    size = 0
+    for place, byte in enumerate(frame[:5]):
+        size |= (byte & 127) << 7 * place
+        if byte < 128:
+            break
+    return size

@@ -1,0 +1,173 @@
+"""Rows of one column on their way in: each is checked and copied, then all make a chunk."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from colsnap.codecs import values
+from colsnap.codecs.chunk import Chunk, offsets_of
+from colsnap.codecs.column import EMPTY, NONE, Column
+from colsnap.codecs.rows import empty_value
+from colsnap.errors import SpecError
+
+Put = Callable[[Any], int]
+
+_PACKED = {"b": bool, "i": int, "u": int, "f": float}
+
+
+class Misfit(Exception):
+    """A row needs another column, or, where `found` is a description, fits no column."""
+
+    def __init__(self, found: Column | str, row: int = 0) -> None:
+        self.found, self.row = found, row
+
+
+class Stage:
+    """Collects rows of one column.
+
+    Attributes:
+        put: adds a row and returns its size, or raises `Misfit` or `SpecError` and adds nothing.
+        rows: a private copy of each row, or None for a None.
+    """
+
+    def __init__(self, column: Column) -> None:
+        self.column = column
+        self.rows: list[Any] = []
+        self._shapes: list[tuple[int, ...]] = []
+        self._slot = (column.row_items or 0) * column.item_dtype.itemsize
+        self.put = self._quick_put() or self._put
+
+    def _put(self, value: Any) -> int:
+        column = self.column
+        found, value = values.describe(value, column)
+        if found is NONE or found is EMPTY:
+            if column.join(found) != column:
+                raise Misfit(found)
+            value = None if found is NONE else empty_value(column)
+        elif found.base != column.base or not column.allows(found.shape):
+            raise Misfit(found)
+        row = None if value is None else _encode(value, column)
+        if column.stores_shapes:
+            self._shapes.append((0,) * len(column.dims) if value is None else value.shape)
+        self.rows.append(row)
+        return self._slot if row is None else int(getattr(row, "nbytes", 0)) or len(row)
+
+    def _quick_put(self) -> Put | None:
+        """A shortcut past `describe` for the values that the column most often gets."""
+        column, append, general, size = self.column, self.rows.append, self._put, self._slot
+        dtype, shape, ndarray = column.item_dtype, column.shape, np.ndarray
+
+        def put_bytes(value: Any) -> int:
+            if type(value) is not bytes:
+                return general(value)
+            append(value)
+            return len(value)
+
+        def put_text(value: Any) -> int:
+            if type(value) is not str or not value.isascii():
+                return general(value)
+            append(value.encode())
+            return len(value)
+
+        def put_array(value: Any) -> int:
+            if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
+                append(value.tobytes())
+                return size
+            return general(value)
+
+        def put_vector(value: Any) -> int:
+            if type(value) is ndarray and value.dtype is dtype and value.ndim == 1:
+                append(row := value.tobytes())
+                return len(row)
+            return general(value)
+
+        if column.form != "numbers":
+            return {"bytes": put_bytes, "str": put_text}.get(column.form)
+        if shape or dtype.kind not in _PACKED or dtype.isbuiltin != 1:
+            return put_vector if shape == (None,) else None if column.stores_shapes else put_array
+        native, scalar = _PACKED[dtype.kind], dtype.type
+        # Floats take struct's standard mode, which alone reports overflow.
+        pack = struct.Struct(f"={dtype.char}" if native is float else dtype.char).pack
+
+        def put_scalar(value: Any) -> int:
+            if type(value) is native:
+                try:
+                    append(pack(value))
+                except (struct.error, OverflowError):
+                    return general(value)
+            elif type(value) is scalar:
+                append(value)  # immutable, and a buffer of its own bytes
+            else:
+                return put_array(value)
+            return size
+
+        return put_scalar
+
+    def truncate(self, count: int) -> None:
+        """Forget every row after the first `count`."""
+        del self.rows[count:], self._shapes[count:]
+
+    def drain(self) -> Chunk:
+        """The rows so far. The stage is empty afterwards."""
+        chunk = _chunk(self.column, self.rows)
+        if self.column.stores_shapes:
+            chunk.shapes = np.array(self._shapes, np.int64).reshape(-1, len(self.column.dims))
+        self.truncate(0)
+        return chunk
+
+
+def _encode(value: Any, column: Column) -> Any:
+    if column.form == "numbers":
+        return value.tobytes()
+    if column.form == "arrow":
+        return values.describe(value, column)[1] if isinstance(value, list) else value
+    if column.form == "untyped":
+        return b""
+    try:
+        if column.form == "blob":
+            from colsnap.codecs import blobs
+
+            return blobs.encode(value, column)
+        return value.encode() if column.form == "str" else value
+    except UnicodeError as error:
+        raise SpecError(f"text that is not valid Unicode ({error}); store it as bytes") from None
+
+
+def _chunk(column: Column, rows: list[Any]) -> Chunk:
+    if column.form == "arrow":
+        from colsnap.codecs import pages
+
+        return Chunk(column, len(rows), pages.join(rows, column.dtype))
+    valid, offsets, itemsize = None, None, column.item_dtype.itemsize
+    if column.optional:
+        valid = np.array([row is not None for row in rows], bool)
+        slot = bytes((column.row_items or 0) * itemsize)
+        rows = [slot if row is None else row for row in rows]
+    if column.row_items is None:
+        offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows))) // itemsize
+    data = np.frombuffer(b"".join(rows), column.item_dtype)
+    return Chunk(column, len(rows), data, offsets, None, valid)
+
+
+def encode_rows(rows: list[Any], column: Column) -> Chunk:
+    """A chunk of `column` with a copy of `rows`. Raises `Misfit` for a bad row."""
+    types = set(map(type, rows))
+    if column.form == "bytes" and types == {bytes}:
+        return _chunk(column, rows)
+    if column.form == "numbers" and column.shape == (None,) and types == {np.ndarray}:
+        dtype = column.item_dtype
+        if all(row.dtype is dtype and row.ndim == 1 for row in rows):
+            return Chunk(column, len(rows), np.concatenate(rows), offsets_of(list(map(len, rows))))
+    stage = Stage(column)
+    try:
+        for row in rows:
+            stage.put(row)
+    except Misfit as misfit:
+        raise Misfit(misfit.found, len(stage.rows)) from None
+    except SpecError as error:
+        raise Misfit(str(error), len(stage.rows)) from None
+    return stage.drain()

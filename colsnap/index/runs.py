@@ -1,0 +1,63 @@
+"""From a number to the run that holds it, such as from an element to its shard."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from colsnap.codecs.chunk import offsets_of
+from colsnap.codecs.tensors import Array
+
+
+class Runs:
+    """Consecutive runs of the numbers from 0, such as the elements of each shard."""
+
+    def __init__(self, lengths: Sequence[int] | Array) -> None:
+        bounds = offsets_of(lengths)
+        self.starts, self.ends = bounds[:-1], bounds[1:]
+        self.total = int(bounds[-1])
+
+    @cached_property
+    def _table(self) -> tuple[int, Array, bool]:
+        # A binary search mispredicts a branch at each step. A table of about four entries a run
+        # leaves one comparison, except where runs are far shorter than the rest.
+        shift = max(1, self.total // (4 * len(self.ends))).bit_length() - 1
+        table = self.ends.searchsorted(np.arange((self.total >> shift) + 2) << shift, "right")
+        return shift, table, bool(np.diff(table).max() > 1)
+
+    def find(self, numbers: Array) -> tuple[Array, Array]:
+        """The run of each number, and its place there. The numbers must be below `total`."""
+        shift, table, crowded = self._table
+        runs = table[numbers >> shift]
+        runs += numbers >= self.ends[runs]
+        if crowded and np.count_nonzero(missed := numbers >= self.ends[runs]):
+            runs[missed] = self.ends.searchsorted(numbers[missed], "right")
+        return runs, numbers - self.starts[runs]
+
+    def cover(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """Each run that holds some of a range, with where the range starts and stops in it."""
+        run = int(self.ends.searchsorted(start, "right"))
+        while start < stop:
+            first, end = self.starts.item(run), min(stop, self.ends.item(run))
+            if end > start:
+                yield run, start - first, end - first
+            start, run = end, run + 1
+
+
+def group(keys: Array) -> list[tuple[int, Array]]:
+    """Each distinct key, with the places that have it."""
+    order = keys.argsort(kind="stable")
+    ranked = keys[order]
+    cuts = [0, *(np.flatnonzero(ranked[1:] != ranked[:-1]) + 1).tolist(), len(keys)]
+    return [(ranked.item(a), order[a:b]) for a, b in pairwise(cuts) if b > a]
+
+
+def expand(starts: Array, counts: Array) -> Array:
+    """`range(start, start + count)` for each pair, end to end."""
+    ends = counts.cumsum()
+    expanded: Array = (starts - ends + counts).repeat(counts)
+    expanded += np.arange(len(expanded))
+    return expanded
