@@ -1,0 +1,66 @@
+"""colsnap: a memory-mapped columnar store for machine-learning datasets."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from colsnap.codecs.column import Column as Column
+    from colsnap.codecs.tensors import Ragged as Ragged
+    from colsnap.codecs.tensors import Sparse as Sparse
+    from colsnap.codecs.tensors import Variant as Variant
+    from colsnap.conversion import convert as convert
+    from colsnap.dataset import Dataset as Dataset
+    from colsnap.dataset import open as open
+    from colsnap.dataset import write as write
+    from colsnap.engine.writer import Writer as Writer
+    from colsnap.errors import CommitUnknownError as CommitUnknownError
+    from colsnap.errors import ConflictError as ConflictError
+    from colsnap.errors import CorruptError as CorruptError
+    from colsnap.errors import Error as Error
+    from colsnap.errors import ExistsError as ExistsError
+    from colsnap.errors import FormatError as FormatError
+    from colsnap.errors import NotFoundError as NotFoundError
+    from colsnap.errors import RangeError as RangeError
+    from colsnap.errors import SpecError as SpecError
+    from colsnap.errors import StorageError as StorageError
+    from colsnap.errors import UsageError as UsageError
+    from colsnap.exporting import export as export
+
+# Each name is imported on first use, so that a program pays only for what it calls.
+_NAMES = {
+    "codecs.column": ["Column"],
+    "codecs.tensors": ["Ragged", "Sparse", "Variant"],
+    "conversion": ["convert"],
+    "dataset": ["Dataset", "open", "write"],
+    "engine.writer": ["Writer"],
+    "errors": [
+        "CommitUnknownError",
+        "ConflictError",
+        "CorruptError",
+        "Error",
+        "ExistsError",
+        "FormatError",
+        "NotFoundError",
+        "RangeError",
+        "SpecError",
+        "StorageError",
+        "UsageError",
+    ],
+    "exporting": ["export"],
+}
+_MODULES = {name: module for module, names in _NAMES.items() for name in names}
+
+__all__ = sorted(_MODULES)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'colsnap' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"colsnap.{_MODULES[name]}"), name)
+        return globals()[name]

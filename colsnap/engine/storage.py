@@ -26,6 +26,7 @@ from colsnap.errors import (
 )
 
 PathLike: TypeAlias = "str | os.PathLike[str] | Location"
+Ranges: TypeAlias = Sequence[tuple[int, memoryview]]
 
 _MAX_PIECES = 1024  # IOV_MAX on Linux and macOS
 _MAX_WRITE = 1 << 30  # macOS refuses a write of 2 GiB
@@ -140,7 +141,7 @@ class Location:
         with self._doing("read"):
             return io.open(self.path, "rb")  # noqa: UP020
 
-    def read_into(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
+    def read_into(self, ranges: Ranges) -> None:
         """Fill each buffer from its offset in the file."""
         with self._descriptor("read") as descriptor:
             for offset, buffer in ranges:
@@ -151,13 +152,24 @@ class Location:
                         raise CorruptError(f"{self} is cut short: it has no byte {offset + done}")
                     done += count
 
+    @staticmethod
+    def read_many(requests: Sequence[tuple[Location, Ranges]], *, cold: bool = False) -> None:
+        """`read_into` for several files. With `cold`, the disk hears of every range first."""
+        if cold and hasattr(os, "posix_fadvise"):
+            for location, ranges in requests:
+                with location._descriptor("read") as descriptor:
+                    for offset, buffer in ranges:
+                        os.posix_fadvise(descriptor, offset, len(buffer), os.POSIX_FADV_WILLNEED)
+        for location, ranges in requests:
+            location.read_into(ranges)
+
     def map(self) -> Array | None:
         """The file as read-only bytes, or None if the process should map no more files."""
         with self._descriptor("read") as descriptor:
             return memory.map_file(descriptor, os.fstat(descriptor).st_size)
 
     def make_folder(self) -> list[Location]:
-        """Make this folder and any missing above it, durably. Returns those made, outermost first."""
+        """Durably make this folder and any above it. Returns those made, outermost first."""
         if self.is_folder():
             return []
         made = self.parent.make_folder()
@@ -208,13 +220,12 @@ class Location:
         draft = self._draft()
         try:
             draft.write([data])
+            draft._claim(self)
             try:
-                draft._claim(self)
                 self.parent.sync()  # never retried: a second fsync can report a false success
-            except (ExistsError, NotFoundError):
-                raise
-            except StorageError as error:
-                raise CommitUnknownError(f"the commit may or may not have landed: {error}") from error
+            except Error as error:
+                message = f"{self} is there, but may not survive a power cut: {error}"
+                raise CommitUnknownError(message) from error
         finally:
             with suppress(Error):
                 draft.delete()
@@ -227,18 +238,24 @@ class Location:
         with target._doing("create"):
             try:
                 os.link(self.path, target.path)
-            except FileExistsError:
-                # NFS repeats a link whose reply was lost, and then finds the name taken by itself.
-                if not os.path.samestat(os.stat(self.path), os.lstat(target.path)):
-                    raise
             except OSError as error:
                 if error.errno not in _NO_HARD_LINKS:
+                    if self._is_linked_as(target):  # over NFS, a link's reply can be lost
+                        return
                     raise
                 with target.parent._descriptor("lock") as folder:
                     fcntl.flock(folder, fcntl.LOCK_EX)
                     if target.exists():
                         raise ExistsError(f"{target} exists") from None
                     os.rename(self.path, target.path)
+
+    def _is_linked_as(self, target: Location) -> bool:
+        try:
+            return os.path.samestat(os.stat(self.path), os.lstat(target.path))
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            raise CommitUnknownError(f"{target} may or may not be there: {error}") from error
 
     @contextmanager
     def staged(self, *, overwrite: bool) -> Iterator[Location]:
@@ -286,7 +303,7 @@ def _groups(pieces: Iterable[Any]) -> Iterator[list[memoryview]]:
     """The pieces, in lists that one `writev` takes."""
     group: list[memoryview] = []
     size = 0
-    for piece in map(memoryview, pieces):
+    for piece in (memoryview(piece) for piece in pieces):
         for start in range(0, len(piece), _MAX_WRITE):
             group.append(piece[start : start + _MAX_WRITE])
             size += len(group[-1])

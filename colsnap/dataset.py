@@ -1,0 +1,191 @@
+"""Datasets: opening, writing and indexing them."""
+
+from __future__ import annotations
+
+import copy
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from colsnap.codecs import nest
+from colsnap.codecs.chunk import Chunk
+from colsnap.engine import versions
+from colsnap.engine.elements import Rows
+from colsnap.engine.reader import Reader
+from colsnap.engine.source import Source
+from colsnap.engine.storage import PathLike, locate
+from colsnap.errors import CorruptError, UsageError
+from colsnap.index import keys
+
+_MAX_LISTED = 20
+
+
+class Dataset:
+    """An immutable sequence of elements, from `colsnap.open` or `colsnap.write`.
+
+    It can be shared between threads, inherited through a fork, and pickled, as its path.
+    """
+
+    __slots__ = ("__weakref__", "_count", "_ends", "_known", "_source")
+
+    def __init__(self, source: Source) -> None:
+        self._source: Source | None = source
+        self._count, self._ends = source.count, source.ends
+        self._known: dict[int, tuple[int, Rows]] = {}
+
+    @property
+    def source(self) -> Source:
+        """What the dataset reads from. For colsnap's own modules."""
+        if self._source is None:
+            raise UsageError("this dataset is closed")
+        return self._source
+
+    @property
+    def spec(self) -> Any:
+        """The nesting of an element, with a `Column` at each leaf."""
+        return nest.map_leaves(lambda column: column, self.source.spec)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """A copy of what the writers recorded."""
+        return copy.deepcopy(self.source.metadata)
+
+    @property
+    def version(self) -> int | None:
+        """The version that is open, from 1. None for a view."""
+        return self.source.manifest.version if isinstance(self.source, Reader) else None
+
+    @property
+    def nbytes(self) -> int:
+        """About how large the elements are in all, without compression."""
+        return self.source.nbytes
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, key: Any) -> Any:
+        """One element for an integer. A batch for a slice, integers or a boolean mask.
+
+        A batch is nested as an element is, with one array or list for each column. Arrays may be
+        read-only views of the files, and stay valid after `close`.
+        """
+        if type(key) is not int:
+            if not isinstance(key, np.integer):
+                return self._batch(key)
+            key = int(key)
+        if not 0 <= key < self._count:
+            if not -self._count <= key < 0:
+                raise keys.out_of_range(key, self._count)
+            key += self._count
+        run = bisect_right(self._ends, key)
+        start, rows = self._known.get(run) or self.source.elements(run, self._known)
+        return rows[key - start]
+
+    def _batch(self, key: Any) -> Any:
+        source = self.source
+        if type(key) is slice and (picked := keys.as_range(key, self._count)).step == 1:
+            return source.nest(
+                iter(source.range(picked.start, picked.stop) if picked else source.none())
+            )
+        indices = keys.as_indices(key, self._count)
+        if indices.ndim == 1:
+            return source.nest(iter(source.take(indices) if len(indices) else source.none()))
+        if not indices.ndim:
+            return self[int(indices)]
+        batches = source.take(indices.ravel()) if indices.size else source.none()
+        return source.nest(_reshape(batch, indices.shape) for batch in batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(self._count))
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[list[Chunk]]:
+        """Consecutive elements as a chunk for each column. For colsnap's own modules."""
+        picked = keys.as_range(slice(start, stop), self._count)
+        return self.source.chunks(picked.start, picked.stop)
+
+    def verify(self) -> None:
+        """Read every byte from the disk and check it.
+
+        Raises:
+            CorruptError: its `damage` lists each damaged file, column and range of elements.
+        """
+        from colsnap.engine.verify import find_damage
+
+        damage = [
+            found
+            for reader in self.source.readers()
+            for found in find_damage(reader.root, reader.manifest, reader.stored_names)
+        ]
+        if damage:
+            more = f"; and {len(damage) - _MAX_LISTED} more" if len(damage) > _MAX_LISTED else ""
+            error = CorruptError(f"damage in {'; in '.join(map(str, damage[:_MAX_LISTED]))}{more}")
+            error.damage = damage
+            raise error
+
+    def close(self) -> None:
+        """Let go of the files. Arrays, views and iterators that came from here stay valid."""
+        self._source = None
+        self._known.clear()
+
+    def __del__(self) -> None:
+        self._known.clear()  # a cycle, which would hold the mappings until a collection
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dataset, (self.source,)
+
+    def __repr__(self) -> str:
+        # Grain compares this when it restores, so it names the data and not where that lies.
+        if self._source is None:
+            return "<colsnap.Dataset, closed>"
+        columns = ", ".join(f"{name!r}: {column}" for name, column in self._source.columns.items())
+        return (
+            f"<colsnap.Dataset {self._source.fingerprint}: {self._count} elements of {{{columns}}}>"
+        )
+
+
+def _reshape(batch: Any, shape: tuple[int, ...]) -> Any:
+    if isinstance(batch, np.ndarray):
+        return batch.reshape(shape + batch.shape[1:])
+    return np.fromiter(batch, object, len(batch)).reshape(shape).tolist()
+
+
+def open(
+    path: PathLike, columns: Any = None, version: int | None = None, *, mmap: bool = True
+) -> Dataset:
+    """Open a dataset. This reads its manifest and nothing else.
+
+    Args:
+        path: the dataset's folder.
+        columns: the columns to read, by default all: top-level keys, or names such as `"a/b"`.
+        version: an earlier version to read, by default the newest.
+        mmap: False reads with `pread`, for file systems where a file can vanish or shrink.
+    """
+    if version is not None and (not isinstance(version, int | np.integer) or version < 1):
+        raise UsageError(f"versions are numbered from 1, found {version!r}")
+    root = locate(path)
+    return Dataset(Reader(root, versions.load(root, version), columns, mmap))
+
+
+def write(path: PathLike, elements: Iterable[Any], **options: Any) -> Dataset:
+    """Write `elements` in one commit, and return the dataset. The options are `Writer`'s."""
+    from colsnap.engine.writer import Writer
+
+    if isinstance(elements, Mapping | str | bytes) or not (
+        hasattr(elements, "__iter__") or hasattr(elements, "__getitem__")
+    ):
+        raise UsageError(
+            f"write takes an iterable of elements, found a {type(elements).__name__}; "
+            "a dict of columns goes to Writer.write_batch"
+        )
+    with Writer(path, **options) as writer:
+        writer.write_all(elements)
+    assert writer.manifest is not None
+    return Dataset(Reader(writer.root, writer.manifest))

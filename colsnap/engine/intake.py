@@ -1,0 +1,210 @@
+"""Checks elements and batches against a spec, widens the spec, and feeds a sink."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from colsnap.codecs import compression, fit, nest, values
+from colsnap.codecs.chunk import Chunk
+from colsnap.codecs.column import UNTYPED, Column
+from colsnap.codecs.stage import Misfit, Put, Stage
+from colsnap.engine.sink import Sink
+from colsnap.engine.storage import Location
+from colsnap.errors import SpecError
+
+_STAGE_BYTES = 1 << 20  # small enough that staged rows are still in the CPU's cache when joined
+_ROW_COST = 48  # of the Python object that holds a staged row
+
+
+class Intake:
+    """Turns what users write into shards. A call that is refused adds nothing.
+
+    Attributes:
+        spec: the spec so far, or None before anything has fixed the nesting.
+        sink: where the rows go, once there is a spec.
+    """
+
+    def __init__(
+        self, root: Location, spec: Any, enforced: bool, first: int, shard_size: int, codecs: Any
+    ) -> None:
+        self.spec: Any = None
+        self.sink: Sink | None = None
+        self._root, self._enforced, self._shard_size = root, enforced, shard_size
+        self._codecs = _parse_codecs(codecs)
+        self._first = first  # the number of the first staged element
+        self._stages: list[Stage] = []
+        self._put: Put = _refuse
+        self._room = self._overhead = self._staged = 0
+        if spec is not None:
+            self._adopt(spec)
+
+    @property
+    def count(self) -> int:
+        """The number that the next element gets."""
+        return self._first + self._staged
+
+    def _adopt(self, spec: Any) -> None:
+        columns = nest.flatten(spec)
+        if not columns:
+            raise SpecError("an element needs at least one leaf")
+        if self.sink is None:
+            self.sink = Sink(self._root, self._shard_size, self._settings(spec))
+        self.spec, self._columns = spec, columns
+        self._stages = [Stage(column) for column in columns.values()]
+        self._put = _putter(spec, iter(self._stages))
+        self._overhead = _ROW_COST * len(columns)
+        self._room = min(_STAGE_BYTES + 1024 * self._overhead, self._shard_size)
+
+    def _settings(self, spec: Any) -> dict[str, compression.Setting | None]:
+        names = nest.flatten(spec)
+        if not isinstance(self._codecs, dict):
+            return dict.fromkeys(names, self._codecs)
+        chosen = {n: s for key, s in self._codecs.items() for n in nest.resolve(spec, key)}
+        return {name: chosen.get(name) for name in names}
+
+    def write(self, element: Any) -> None:
+        """Add one element."""
+        try:
+            self._room -= self._put(element) + self._overhead
+        except BaseException as error:
+            for stage in self._stages:
+                stage.truncate(self._staged)
+            if not isinstance(error, Misfit | SpecError | KeyError):
+                raise
+        else:
+            self._staged += 1
+            if self._room <= 0:
+                self.drain()
+            return
+        # The general path widens the spec, or says what is wrong.
+        spec, leaves = self._match(element, f"element {self.count}")
+        self._add(spec, [[leaf] for leaf in leaves], 1)
+
+    def write_batch(self, batch: Any) -> None:
+        """Add elements, given as a column of rows for each leaf."""
+        spec, leaves = self._match(batch, f"the batch at element {self.count}")
+        names = list(self._columns if spec is self.spec else nest.flatten(spec))
+        leaves = [_as_rows(name, leaf) for name, leaf in zip(names, leaves, strict=True)]
+        if len(lengths := dict(zip(map(len, leaves), names, strict=True))) > 1:
+            found = ", ".join(f"{name!r} has {length}" for length, name in lengths.items())
+            raise SpecError(f"the columns of a batch must have as many rows each, but {found}")
+        self._add(spec, leaves, len(leaves[0]))
+
+    def _match(self, value: Any, what: str) -> tuple[Any, list[Any]]:
+        try:
+            spec = self.spec
+            if spec is None:
+                spec = nest.map_leaves(lambda _: UNTYPED, value)
+            if not (leaves := nest.match(spec, value)):
+                raise SpecError("it needs at least one leaf")
+        except SpecError as error:
+            raise SpecError(f"{what}: {error}") from None
+        return spec, leaves
+
+    def _add(self, spec: Any, leaves: list[Any], count: int) -> None:
+        self.drain()
+        before = self._columns if spec is self.spec else nest.flatten(spec)
+        sink = self.sink or Sink(self._root, self._shard_size, self._settings(spec))
+        columns, mark = list(before.values()), sink.mark()
+        borrowed = not all(isinstance(leaf, list) for leaf in leaves)
+        step = _step(leaves, columns, max(self._shard_size // 4, _STAGE_BYTES)) if count > 1 else 1
+        try:
+            for start in range(0, max(count, 1), step):
+                stop = min(count, start + step)
+                chunks = [
+                    fit.fit(
+                        name, _cut(leaf, start, stop), column, self._first + start, self._enforced
+                    )
+                    for name, leaf, column in zip(before, leaves, columns, strict=True)
+                ]
+                columns = [chunk.column for chunk in chunks]
+                sink.add(chunks, borrowed=borrowed)
+        except BaseException:
+            sink.rewind(mark)
+            if sink is not self.sink:
+                sink.close()
+            raise
+        self.sink, self._first = sink, self._first + count
+        if spec is not self.spec or columns != list(before.values()):
+            self._adopt(nest.unflatten(spec, columns))
+
+    def drain(self) -> None:
+        """Hand the staged elements to the sink."""
+        if self._staged and self.sink:
+            self._first, self._staged = self.count, 0
+            self._room = min(_STAGE_BYTES + 1024 * self._overhead, self._shard_size)
+            self.sink.add([stage.drain() for stage in self._stages], borrowed=False)
+
+
+def _parse_codecs(codecs: Any) -> Any:
+    if isinstance(codecs, Mapping):
+        return {key: compression.parse(setting) for key, setting in codecs.items()}
+    return compression.parse(codecs)
+
+
+def _refuse(element: Any) -> int:
+    raise Misfit("")
+
+
+def _putter(spec: Any, stages: Iterator[Stage]) -> Put:
+    """A function that stages each leaf of an element, and returns their size."""
+    children = nest.children(spec)
+    if children is None:
+        return next(stages).put
+    puts: list[tuple[Any, Callable[[Any], int]]]
+    puts = [(key, _putter(child, stages)) for key, child in children.items()]
+    width, keyed = len(puts), not isinstance(spec, tuple)
+    usual = dict if keyed else None if hasattr(spec, "_fields") else tuple
+
+    def put(node: Any) -> int:
+        if type(node) is not usual or len(node) != width:
+            found = nest.children(node)
+            if found is None or isinstance(node, tuple) == keyed or found.keys() != children.keys():
+                raise Misfit("")
+            node = found
+        size = 0
+        for key, put_child in puts:
+            size += put_child(node[key])
+        return size
+
+    return put
+
+
+def _as_rows(name: str, leaf: Any) -> Any:
+    """A leaf of a batch as a list, an array or a chunk."""
+    if isinstance(leaf, list | Chunk):
+        return leaf
+    if values.is_array(leaf) and (array := values.to_array(leaf)).ndim:
+        return array
+    if isinstance(leaf, Sequence) and not isinstance(leaf, str | bytes | bytearray):
+        return list(leaf)
+    raise SpecError(
+        f"column {name!r} of a batch must be a list or an array with a row for each element, "
+        f"found a {type(leaf).__name__}"
+    )
+
+
+def _cut(leaf: Any, start: int, stop: int) -> Any:
+    return leaf.slice(start, stop) if isinstance(leaf, Chunk) else leaf[start:stop]
+
+
+def _step(leaves: list[Any], columns: list[Column], budget: int) -> int:
+    """How many rows to convert at a time, so that a huge batch is never copied whole."""
+    row_bytes = 0
+    for leaf, column in zip(leaves, columns, strict=True):
+        if isinstance(leaf, Chunk):
+            continue
+        if isinstance(leaf, list) or leaf.dtype.kind in "OSUT":
+            sample = leaf[:: len(leaf) // 16 + 1]
+            row_bytes += _ROW_COST + sum(map(_guess_size, sample)) // len(sample)
+            row_bytes += (column.row_items or 0) * column.item_dtype.itemsize
+        elif not (leaf.flags.c_contiguous and leaf.dtype.isnative):
+            row_bytes += leaf.nbytes // len(leaf)
+    return max(1, budget // row_bytes) if row_bytes else len(leaves[0])
+
+
+def _guess_size(row: Any) -> int:
+    if isinstance(row, list | str | bytes):
+        return len(row) * (8 if isinstance(row, list) else 1)
+    return int(getattr(row, "nbytes", 8))

@@ -1,0 +1,192 @@
+"""One column of one shard, read by the range."""
+
+from __future__ import annotations
+
+import struct
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from colsnap.codecs import rows
+from colsnap.codecs.chunk import Chunk, split
+from colsnap.codecs.column import Column
+from colsnap.codecs.compression import Decompressor
+from colsnap.codecs.tensors import Array
+from colsnap.engine.shard import Shard
+from colsnap.errors import CorruptError
+
+_PAIR: Any = struct.Struct("<2q")
+_decompressor = lru_cache(maxsize=1024)(Decompressor)
+
+
+def impossible(source: object, name: str, error: Exception) -> Exception:
+    """The error for content that passed its checksums and still makes no sense."""
+    if isinstance(error, CorruptError):
+        return error
+    return CorruptError(f"{source} holds impossible data in column {name!r}: {error}")
+
+
+class Segment:
+    """One column of one shard. `column` is the dataset's, which may be wider than the shard's."""
+
+    def __init__(self, shard: Shard, name: str, column: Column) -> None:
+        self.shard, self.name, self.column = shard, name, column
+        self.layout, self.parts = shard.layouts[name], shard.parts[name]
+
+    @cached_property
+    def items(self) -> Array | None:
+        """The values in place and unchecked, if they are mapped and stored as they are read."""
+        part, layout = self.parts["values"], self.layout
+        if self.shard.data is None or layout.codec or layout.narrowed:
+            return None
+        return self.shard.data[part.offset : part.offset + part.size].view(layout.dtype)
+
+    @cached_property
+    def stacked(self) -> Array | None:
+        """`items` with a row for each element, if that is all there is to the segment."""
+        if self.items is None or not self.layout.column.stacks:
+            return None
+        return self.items.reshape((self.shard.rows, *self.layout.column.dims))
+
+    @cached_property
+    def decompressor(self) -> Decompressor:
+        """What decodes the segment's frames. Segments with the same dictionary share one."""
+        part = self.parts["dictionary"]
+        return _decompressor(self.layout.codec or "", self.shard.read(part, 0, part.size).tobytes())
+
+    def _index(self, role: str, start: int, stop: int) -> Array:
+        index = self.shard.read(self.parts[role], 8 * start, 8 * stop + 8).view(np.int64)
+        if index[0] < 0 or index[-1] >> 58 or np.count_nonzero(index[1:] < index[:-1]):
+            raise ValueError(f"the {role} do not rise")
+        return index
+
+    def _entries(self, start: int, stop: int) -> tuple[Array, Array | None]:
+        """The items of some entries, and the offsets into them if entries differ in size."""
+        layout, values, offsets = self.layout, self.parts["values"], None
+        if layout.row_bytes is None:
+            offsets = self._index("offsets", start, stop)
+            first, last = offsets.item(0), offsets.item(-1)
+            offsets = offsets - first if first else offsets
+            first, last = first * layout.dtype.itemsize, last * layout.dtype.itemsize
+        else:
+            first, last = start * layout.row_bytes, stop * layout.row_bytes
+        if layout.codec:
+            index = self._index("frames", start, stop)
+            stored = self.shard.read(values, index.item(0), index.item(-1))
+            if offsets is None:
+                sizes = np.full(stop - start, layout.row_bytes)
+            else:
+                sizes = (offsets[1:] - offsets[:-1]) * layout.dtype.itemsize
+            frames = split(stored.data, index - index[0])
+            data: Any = b"".join(self.decompressor.rows(frames, index[1:] - index[:-1], sizes))
+        else:
+            data = self.shard.read(values, first, last)
+        return self.as_items(data), offsets
+
+    def as_items(self, data: Any) -> Array:
+        """Stored bytes as read-only items of the column's own dtype."""
+        items = np.frombuffer(data, self.layout.dtype)
+        if self.layout.narrowed:
+            items = items.astype(self.layout.column.item_dtype)
+            items.setflags(write=False)
+        return items
+
+    def row_bytes(self, row: int) -> Any:
+        """One row's stored bytes, decompressed. Quicker for one row than `chunk`."""
+        layout, parts, read = self.layout, self.parts, self.shard.read
+        if (size := layout.row_bytes) is None:
+            start, stop = _PAIR.unpack(read(parts["offsets"], 8 * row, 8 * row + 16))
+            start, stop = start * layout.dtype.itemsize, stop * layout.dtype.itemsize
+        else:
+            start, stop = row * size, row * size + size
+        if not layout.codec:
+            return read(parts["values"], start, stop)
+        frame = read(parts["values"], *_PAIR.unpack(read(parts["frames"], 8 * row, 8 * row + 16)))
+        return self.decompressor.row(frame.data, stop - start)
+
+    def chunk(self, start: int, stop: int) -> Chunk:
+        """Some rows, in the shard's own column."""
+        column, parts, read = self.layout.column, self.parts, self.shard.read
+        try:
+            if column.form == "arrow":
+                return self._pages(start, stop)
+            chunk = Chunk(column, stop - start, *self._entries(start, stop))
+            if "valid" in parts:
+                bits = np.unpackbits(
+                    read(parts["valid"], start // 8, -(-stop // 8)), bitorder="little"
+                )
+                chunk.valid = bits[start % 8 :][: stop - start].view(bool)
+            if "shapes" in parts:
+                stride = self.layout.strides["shapes"]
+                shapes = read(parts["shapes"], start * stride, stop * stride)
+                chunk.shapes = shapes.view(np.int64).reshape(stop - start, len(column.dims))
+                _check_shapes(chunk)
+            return chunk
+        except ValueError as error:
+            raise impossible(self.shard.file, self.name, error) from None
+
+    def _pages(self, start: int, stop: int) -> Chunk:
+        from colsnap.codecs import pages
+
+        column, shift, arrays = self.layout.column, self.layout.page_shift, []
+        data, offsets = self._entries(start >> shift, self.layout.entries(stop))
+        assert offsets is not None
+        for number, page in enumerate(split(data, offsets), start >> shift):
+            first = number << shift
+            found = pages.decode(page, column.dtype)
+            if len(found) != min(1 << shift, self.shard.rows - first):
+                raise ValueError("a page has the wrong number of rows")
+            arrays.append(found[max(0, start - first) : stop - first])
+        return Chunk(column, stop - start, pages.chain(arrays))
+
+    def batch(self, start: int, stop: int) -> Any:
+        """Some rows as the user gets them."""
+        if self.stacked is not None and self.column.stacks:
+            if not self.shard.clean:
+                size = self.layout.row_bytes or 0
+                self.shard.check(self.parts["values"], start * size, stop * size)
+            return self.stacked[start:stop]
+        try:
+            batch = rows.decode(self.chunk(start, stop))
+        except ValueError as error:
+            raise impossible(self.shard.file, self.name, error) from None
+        return rows.widen(batch, self.layout.column, self.column)
+
+    @cached_property
+    def _offsets(self) -> Array:
+        return self._index("offsets", 0, self.shard.rows)
+
+    def stretch(self, start: int, stop: int) -> Array:
+        """Items of a column of numbers, counted over all rows end to end."""
+        layout, size = self.layout, self.layout.dtype.itemsize
+        try:
+            if not layout.codec:
+                return self.as_items(
+                    self.shard.read(self.parts["values"], start * size, stop * size)
+                )
+            if width := layout.column.row_items:
+                first, last = start // width, -(-stop // width)
+                skipped = start - first * width
+            else:
+                first, last = self._offsets.searchsorted((start + 1, stop)).tolist()
+                first -= 1
+                skipped = start - self._offsets.item(first)
+            items = self._entries(first, last)[0][skipped : skipped + stop - start]
+            if len(items) != stop - start:
+                raise ValueError("it has fewer items than the manifest says")
+            return items
+        except ValueError as error:
+            raise impossible(self.shard.file, self.name, error) from None
+
+    def __getitem__(self, row: int) -> Any:
+        return self.batch(row, row + 1)[0]
+
+
+def _check_shapes(chunk: Chunk) -> None:
+    assert chunk.shapes is not None and chunk.offsets is not None
+    rows.check_shapes(
+        chunk.column, chunk.shapes if chunk.valid is None else chunk.shapes[chunk.valid]
+    )
+    if not np.array_equal(chunk.shapes.prod(1, dtype=float), np.diff(chunk.offsets)):
+        raise ValueError("a row's shape disagrees with its length")

@@ -1,0 +1,152 @@
+"""Cuts chunks into shards, and writes each on a thread while the next one fills."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from colsnap.codecs import compression, fit
+from colsnap.codecs.chunk import Chunk
+from colsnap.codecs.column import Column
+from colsnap.codecs.layout import Encoder
+from colsnap.engine import versions
+from colsnap.engine.manifest import WrittenShard
+from colsnap.engine.shard import write_shard
+from colsnap.engine.storage import Location, unique_name
+from colsnap.errors import Error
+
+_CHUNK_COST = 400  # the Python objects around a chunk, which many tiny batches add up
+
+
+class Mark(NamedTuple):
+    """A moment that a sink can go back to."""
+
+    columns: dict[str, Column]
+    pending: list[list[Chunk]]
+    batches: int
+    size: int
+    shards: int
+
+
+class Sink:
+    """Takes rows as a chunk for each column. It holds at most two shards in memory.
+
+    Attributes:
+        writer_id: the start of the name of each shard that it writes.
+    """
+
+    def __init__(
+        self, root: Location, shard_size: int, settings: dict[str, compression.Setting | None]
+    ) -> None:
+        self.root, self.shard_size, self.writer_id = root, shard_size, unique_name()
+        self._encoders = {name: Encoder(setting) for name, setting in settings.items()}
+        self._columns: dict[str, Column] = {}
+        self._pending: list[list[Chunk]] = []
+        self._size = self._named = 0
+        self._shards: list[Future[WrittenShard]] = []
+        self._unpublished: list[str] = []
+        self._thread = ThreadPoolExecutor(1, "colsnap-writer")
+
+    def add(self, chunks: list[Chunk], *, borrowed: bool) -> None:
+        """Add rows, in columns at least as wide as all before. `borrowed` ones are not kept."""
+        self._widen(dict(zip(self._encoders, [chunk.column for chunk in chunks], strict=True)))
+        count, done, used = chunks[0].count, 0, 0
+
+        def size(rows: int) -> int:
+            return sum(chunk.size(rows) for chunk in chunks)
+
+        total, in_place = size(count), False
+        while done < count:
+            limit = used + self.shard_size - self._size
+            stop = (
+                count if total <= limit else bisect_right(range(count), limit, done, key=size) - 1
+            )
+            if stop <= done and self._pending:
+                self._seal()
+                continue
+            stop = max(stop, done + 1)
+            piece = [chunk.slice(done, stop) for chunk in chunks]
+            # What fills a shard goes to the disk straight from the caller's memory.
+            lend = borrowed and stop < count and total > self.shard_size // 2
+            self._pending.append([c.copy() for c in piece] if borrowed and not lend else piece)
+            in_place |= lend
+            reached = total if stop == count else size(stop)
+            self._size += reached - used
+            done, used = stop, reached
+            if done < count or len(self._pending) * len(chunks) * _CHUNK_COST > max(
+                self.shard_size, 1 << 26
+            ):
+                self._seal()
+        if in_place:
+            self._shards[-1].result()
+
+    def _widen(self, columns: dict[str, Column]) -> None:
+        if self._pending and columns != self._columns:
+            # Each earlier None of a column that now has a shape would need a slot of that shape.
+            slots = sum(
+                (column.row_items or 0) * column.item_dtype.itemsize
+                for name, column in columns.items()
+                if self._columns[name].form == "untyped"
+            )
+            self._size += slots * sum(batch[0].count for batch in self._pending)
+            if self._size > self.shard_size:
+                self._seal()
+        self._columns = columns
+
+    def _seal(self) -> None:
+        if self._shards:
+            self._shards[-1].result()  # bounds memory, and reports a failed write
+        name, self._named = f"{self.writer_id}-{self._named}", self._named + 1
+        self._unpublished.append(name)
+        self._shards.append(self._thread.submit(self._write, name, self._columns, self._pending))
+        self._pending, self._size = [], 0
+
+    def _write(self, name: str, columns: dict[str, Column], batches: list[Any]) -> WrittenShard:
+        segments, items, sizes, raw_sizes = {}, {}, {}, {}
+        for (key, column), *stored in zip(columns.items(), *batches, strict=True):
+            chunks = [fit.conform(chunk, column) for chunk in stored]
+            segments[key] = self._encoders[key].encode(chunks)
+            items[key] = sum(len(chunk.values) for chunk in chunks)
+            raw_sizes[key] = sum(chunk.size(chunk.count) for chunk in chunks)
+            sizes[key] = sum(len(piece) for part in segments[key][1].values() for piece in part)
+        file = versions.shard_file(self.root, name)
+        file.parent.make_folder()
+        entry = write_shard(file, name, sum(batch[0].count for batch in batches), segments)
+        return WrittenShard(entry, items, sizes, raw_sizes)
+
+    def mark(self) -> Mark:
+        """The present moment, for `rewind`."""
+        return Mark(self._columns, self._pending, len(self._pending), self._size, len(self._shards))
+
+    def rewind(self, mark: Mark) -> None:
+        """Forget the rows that were added since `mark`."""
+        dropped = self._shards[mark.shards :]
+        wait(dropped)
+        self._delete(self._unpublished[mark.shards :])
+        del self._shards[mark.shards :], self._unpublished[mark.shards :]
+        self._columns, self._size = mark.columns, mark.size
+        self._pending = mark.pending[: mark.batches]
+
+    def flush(self) -> list[WrittenShard]:
+        """Write out the rest. Returns every shard since the last `release`, each synced."""
+        if self._pending:
+            self._seal()
+        return [shard.result() for shard in self._shards]
+
+    def release(self) -> None:
+        """Give up the shards so far, which a manifest may now name."""
+        self._shards, self._unpublished = [], []
+
+    def close(self) -> None:
+        """End the thread, and delete the shards that were not released."""
+        self._thread.shutdown()
+        self._delete(self._unpublished)
+        self._pending = []
+        self.release()
+
+    def _delete(self, names: list[str]) -> None:
+        for name in names:
+            with suppress(Error):  # a later clean gets it
+                versions.shard_file(self.root, name).delete()

@@ -1,0 +1,261 @@
+"""The writer: what it writes appears in one atomic commit, or not at all."""
+
+from __future__ import annotations
+
+import json
+import operator
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from types import TracebackType
+from typing import Any, Literal, Self, TypeAlias
+
+from colsnap.codecs import nest
+from colsnap.codecs.column import UNTYPED
+from colsnap.engine import versions
+from colsnap.engine.intake import Intake
+from colsnap.engine.manifest import Manifest, WrittenShard
+from colsnap.engine.storage import PathLike, locate, unique_name
+from colsnap.errors import (
+    ConflictError,
+    Error,
+    ExistsError,
+    SpecError,
+    StorageError,
+    UsageError,
+)
+
+Mode: TypeAlias = Literal["create", "overwrite", "append"]
+Compression: TypeAlias = "str | Mapping[Any, str | None] | None"
+
+SHARD_SIZE = 128 << 20
+MAX_METADATA = 16 << 20
+
+
+class Writer:
+    """Writes a dataset. As a context manager it commits on a clean exit, never after an exception.
+
+    It has taken its copy by the time `write` or `write_batch` returns. One that raises `SpecError`
+    has added nothing, and the writer can go on. Use a writer from one thread at a time.
+
+    Args:
+        path: the dataset's folder.
+        mode: `"create"` refuses an existing dataset, `"overwrite"` commits a new version with only
+            these elements, and `"append"` one with these after the others.
+        compression: None, `"snappy"`, `"zstd"` or `"zstd:LEVEL"`, or a dict of these by column.
+        shard_size: about how many bytes go in each shard, before compression.
+        spec: a nest of `Column` to enforce. By default it comes from the data.
+        metadata: a dict that JSON can hold. An append adds its keys to those that are there.
+
+    Attributes:
+        manifest: what the last commit published, or None before the first.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        mode: Mode = "create",
+        compression: Compression = None,
+        shard_size: int = SHARD_SIZE,
+        spec: Any = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        if mode not in ("create", "overwrite", "append"):
+            raise UsageError(f"mode must be 'create', 'overwrite' or 'append', found {mode!r}")
+        if not hasattr(shard_size, "__index__") or shard_size < 1:
+            raise UsageError(f"shard_size must be a positive number of bytes, found {shard_size!r}")
+        self.root, self._mode, self._metadata = locate(path), mode, _checked_metadata(metadata)
+        self.manifest: Manifest | None = None
+        if mode == "create" and versions.numbers(self.root):
+            raise self._exists()
+        base = versions.latest(self.root) if mode != "create" else None
+        self._lineage = base.lineage if base and mode == "append" else None
+        start = None if spec is None else nest.as_spec(spec)
+        if base and mode == "append" and not _is_blank(base):
+            joined = base.spec if start is None else join_specs(base.spec, start)
+            start = joined if start is None else nest.unflatten(joined, nest.match(joined, start))
+        first = base.count if base and mode == "append" else 0
+        self._intake = Intake(
+            self.root, start, spec is not None, first, operator.index(shard_size), compression
+        )
+        self._made = self.root.make_folder()
+        self._ended: str | None = None
+
+    def _exists(self) -> ExistsError:
+        return ExistsError(
+            f"there is a dataset at {self.root} already; use mode='overwrite' or mode='append'"
+        )
+
+    def __len__(self) -> int:
+        """The elements so far, with those that were there before an append."""
+        return self._intake.count
+
+    def write(self, element: Any) -> None:
+        """Add one element."""
+        if self._ended:
+            raise UsageError(self._ended)
+        try:
+            self._intake.write(element)
+        except BaseException as error:
+            self._fail(error)
+            raise
+
+    def write_all(self, elements: Iterable[Any]) -> None:
+        """Add each of `elements`."""
+        if self._ended:
+            raise UsageError(self._ended)
+        write = self._intake.write
+        for element in elements:
+            try:
+                write(element)
+            except BaseException as error:
+                self._fail(error)
+                raise
+
+    def write_batch(self, batch: Any) -> None:
+        """Add elements, nested as one is, with an array or a list of rows at each leaf."""
+        if self._ended:
+            raise UsageError(self._ended)
+        try:
+            self._intake.write_batch(batch)
+        except BaseException as error:
+            self._fail(error)
+            raise
+
+    def _fail(self, error: BaseException) -> None:
+        if not isinstance(error, SpecError):  # rows may be lost, so no commit may follow
+            self._end(f"this writer failed earlier, and cannot go on: {error!r}")
+
+    def commit(self) -> None:
+        """Publish what is written so far, and go on. Once this returns, it survives a power cut."""
+        if self._ended:
+            raise UsageError(self._ended)
+        try:
+            self._commit()
+        except BaseException as error:
+            self._end(f"a commit failed, and this writer cannot go on: {error!r}")
+            raise
+
+    def _commit(self) -> None:
+        self._intake.drain()
+        sink = self._intake.sink
+        written = sink.flush() if sink else []
+        if self.manifest and not written:
+            return
+        names = [shard.entry.name for shard in written]
+        if sink:
+            sink.release()  # from here on, even an interrupt may leave them published
+        try:
+            self.manifest = versions.commit(
+                self.root, self._mode, lambda base: self._change(base, written), names
+            )
+        except (ConflictError, ExistsError, StorageError, SpecError):
+            for name in names:
+                with suppress(Error):
+                    versions.shard_file(self.root, name).delete()
+            raise
+        self._mode, self._lineage, self._made = "append", self.manifest.lineage, []
+
+    def _change(self, base: Manifest | None, written: list[WrittenShard]) -> Manifest:
+        spec = UNTYPED if self._intake.spec is None else self._intake.spec
+        if base and self._mode == "create":
+            raise self._exists()
+        if self._lineage and (base is None or base.lineage != self._lineage):
+            raise ConflictError(f"{self.root} was replaced while this writer was appending to it")
+        appends = base is not None and self._mode == "append"
+        if base is None or not appends or _is_blank(base):
+            lineage = base.lineage if base and appends else unique_name()
+            target = replace(
+                Manifest.empty(spec, lineage), condemned=base.condemned if base else []
+            )
+        else:
+            target = base
+            try:
+                spec = base.spec if self._intake.spec is None else join_specs(base.spec, spec)
+            except SpecError as error:
+                raise ConflictError(f"another writer changed {self.root} first: {error}") from None
+        metadata = {**(base.metadata if base and appends else {}), **self._metadata}
+        return replace(target.appended(written, spec), metadata=metadata)
+
+    def close(self) -> None:
+        """Commit, and end the writer."""
+        if self._ended != _CLOSED:
+            self.commit()
+            self._end(_CLOSED)
+
+    def abort(self) -> None:
+        """End the writer, and delete what it has not committed."""
+        self._end(_CLOSED)
+
+    def _end(self, why: str) -> None:
+        self._ended = why
+        if self._intake.sink:
+            self._intake.sink.close()
+        made, self._made = self._made, []
+        with suppress(Error):  # only empty folders go
+            for folder in (
+                [self.root / "shards", self.root / "versions", *made[::-1]] if made else []
+            ):
+                folder.delete()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+        else:
+            self.abort()
+
+
+_CLOSED = "this writer is closed"
+
+
+def _is_blank(manifest: Manifest) -> bool:
+    """Whether nothing has fixed even the nesting."""
+    return manifest.spec == UNTYPED and not manifest.count
+
+
+def join_specs(stored: Any, other: Any) -> Any:
+    """The narrowest spec that holds the elements of both, nested as `stored` is."""
+    joined = []
+    for (name, mine), theirs in zip(
+        nest.flatten(stored).items(), nest.match(stored, other), strict=True
+    ):
+        column = None if nest.children(theirs) is not None else mine.join(theirs)
+        if column is None:
+            raise SpecError(f"column {name!r}: expected {mine}, found {theirs}")
+        causes = {
+            cause: getattr(theirs, cause)
+            for cause in ("variable_since", "optional_since")
+            if column != mine and getattr(column, cause) is None
+        }
+        joined.append(replace(column, **causes) if causes else column)
+    return nest.unflatten(stored, joined)
+
+
+def _checked_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+    try:
+        given = dict(metadata or {})
+        text = json.dumps(given, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"metadata must be a dict that JSON can hold: {error}") from None
+    if len(text) > MAX_METADATA:
+        raise UsageError(f"metadata takes {len(text)} bytes, and the limit is {MAX_METADATA}")
+    _check_keys(given, 0)
+    return dict(json.loads(text))
+
+
+def _check_keys(node: Any, depth: int) -> None:
+    if depth > nest.MAX_DEPTH:
+        raise UsageError(f"metadata may be nested at most {nest.MAX_DEPTH} levels deep")
+    if isinstance(node, dict) and (odd := [key for key in node if not isinstance(key, str)]):
+        raise UsageError(
+            f"metadata keys must be strings, or JSON would change them: found {odd[0]!r}"
+        )
+    if isinstance(node, dict | list | tuple):
+        for item in node.values() if isinstance(node, dict) else node:
+            _check_keys(item, depth + 1)
