@@ -11,13 +11,15 @@ import numpy as np
 
 from colsnap.codecs import nest
 from colsnap.codecs.chunk import Chunk
-from colsnap.engine import versions
+from colsnap.engine import iterator, versions
 from colsnap.engine.elements import Rows
 from colsnap.engine.reader import Reader
 from colsnap.engine.source import Source
 from colsnap.engine.storage import PathLike, locate
+from colsnap.engine.stream import Stream
 from colsnap.errors import CorruptError, UsageError
 from colsnap.index import keys
+from colsnap.index.cursor import Splits, whole
 
 _MAX_LISTED = 20
 
@@ -98,7 +100,54 @@ class Dataset:
         return source.nest(_reshape(batch, indices.shape) for batch in batches)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(self._count))
+        return iter(Stream.of(self.source))
+
+    def iterate(
+        self,
+        batch_size: int | None = None,
+        shuffle: bool | str = False,
+        seed: int = 0,
+        epoch: int = 0,
+        epochs: int | None = 1,
+        start: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        drop_last: bool = False,
+        uneven: str = "error",
+        *,
+        pad: Any = None,
+        pad_multiple: int = 1,
+        prefetch: int = 0,
+    ) -> iterator.Iterator:
+        """An iterator that starts, skips, saves and restores in constant time.
+
+        Args:
+            batch_size: elements in each of this rank's batches. None yields single elements.
+            shuffle: True for a global shuffle, `"blocks"` for one that reads long stretches.
+            seed: with the epoch, fixes the shuffle. All ranks need the same.
+            epoch: the first epoch.
+            epochs: how many to run. None never ends.
+            start: how many elements to pass over first, counted over all ranks.
+            rank: which of the `world_size` shares of each step to yield.
+            world_size: how many ranks share the stream.
+            drop_last: leave out an epoch's last elements unless they fill every rank's batch.
+            uneven: where ranks cannot take equally many steps: `"error"`, `"drop"` the odd
+                elements, `"repeat"` some, or `"allow"` it.
+            pad: give variable-shape columns as `Padded`: True for zeros, a number to fill with,
+                or a dict of such numbers by column.
+            pad_multiple: round padded sizes up to a multiple of this.
+            prefetch: how many steps a thread keeps ready.
+        """
+        order, ranks = (shuffle, seed, epoch, epochs, start), (rank, world_size, drop_last, uneven)
+        stream = Stream.of(self.source, batch_size, *order, *ranks, pad, pad_multiple)
+        return iterator.Iterator(stream, prefetch)
+
+    def splits(self, size: int, *, rank: int = 0, world_size: int = 1) -> Splits:
+        """This rank's ranges of up to `size` elements, for threads to pull at their own pace."""
+        stream = Stream.of(
+            self.source, whole("size", size, 1), rank=rank, world_size=world_size, uneven="allow"
+        )
+        return Splits(stream.schedule, stream.identity)
 
     def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[list[Chunk]]:
         """Consecutive elements as a chunk for each column. For colsnap's own modules."""

@@ -1,0 +1,175 @@
+"""What an iterator yields from any position on. Nothing here keeps a position of its own.
+
+A read and a shuffle each have a fixed cost that dwarfs a small batch, so both are done for many
+steps at once. The first read is of one step and later ones grow, which keeps a restore cheap.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from colsnap.codecs.tensors import Array
+from colsnap.engine import elements
+from colsnap.engine.padding import Padder, padders
+from colsnap.engine.source import Source
+from colsnap.errors import Error, UsageError
+from colsnap.index.cursor import Run, Schedule, whole
+from colsnap.index.shuffle import Order, order_of
+
+Picks: TypeAlias = "Array | range"
+
+_READ_BYTES = 1 << 19  # small enough to be in the processor's cache still when it is used
+_READ_ROWS = 1 << 13
+_PLANNED_ROWS = 1 << 15
+_GROWTH = 8
+_REMEMBERED_BLOCKS = 1024
+
+
+class Read(NamedTuple):
+    """The elements of some steps, as one flat batch."""
+
+    run: Run
+    flat: list[Any]
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A source in an order, cut into steps. `first` is the position to begin at."""
+
+    source: Source
+    order: Order
+    schedule: Schedule
+    first: int
+    batched: bool
+    padders: dict[int, Padder]
+
+    @classmethod
+    def of(
+        cls,
+        source: Source,
+        batch_size: int | None = None,
+        shuffle: bool | str | Order = False,
+        seed: int = 0,
+        epoch: int = 0,
+        epochs: int | None = 1,
+        start: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        drop_last: bool = False,
+        uneven: str = "error",
+        pad: Any = None,
+        pad_multiple: int = 1,
+    ) -> Stream:
+        """The stream for `iterate`'s options, which this checks."""
+        order = shuffle
+        if not isinstance(order, Order):
+            order = order_of(source.count, source.nbytes, shuffle, seed)
+        first = whole("epoch", epoch) * order.count
+        stop = None if epochs is None else first + whole("epochs", epochs) * order.count
+        size = 1 if batch_size is None else batch_size
+        schedule = Schedule(order.count, stop, size, rank, world_size, bool(drop_last), uneven)
+        padding = padders(source.spec, source.columns, pad, pad_multiple)
+        if padding and batch_size is None:
+            raise UsageError("pad= needs a batch_size")
+        first += whole("start", start)
+        return cls(source, order, schedule, first, batch_size is not None, padding)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a saved state must agree on."""
+        return {"data": self.source.fingerprint, **self.order.identity}
+
+    def plan(self, position: int, size: int = _READ_BYTES) -> Iterator[tuple[Run, Picks]]:
+        """The steps from `position` on, about `size` bytes at a time, with their elements."""
+        schedule, in_order = self.schedule, type(self.order) is Order
+        schedule.check(position)
+        per_read = max(1, min(_READ_ROWS, self.source.step(size)) // schedule.batch_size)
+        per_plan, most = max(1, _PLANNED_ROWS // schedule.batch_size), 1
+        while run := schedule.run(position, most):
+            picks: Picks
+            if in_order and (run.steps == 1 or run.stride == run.size):
+                picks = range(run.offset, run.offset + run.steps * run.size)
+            else:
+                picks = self.order.indices(run.epoch, run.offsets())
+            for step in range(0, run.steps, per_read):
+                part = picks[step * run.size : (step + per_read) * run.size]
+                if len(part) == 1 or (in_order and per_read == 1):  # these can be read in place
+                    part = range(int(part[0]), int(part[-1]) + 1)
+                yield run.part(step, per_read), part
+            position, most = run.end, min(per_plan, most * _GROWTH)
+
+    def read(self, picks: Picks) -> list[Any]:
+        """A flat batch."""
+        if isinstance(picks, range):
+            return self.source.range(picks.start, picks.stop)
+        return self.source.take(picks)
+
+    def reads(self, position: int) -> Iterator[Read]:
+        """The steps from `position` on, read."""
+        for run, picks in self.announced(self.plan(position)):
+            try:
+                yield Read(run, self.read(picks))
+            except Error:
+                if run.steps == 1:
+                    raise
+                for step in range(run.steps):  # the steps before the one at fault are still due
+                    part = picks[step * run.size : (step + 1) * run.size]
+                    yield Read(run.part(step, 1), self.read(part))
+
+    def announced(self, plan: Iterator[tuple[Run, Picks]]) -> Iterator[tuple[Run, Picks]]:
+        """The same plan. While the source is cold, the disk is kept one read ahead."""
+        source, blocks = self.source, deque[range](maxlen=_REMEMBERED_BLOCKS)
+        if type(self.order) is Order:  # the kernel reads ahead by itself
+            yield from plan
+        # The first read goes out at once, and tells whether the source is cold.
+        for number, current in enumerate(plan):
+            while number and source.is_cold() and (following := next(plan, None)):
+                indices = np.asarray(following[1])
+                if not (needed := self.order.blocks(indices)):
+                    source.announce(indices)
+                for block in needed:
+                    if block not in blocks:
+                        blocks.append(block)
+                        source.announce(np.arange(block.start, block.stop))
+                yield current
+                current = following
+            yield current
+
+    def columns(self, read: Read) -> list[Any]:
+        """For each column, what has its value in each step of a read."""
+        steps, size = read.run.steps, read.run.size
+        if not self.batched:
+            for batch in read.flat:
+                if isinstance(batch, np.ndarray):
+                    batch.setflags(write=False)  # as `ds[i]` is
+            return read.flat
+        columns = [
+            batch.reshape((steps, size, *batch.shape[1:]))
+            if isinstance(batch, np.ndarray)
+            else [batch[at : at + size] for at in range(0, steps * size, size)]
+            for batch in read.flat
+        ]
+        for place, padder in self.padders.items():
+            columns[place] = list(map(padder, columns[place]))
+        return columns
+
+    def values(self, read: Read) -> elements.Rows:
+        """What each step of a read yields."""
+        if read.run.steps > 1:
+            return elements.tree(self.source.spec, iter(self.columns(read)))
+        if self.batched and not self.padders:
+            return [self.source.nest(iter(read.flat))]
+        return [self.source.nest(column[0] for column in self.columns(read))]
+
+    def __iter__(self) -> Iterator[Any]:
+        """Every value, for a caller that needs no cursor."""
+        return chain.from_iterable(
+            map(self.values(read).__getitem__, range(read.run.steps))
+            for read in self.reads(self.first)
+        )

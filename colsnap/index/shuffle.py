@@ -1,0 +1,156 @@
+"""Orders: which element stands at each offset of each epoch, computed and never stored.
+
+Saved states rely on these orders, so no constant and no step here may ever change. All
+randomness comes from SHAKE-128 of a label, and none from a library's generator.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from colsnap.codecs.tensors import Array
+from colsnap.errors import UsageError
+from colsnap.index.cursor import whole
+from colsnap.index.runs import group
+
+_MAX_SORTED = 1024  # a Feistel network mixes poorly when its halves have only a few values
+_ROUNDS = 6
+_MULTIPLIERS = np.uint32(0x7FEB352D), np.uint32(0x846CA68B)
+_BLOCK_BYTES = 1 << 22
+_MAX_BLOCK = 1 << 18
+_BLOCKS_MIXED = 16
+_PIECE = 1 << 15  # offsets permuted at once, so that the work stays in the processor's cache
+
+
+def _random(label: str, count: int, dtype: str) -> Array:
+    size = count * np.dtype(dtype).itemsize
+    return np.frombuffer(hashlib.shake_128(label.encode()).digest(size), dtype)
+
+
+@lru_cache(maxsize=64)
+def _sorted_order(label: str, count: int) -> Array:
+    return _random(label, count, "<u8").argsort(kind="stable")
+
+
+def _scramble(half: Array, key: Any, bits: int) -> Array:
+    """A keyed hash of each value, of this many bits."""
+    mixed: Array = half ^ key
+    mixed *= _MULTIPLIERS[0]
+    mixed ^= mixed >> 16
+    mixed *= _MULTIPLIERS[1]
+    mixed >>= 32 - bits
+    return mixed
+
+
+def _feistel(keys: Array, count: int, numbers: Array) -> Array:
+    """A bijection of a grid that is a power of two wide, and just high enough for `count`."""
+    bits = (count - 1).bit_length() // 2
+    height = -(-count >> bits)
+    low, high = (numbers & (1 << bits) - 1).astype(np.uint32), (numbers >> bits).astype(np.uint32)
+    for low_key, high_key in keys.reshape(-1, 2):
+        low ^= _scramble(high, low_key, bits)
+        high += _scramble(low, high_key, min(31, bits + 8))
+        high -= high // height * height  # NumPy vectorises division, but not the remainder
+    result = high.astype(np.int64)
+    result <<= bits
+    result |= low
+    return result
+
+
+def permute(label: str, count: int, offsets: Array) -> Array:
+    """Where the permutation of `range(count)` that `label` names sends each offset."""
+    if count <= _MAX_SORTED:
+        return _sorted_order(label, count).take(offsets)
+    if len(offsets) > _PIECE:
+        pieces = range(0, len(offsets), _PIECE)
+        return np.concatenate([permute(label, count, offsets[at : at + _PIECE]) for at in pieces])
+    keys = _random(label, _ROUNDS, "<u4")
+    result = _feistel(keys, count, offsets)
+    # Only part of the grid's last row lies outside. From there, walk on until back inside.
+    while len(outside := np.flatnonzero(result >= count)):
+        result[outside] = _feistel(keys, count, result[outside])
+    return result
+
+
+class Order:
+    """Elements as they were written, and the base of the other orders.
+
+    Attributes:
+        count: the length of an epoch.
+        identity: what a saved state records of the order.
+    """
+
+    def __init__(self, count: int, shuffle: bool | str = False, **identity: Any) -> None:
+        self.count, self.identity = count, {"shuffle": shuffle, **identity}
+
+    def indices(self, epoch: int, offsets: Array) -> Array:
+        """The elements at some offsets of an epoch."""
+        return offsets
+
+    def blocks(self, indices: Array) -> list[range]:
+        """Stretches around these elements that the order will soon need in full."""
+        return []
+
+
+class Shuffled(Order):
+    """A permutation of all elements, new in each epoch."""
+
+    def __init__(self, count: int, seed: int, salt: str) -> None:
+        super().__init__(count, True, seed=seed)
+        self._label = f"{salt}{seed}"
+
+    def indices(self, epoch: int, offsets: Array) -> Array:
+        return permute(f"{self._label}/{epoch}", self.count, offsets)
+
+
+class BlockShuffled(Order):
+    """Blocks of consecutive elements in a shuffled line, which is then shuffled piece by piece."""
+
+    def __init__(self, count: int, seed: int, salt: str, block: int) -> None:
+        super().__init__(count, "blocks", seed=seed, block=block)
+        self._label, self._block = f"{salt}{seed}", block
+
+    def indices(self, epoch: int, offsets: Array) -> Array:
+        label, span = f"{self._label}/{epoch}", self._block * _BLOCKS_MIXED
+        last = max(0, self.count // span - 1)  # this piece takes the remainder too
+        result = np.empty_like(offsets)
+        for piece, places in group(np.minimum(offsets // span, last)):
+            start = piece * span
+            size = self.count - start if piece == last else span
+            mixed = permute(f"{label}/{piece}", size, offsets[places] - start)
+            result[places] = self._in_line(label, start + mixed)
+        return result
+
+    def _in_line(self, label: str, places: Array) -> Array:
+        """The elements at some places in one piece of the line of blocks."""
+        block = self._block
+        full, short = divmod(self.count, block)
+        if not full:
+            return places
+        gap = _random(f"{label}/short", 1, "<u8").item() % (full + 1) * block  # for the short block
+        moved = np.where(places < gap, places, np.maximum(places - short, 0))
+        slots = moved // block
+        first = int(slots.min())
+        numbers = permute(f"{label}/blocks", full, np.arange(first, slots.max() + 1))
+        result = (numbers[slots - first] - slots) * block + moved
+        in_short = (places >= gap) & (places < gap + short)
+        return np.where(in_short, places + (full * block - gap), result)
+
+    def blocks(self, indices: Array) -> list[range]:
+        starts = (np.unique(indices // self._block) * self._block).tolist()
+        return [range(start, min(start + self._block, self.count)) for start in starts]
+
+
+def order_of(count: int, nbytes: int, shuffle: Any, seed: Any, salt: str = "") -> Order:
+    """The order that `iterate`'s options ask for, over `count` elements of `nbytes` in all."""
+    seed = whole("seed", seed)
+    if isinstance(shuffle, bool | np.bool_):
+        return Shuffled(count, seed, salt) if shuffle else Order(count)
+    if not isinstance(shuffle, str) or shuffle != "blocks":
+        raise UsageError(f"shuffle must be True, False or 'blocks', found {shuffle!r:.80}")
+    fitting = min(_MAX_BLOCK, max(1, _BLOCK_BYTES * count // max(1, nbytes)))
+    return BlockShuffled(count, seed, salt, 1 << (fitting - 1).bit_length())
