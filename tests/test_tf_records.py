@@ -113,6 +113,11 @@ def test_a_stranger_among_examples_is_named(convert):
         convert([example(a=[1]), b"something else"])
 
 
+def test_a_spec_can_name_the_column_of_opaque_records(convert):
+    assert convert([b"plain text"], spec={"line": bytes})[0] == {"line": b"plain text"}
+    assert convert([example(line=[b"parsed"])], spec={"line": bytes})[0] == {"line": b"parsed"}
+
+
 def test_any_valid_layout_of_an_example_is_read(convert):
     unpacked = b"\x0a\x0d\x0a\x0b\x12\x06\x1a\x04\x08\x05\x08\x06\x0a\x01a"  # value before key
     joined = example(a=[1, 2]) + example(a=[3, 4])  # the later entry counts

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -204,9 +203,9 @@ def exactly(values: Array, dtype: Any) -> tuple[Array, Any]:
     """`values` as `dtype`, and the first of them that this changes, if any."""
     if values.dtype == dtype:
         return values, None
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+    with np.errstate(all="ignore"):
         cast = values.astype(dtype)
-        back = cast.astype(values.dtype)
+        back = cast.real.astype(values.dtype)
         lost = (back != values) & ((back == back) | (values == values))  # NaN may stay NaN
         if cast.dtype.kind in "iu":
             lost |= (cast < 0) != (values < 0)

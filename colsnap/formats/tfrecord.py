@@ -34,7 +34,8 @@ def recognises(file: Location) -> bool:
 
 def open_records(files: Sequence[Location], spec: Any) -> Source:
     """TFRecord files, one after another. A spec that is just `bytes` keeps the records opaque."""
-    if isinstance(spec, Column) or (spec is None and not _holds_examples(files)):
+    may_be_opaque = spec is None or list(nest.flatten(spec).values()) == [Column("bytes")]
+    if spec == Column("bytes") or (may_be_opaque and not _holds_examples(files)):
         spec = opaque_spec(spec)
         return Source("TFRecord of opaque records", partial(_opaque, files), spec)
     return Source("TFRecord of Examples", _Examples(files, spec).batches, spec)
