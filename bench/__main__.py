@@ -13,7 +13,7 @@ from pathlib import Path
 from bench import report
 from bench.harness import Bench
 from bench.stores import STORES
-from bench.system import Unavailable
+from bench.system import Unavailable, keep_freed_memory
 from bench.workloads import WORKLOADS
 
 # A suite is a module of this package with `run(bench: Bench) -> Iterator[Row]`. It may also yield
@@ -25,6 +25,7 @@ SUITES = [
     "compressed",
     "cold",
     "growth",
+    "tf_formats",
 ]
 
 
@@ -58,6 +59,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print("This is a quick run on tiny data; the targets are meant for a full one.")
 
     rows = []
+    keep_freed_memory()
     args.dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="bench-", dir=args.dir) as folder:
         bench = Bench(Path(folder).resolve(), stores, args.only, args.quick)

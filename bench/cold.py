@@ -106,6 +106,7 @@ def _second_epoch(
     with closing(store.open(path, "cold")) as reader:  # loads its code outside the cap
         reader.get(0)
     system.evict(path)
+    system.keep_freed_memory()
     system.join(group)
     with closing(store.open(path, "cold")) as reader:
         # A store too slow to finish its first epoch has long filled its cache when it stops.

@@ -102,10 +102,16 @@ class Bench:
         return path
 
     @contextmanager
-    def warm(self, store: Store, data: Data, access: Access = "random") -> Iterator[Reader]:
+    def warm(
+        self, store: Store, data: Data, access: Access = "random", limit: float = 0.7
+    ) -> Iterator[Reader]:
         """A reader that has been over its data, so that pages are mapped and blocks checked."""
         with closing(store.open(self.cached(store, data), access)) as reader:
-            timing.seconds_each(data.workload.touch, reader.scan(), self.limit(1))
+            # The limit spares only stores that are too slow to come first, warm or not.
+            batches = (
+                map(reader.take, shuffled(data.count)) if access == "random" else reader.scan()
+            )
+            timing.seconds_each(data.workload.touch, batches, self.limit(limit))
             yield reader
 
 

@@ -63,7 +63,7 @@ def random_batches(bench: Bench, cases: Mapping[str, tuple[Store, Data]]) -> dic
     """The time for a warm random batch in each case."""
     with ExitStack() as stack:
         samplers = {
-            name: _takes(bench, stack.enter_context(bench.warm(store, data)), data)
+            name: _takes(bench, stack.enter_context(bench.warm(store, data, limit=5)), data)
             for name, (store, data) in cases.items()
         }
         return bench.race(samplers, 15)

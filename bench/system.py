@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -67,6 +68,18 @@ def warm_memory(nbytes: int) -> None:
     np.ones(nbytes, np.uint8)
 
 
+def keep_freed_memory() -> None:
+    """Has glibc reuse a freed batch's memory, as the allocator that Arrow brings along does.
+
+    Otherwise it may hand each large batch back to the kernel, and the page faults of the next one
+    cost more than reading it. Whether it does depends on what the process allocated before.
+    """
+    trim_threshold, mmap_threshold = -1, -3
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 256 << 20)
+
+
 def _counter(file: str, key: str) -> int:
     try:
         return int(Path("/proc/self", file).read_text().split(f"\n{key}:")[1].split()[0])
@@ -85,6 +98,8 @@ def private_memory() -> int:
 
 def peak_growth(work: Callable[[], Any]) -> int:
     """How far `work` raises this process's resident memory."""
+    with suppress(AttributeError):  # freed memory that is still resident would hide the growth
+        ctypes.CDLL(None).malloc_trim(0)
     before = _counter("status", "VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # forgets the earlier peak
     work()

@@ -12,9 +12,9 @@ from bench.harness import Bench, check, generate
 from bench.report import Row, faster, within
 from bench.stores import Colsnap
 from bench.workloads import Data
+from colsnap.engine.writer import SHARD_SIZE
 
 MAX_ELEMENTS = 200_000  # held as Python objects before the clock starts
-DEFAULT_SHARD_SIZE = 128 << 20
 
 
 def run(bench: Bench) -> Iterator[Row]:
@@ -25,7 +25,7 @@ def run(bench: Bench) -> Iterator[Row]:
         yield Row("write, each element, with fsync", data.name, each(bench, data), [target])
     for data in bench.workloads():
         # Filling eight default shards one element at a time would take too long.
-        for call, shard_size in ("write_batch", DEFAULT_SHARD_SIZE), ("write", 16 << 20):
+        for call, shard_size in ("write_batch", SHARD_SIZE), ("write", 16 << 20):
             shard_size = 2 << 20 if bench.quick else shard_size
             peak = system.in_child(_peak_memory, data.name, bench.scratch(), call, shard_size)
             work, baseline = f"memory of {call}, 8 shards", {"a shard": shard_size}
@@ -49,7 +49,7 @@ def each(bench: Bench, data: Data, zstd: bool = False) -> dict[str, float]:
 
 
 def _peak_memory(workload: str, path: Path, call: str, shard_size: int) -> int:
-    data = generate(workload, quick=True)  # little data, repeated, leaves no freed memory to reuse
+    data = generate(workload, quick=True)
     data = data.resized(int(8 * shard_size / data.row_bytes))
     store = Colsnap(data.workload, shard_size=shard_size)
     store.write_batches(path / "first", data.resized(1).batches())  # loads the writer's modules
