@@ -156,12 +156,14 @@ def test_examples_survive_both_ways(rows, repeats, small):
     assert list(map(parse, exported)) == list(map(parse, records))
 
 
-@given(st.lists(st.integers(-(2**63), 2**63 - 1)))
-def test_varints_agree_with_protobuf(numbers):
+@given(st.lists(st.integers(-(2**63), 2**63 - 1)), st.sampled_from([1, 7, 1 << 16]))
+def test_varints_agree_with_protobuf(numbers, window):
     packed = wire.varints(np.array(numbers, np.int64))
     message = tensorflow().train.Int64List(value=numbers).SerializeToString()
     assert message.endswith(packed.values.tobytes())
-    assert wire.unpack_varints(packed)[0].tolist() == numbers
+    with mock.patch.object(wire, "_IN_CACHE", window):
+        found, offsets = wire.unpack_varints(packed)
+    assert (found.tolist(), offsets.tolist()) == (numbers, list(range(len(numbers) + 1)))
 
 
 def test_lists_patterns_and_folders_give_the_same(tmp_path):

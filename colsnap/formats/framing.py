@@ -38,11 +38,6 @@ def _sound(record: bytes) -> bool:
     return bool(_masked(google_crc32c.value(record[:-4])) == int.from_bytes(record[-4:], "little"))
 
 
-def _words(data: Array, dtype: str) -> Array:
-    """The number that starts at each byte of `data`."""
-    return np.ndarray(len(data) - np.dtype(dtype).itemsize + 1, dtype, data, strides=(1,))
-
-
 class Framing(NamedTuple):
     """How many bytes stand before and after each payload. The first 8 are its length."""
 
@@ -73,9 +68,9 @@ class Framing(NamedTuple):
             sizes[:, index] = wire.size_of(payload)
         sizes = sizes.ravel()
         edges = offsets_of(sizes + self.head + self.tail)
-        _words(data, "<u8")[edges[:-1]] = sizes
+        wire.words(data, "<u8")[edges[:-1]] = sizes
         if self == TFRECORD:
-            words, stops = _words(data, "<u4"), edges[1:] - self.tail
+            words, stops = wire.words(data, "<u4"), edges[1:] - self.tail
             distinct, which = np.unique(sizes, return_inverse=True)
             words[edges[:-1] + 8] = _checksums(distinct.reshape(-1, 1), len(distinct))[which]
             ranges = map(slice, (stops - sizes).tolist(), stops.tolist())
@@ -193,7 +188,7 @@ class Shard:
         if the bytes before it are sound. The CRC of the whole is then that of no bytes, which is 0.
         """
         data = np.frombuffer(self._buffer, np.uint8, ends[-1])
-        words, places = _words(data, "<u4"), np.concatenate([[8], ends[:-1] + 8, ends - 4])
+        words, places = wire.words(data, "<u4"), np.concatenate([[8], ends[:-1] + 8, ends - 4])
         stored = words[places]
         turned = stored - np.uint32(_MASK_DELTA)
         words[places] = (turned << 15 | turned >> 17) ^ np.uint32(_RESTART)

@@ -17,7 +17,7 @@ from colsnap.codecs.stage import encode_rows
 from colsnap.codecs.tensors import Array, Ragged
 from colsnap.engine.storage import Location
 from colsnap.errors import FormatError, SpecError
-from colsnap.formats import features, framing
+from colsnap.formats import features, framing, wire
 from colsnap.formats.features import SECTIONS, Feature, Key
 from colsnap.formats.framing import TFRECORD, Records
 from colsnap.formats.source import Restart, Source, opaque_spec
@@ -37,7 +37,7 @@ def open_records(files: Sequence[Location], spec: Any) -> Source:
     may_be_opaque = spec is None or list(nest.flatten(spec).values()) == [Column("bytes")]
     if spec == Column("bytes") or (may_be_opaque and not _holds_examples(files)):
         spec = opaque_spec(spec)
-        return Source("TFRecord of opaque records", partial(_opaque, files), spec)
+        return Source("TFRecord of opaque records", partial(_opaque, files, spec), spec)
     return Source("TFRecord of Examples", _Examples(files, spec).batches, spec)
 
 
@@ -45,10 +45,11 @@ def _records(files: Sequence[Location]) -> Iterator[Records]:
     return framing.interleave([framing.Shard(files, TFRECORD, 1)])
 
 
-def _opaque(files: Sequence[Location]) -> Iterator[Chunk]:
+def _opaque(files: Sequence[Location], spec: Any) -> Iterator[Any]:
     for batch in _records(files):
         records = batch.payloads.copy()
-        yield Chunk(Column("bytes"), len(batch), records.values, records.offsets)
+        chunk = Chunk(Column("bytes"), len(batch), records.values, records.offsets)
+        yield nest.unflatten(spec, [chunk])
 
 
 def _holds_examples(files: Sequence[Location]) -> bool:
@@ -184,6 +185,10 @@ def _chunk(feature: Feature | None, column: Column, count: int, enforced: bool) 
     if None in column.dims and (sizes == sizes[0]).all():
         column = replace(column, shape=_fill(column, int(sizes[0])))
 
+    if column.dtype == "bytes" and len(column.dims) == 1:
+        blobs = _string_vectors(values, counts)
+        offsets = offsets_of(_spread(blobs.sizes, valid))
+        return Chunk(column, count, blobs.values, offsets, valid=valid if column.optional else None)
     if column.form in ("blob", "str"):
         flat_rows = split(_objects(values, column), offsets_of(counts))
         shapes = (_fill(column, size) for size in sizes.tolist())
@@ -199,6 +204,13 @@ def _chunk(feature: Feature | None, column: Column, count: int, enforced: bool) 
         shape = np.broadcast_arrays(*(sizes if size is None else size for size in column.dims))
         chunk.shapes = _spread(np.stack(shape, 1), valid)
     return chunk
+
+
+def _string_vectors(strings: Strings, counts: Array) -> Strings:
+    """Runs of strings as the blobs that `codecs.blobs.encode` would make of them one by one."""
+    items = wire.join(wire.field(0x1A, [strings]), len(strings.sizes)).grouped(offsets_of(counts))
+    shapes = wire.field(0x0A, wire.number_parts(counts))
+    return wire.join(wire.field(0x0A, [*shapes, items]), len(counts))
 
 
 def _fill(column: Column, size: int) -> tuple[int, ...]:

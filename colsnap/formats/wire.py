@@ -23,6 +23,7 @@ MAX_MESSAGE = 2**31 - 1  # protobuf's own limit
 Parts: TypeAlias = "list[bytes | Strings]"
 """Many messages in pieces, so that nesting copies nothing. `bytes` are the same in each."""
 
+_IN_CACHE = 1 << 16  # bytes of varints whose temporary arrays stay in the processor's cache
 _FEW = 24  # below this many messages, a plain loop beats a step of array operations
 
 
@@ -195,10 +196,40 @@ def read_varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
 
 def unpack_varints(packed: Strings) -> tuple[Array, Array]:
     """The numbers in strings of varints, and each string's offset in them."""
-    edges = np.append(0, np.flatnonzero(packed.values < 0x80) + 1)
-    offsets = np.searchsorted(edges, packed.offsets)
-    _require(edges.take(offsets, mode="clip") == packed.offsets)
-    return varints_at(packed.values, edges[:-1])[0], offsets
+    data, last = np.append(packed.values, np.zeros(12, np.uint8)), packed.values < 0x80
+    _require(last[packed.offsets[packed.offsets > 0] - 1])
+    numbers = np.empty(np.count_nonzero(last), np.int64)
+    offsets = np.full(len(packed.offsets), len(numbers))
+    first = np.append(True, last)[:-1]
+    done = 0
+    for start in range(0, len(first), _IN_CACHE):
+        at = np.flatnonzero(first[start : start + _IN_CACHE])
+        strings = slice(*np.searchsorted(packed.offsets, (start, start + _IN_CACHE)))
+        offsets[strings] = done + np.searchsorted(at, packed.offsets[strings] - start)
+        window = words(data[start : start + _IN_CACHE + 12], "<u4").copy()
+        numbers[done : done + len(at)] = _from_words(window, at, 0)
+        done += len(at)
+    return numbers, offsets
+
+
+def _from_words(window: Array, at: Array, depth: int) -> Array:
+    """The varints at these places, decoded four bytes at a time."""
+    word = window.take(at)
+    ends = ~word & 0x80808080
+    word &= ends ^ (ends - 1)  # the bytes up to the first that ends a varint
+    word = word & 0x007F007F | (word & 0x7F007F00) >> 1
+    values: Array = word & 0x3FFF | (word & 0x3FFF0000) >> 2
+    if depth == 2:
+        _require(ends & 0x8080 > 0)
+    elif not ends.all():
+        longer, values = np.flatnonzero(ends == 0), values.astype(np.int64)
+        values[longer] |= _from_words(window, at[longer] + 4, depth + 1).astype(np.int64) << 28
+    return values
+
+
+def words(data: Array, dtype: str) -> Array:
+    """A view of the number that starts at each byte of `data`."""
+    return np.ndarray(len(data) - np.dtype(dtype).itemsize + 1, dtype, data, strides=(1,))
 
 
 def varint(number: int) -> bytes:
