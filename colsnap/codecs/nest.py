@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import namedtuple
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -137,6 +138,22 @@ def as_spec(spec: Any) -> Any:
         return leaf if isinstance(leaf, Column) else Column(leaf)
 
     return map_leaves(column, spec)
+
+
+def join_specs(stored: Any, other: Any) -> Any:
+    """The narrowest spec that holds the elements of both, nested as `stored` is."""
+    joined = []
+    for (name, mine), theirs in zip(flatten(stored).items(), match(stored, other), strict=True):
+        column = None if children(theirs) is not None else mine.join(theirs)
+        if column is None:
+            raise SpecError(f"column {name!r}: expected {mine}, found {theirs}")
+        causes = {
+            cause: getattr(theirs, cause)
+            for cause in ("variable_since", "optional_since")
+            if column != mine and getattr(column, cause) is None
+        }
+        joined.append(replace(column, **causes) if causes else column)
+    return unflatten(stored, joined)
 
 
 def resolve(spec: Any, wanted: Any) -> list[str]:

@@ -73,7 +73,7 @@ class Writer:
         self._lineage = base.lineage if base and mode == "append" else None
         start = None if spec is None else nest.as_spec(spec)
         if base and mode == "append" and not _is_blank(base):
-            joined = base.spec if start is None else join_specs(base.spec, start)
+            joined = base.spec if start is None else nest.join_specs(base.spec, start)
             start = joined if start is None else nest.unflatten(joined, nest.match(joined, start))
         first = base.count if base and mode == "append" else 0
         self._intake = Intake(
@@ -172,7 +172,7 @@ class Writer:
         else:
             target = base
             try:
-                spec = base.spec if self._intake.spec is None else join_specs(base.spec, spec)
+                spec = base.spec if self._intake.spec is None else nest.join_specs(base.spec, spec)
             except SpecError as error:
                 raise ConflictError(f"another writer changed {self.root} first: {error}") from None
         metadata = {**(base.metadata if base and appends else {}), **self._metadata}
@@ -217,24 +217,6 @@ _CLOSED = "this writer is closed"
 def _is_blank(manifest: Manifest) -> bool:
     """Whether nothing has fixed even the nesting."""
     return manifest.spec == UNTYPED and not manifest.count
-
-
-def join_specs(stored: Any, other: Any) -> Any:
-    """The narrowest spec that holds the elements of both, nested as `stored` is."""
-    joined = []
-    for (name, mine), theirs in zip(
-        nest.flatten(stored).items(), nest.match(stored, other), strict=True
-    ):
-        column = None if nest.children(theirs) is not None else mine.join(theirs)
-        if column is None:
-            raise SpecError(f"column {name!r}: expected {mine}, found {theirs}")
-        causes = {
-            cause: getattr(theirs, cause)
-            for cause in ("variable_since", "optional_since")
-            if column != mine and getattr(column, cause) is None
-        }
-        joined.append(replace(column, **causes) if causes else column)
-    return nest.unflatten(stored, joined)
 
 
 def _checked_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
