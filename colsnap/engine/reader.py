@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from colsnap.codecs import fit, nest
@@ -100,6 +101,24 @@ class Reader(Source):
         """How many items a one-dimensional column of numbers has over all rows."""
         table, stored = self._table_of(name)
         return table.item_runs(stored).total
+
+    def only(self, name: str) -> Reader:
+        """A reader of one of these columns."""
+        return Reader(self.root, self.manifest, [self._table_of(name)[1]], self._options[1])
+
+    def item_spans(self, name: str, indices: Array) -> Array:
+        """Where each of some rows starts and stops among the items that `count_items` counts."""
+        table, stored = self._table_of(name)
+        try:
+            return table.item_spans(stored, indices)
+        except NotFoundError as error:
+            raise self.explain(error) from None
+
+    def announce_stretches(self, name: str, starts: Array, length: int) -> None:
+        """`announce`, for `stretches`."""
+        table, stored = self._table_of(name)
+        with suppress(Error):  # the read that follows will report it
+            table.announce_stretches(stored, starts, length)
 
     def stretches(self, name: str, starts: Array, length: int) -> Array:
         """`length` items from each of `starts`, counting over all rows of a column end to end."""

@@ -157,6 +157,16 @@ class Segment:
     def _offsets(self) -> Array:
         return self._index("offsets", 0, self.shard.rows)
 
+    def item_spans(self, picked: Array) -> Array:
+        """Where each of some rows starts and stops among the segment's items."""
+        bounds = picked[:, None] + np.arange(2)
+        if (width := self.layout.column.row_items) is not None:
+            return bounds * width
+        try:
+            return self._offsets.take(bounds)
+        except ValueError as error:
+            raise impossible(self.shard.file, self.name, error) from None
+
     def stretch(self, start: int, stop: int) -> Array:
         """Items of a column of numbers, counted over all rows end to end."""
         layout, size = self.layout, self.layout.dtype.itemsize

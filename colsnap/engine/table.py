@@ -20,6 +20,7 @@ from colsnap.engine import memory, versions
 from colsnap.engine.blocks import Pick
 from colsnap.engine.gather import Plan
 from colsnap.engine.manifest import Group
+from colsnap.engine.readahead import ReadAhead
 from colsnap.engine.segment import Segment, impossible
 from colsnap.engine.shard import Shard
 from colsnap.engine.storage import Location
@@ -35,7 +36,7 @@ class Table:
     def __init__(self, root: Location, stored: Group, columns: dict[str, Column], mmap: bool):
         self.columns, self.runs = columns, Runs(stored.shards["rows"])
         self._root, self._stored, self._mmap = root, stored, mmap
-        self._watch = memory.DiskWatch()
+        self._ahead = ReadAhead()
         self._mapped: dict[int, list[Segment]] = {}  # never dropped: plans hold their addresses
         self._unmapped: dict[int, list[Segment]] = {}
         self._plans: dict[int, Plan] = {}
@@ -43,6 +44,7 @@ class Table:
         self._counter = itertools.count(1)
         self._plan_of = np.zeros(len(self.runs.ends), np.int64)
         self._clean = np.zeros(len(self.runs.ends), bool)
+        self._settled: Plan | None = None  # the one plan of all shards, once all are clean
         self._item_runs: dict[str, Runs] = {}
 
     def file(self, number: int) -> Location:
@@ -59,7 +61,7 @@ class Table:
             self._stored.entry(number),
             self.columns,
             self._mmap and plan is None,
-            self._watch.is_cold,
+            self._ahead,
             partial(self._clean.__setitem__, number, True),
         )
         segments = [Segment(shard, name, column) for name, column in self.columns.items()]
@@ -88,6 +90,10 @@ class Table:
             raise impossible(shard.file, "", error) from None
         self._plan_of[number] = plan
 
+    def _pick(self, shards: Array, unchecked: bool) -> Pick:
+        cold = self._ahead if self._ahead.is_cold() else None
+        return Pick(shards, unchecked, cold, self._shard, self.file)
+
     def _picks(self, shards: Array) -> list[tuple[Plan, Pick, Array | None]]:
         """The elements by plan, with their places unless one plan has them all."""
         numbers = self._plan_of[shards]
@@ -96,10 +102,12 @@ class Table:
                 self._enrol(number)
             numbers = self._plan_of[shards]
         unchecked = int(np.count_nonzero(self._clean[shards])) < len(shards)
-        pick = Pick(shards, unchecked, self._watch.is_cold(), self._shard, self.file)
+        pick = self._pick(shards, unchecked)
         plan = self._plans[numbers.item(0)]
         alike = len(self._plans) == 1 or not np.count_nonzero(numbers != numbers[0])
         if alike and (plan.mapped or len(shards) <= _UNMAPPED_STEP):
+            if not unchecked and len(self._plans) == 1 and self._is_settled():
+                self._settled = plan
             return [(plan, pick, None)]
         picks: list[tuple[Plan, Pick, Array | None]] = []
         for number, places in group(numbers):
@@ -110,9 +118,17 @@ class Table:
                 picks.append((plan, pick._replace(shards=shards[some]), some))
         return picks
 
+    def _is_settled(self) -> bool:
+        return bool(
+            self._clean[self._clean.argmin()]
+            and np.count_nonzero(self._plan_of) == len(self._clean)
+        )
+
     def take(self, indices: Array) -> list[Any]:
         """A batch for each column. There must be an index, and all must be in range."""
         shards, local = self.runs.find(indices)
+        if self._settled:
+            return self._settled.take(self._pick(shards, False), local)
         results, places = [], []
         for plan, pick, where in self._picks(shards):
             if where is None:
@@ -127,12 +143,12 @@ class Table:
         shards, local = self.runs.find(indices)
         for plan, pick, where in self._picks(shards):
             if plan.mapped:
-                hint = pick._replace(cold=True, unchecked=False)
+                hint = pick._replace(cold=self._ahead, unchecked=False)
                 plan.announce(hint, local if where is None else local[where])
 
     def is_cold(self) -> bool:
         """Whether reads have lately been waiting for the disk."""
-        return self._watch.is_cold()
+        return self._ahead.is_cold()
 
     def cover(self, start: int, stop: int) -> Iterator[tuple[list[Segment], int, int]]:
         """The segments that hold a range of elements, with where it starts and stops in them."""
@@ -152,6 +168,25 @@ class Table:
         if name not in self._item_runs:
             self._item_runs[name] = Runs(self._stored.item_counts(name, self.columns[name]))
         return self._item_runs[name]
+
+    def item_spans(self, name: str, indices: Array) -> Array:
+        """Where each of some rows starts and stops, counting items over all rows end to end."""
+        shards, local = self.runs.find(indices)
+        column, spans = list(self.columns).index(name), np.empty((len(indices), 2), np.int64)
+        for number, places in group(shards):
+            found = self.segments(number)[column].item_spans(local[places])
+            spans[places] = found + self.item_runs(name).starts[number]
+        return spans
+
+    def announce_stretches(self, name: str, starts: Array, length: int) -> None:
+        """Have the disk start on stretches, as far as they lie raw in the shard they begin in."""
+        shards, local = self.item_runs(name).find(starts)
+        column = list(self.columns).index(name)
+        for number, places in group(shards):
+            if (items := self.segments(number)[column].items) is not None:
+                sizes = (len(items) - local[places]).clip(0, length) * items.itemsize
+                addresses = memory.address_of(items) + local[places] * items.itemsize
+                self._ahead.announce_all(addresses, sizes)
 
     def stretches(self, name: str, starts: Array, length: int) -> Array:
         """`length` items from each of `starts`, counting over all rows of a column end to end."""
