@@ -10,8 +10,12 @@ if TYPE_CHECKING:
     from colsnap.codecs.tensors import Variant as Variant
     from colsnap.conversion import convert as convert
     from colsnap.dataset import Dataset as Dataset
+    from colsnap.dataset import concat as concat
+    from colsnap.dataset import mix as mix
     from colsnap.dataset import open as open
     from colsnap.dataset import write as write
+    from colsnap.engine.mix import Mix as Mix
+    from colsnap.engine.padding import Padded as Padded
     from colsnap.engine.writer import Writer as Writer
     from colsnap.errors import CommitUnknownError as CommitUnknownError
     from colsnap.errors import ConflictError as ConflictError
@@ -31,7 +35,9 @@ _NAMES = {
     "codecs.column": ["Column"],
     "codecs.tensors": ["Ragged", "Sparse", "Variant"],
     "conversion": ["convert"],
-    "dataset": ["Dataset", "open", "write"],
+    "dataset": ["Dataset", "concat", "mix", "open", "write"],
+    "engine.mix": ["Mix"],
+    "engine.padding": ["Padded"],
     "engine.writer": ["Writer"],
     "errors": [
         "CommitUnknownError",

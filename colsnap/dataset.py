@@ -5,14 +5,15 @@ from __future__ import annotations
 import copy
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from colsnap.codecs import nest
 from colsnap.codecs.chunk import Chunk
+from colsnap.codecs.rows import writable
 from colsnap.engine import iterator, versions
-from colsnap.engine.elements import Rows
+from colsnap.engine.elements import Rows, tree
 from colsnap.engine.reader import Reader
 from colsnap.engine.source import Source
 from colsnap.engine.storage import PathLike, locate
@@ -20,6 +21,9 @@ from colsnap.engine.stream import Stream
 from colsnap.errors import CorruptError, UsageError
 from colsnap.index import keys
 from colsnap.index.cursor import Splits, whole
+
+if TYPE_CHECKING:
+    from colsnap.engine.mix import Mix
 
 _MAX_LISTED = 20
 
@@ -99,6 +103,13 @@ class Dataset:
         batches = source.take(indices.ravel()) if indices.size else source.none()
         return source.nest(_reshape(batch, indices.shape) for batch in batches)
 
+    def __getitems__(self, indices: Any) -> list[Any]:
+        """Elements in one read, for torch's `DataLoader`, which wants arrays it may write to."""
+        source, picked = self.source, keys.as_indices(indices, self._count).ravel()
+        flat = source.take(picked) if len(picked) else source.none()
+        found = tree(source.spec, map(writable, flat))
+        return [found[row] for row in range(len(picked))]
+
     def __iter__(self) -> Iterator[Any]:
         return iter(Stream.of(self.source))
 
@@ -148,6 +159,32 @@ class Dataset:
             self.source, whole("size", size, 1), rank=rank, world_size=world_size, uneven="allow"
         )
         return Splits(stream.schedule, stream.identity)
+
+    def to_tf(
+        self, *args: Any, state: Mapping[str, Any] | None = None, prefetch: int = 0, **options: Any
+    ) -> Any:
+        """A `tf.data.Dataset` of what `iterate` would yield with these options, from `state` on."""
+        from colsnap.tf import from_iterator
+
+        steps = self.iterate(*args, prefetch=prefetch, **options)
+        if state is not None:
+            steps.load_state_dict(state)
+        return from_iterator(steps).prefetch(prefetch) if prefetch else from_iterator(steps)
+
+    def select(self, indices: Any) -> Dataset:
+        """A view of the elements that a slice, integers or a boolean mask pick, in that order."""
+        from colsnap.engine.views import Select
+
+        return Dataset(Select.of(self.source, indices))
+
+    def windows(self, column: Any, length: int, stride: int | None = None) -> Dataset:
+        """A view of one column's rows, laid end to end and cut into windows of `length` items.
+
+        A window starts every `stride` items, by default `length`. A short last one is left out.
+        """
+        from colsnap.engine.windows import Windows
+
+        return Dataset(Windows(self.source, column, length, stride))
 
     def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[list[Chunk]]:
         """Consecutive elements as a chunk for each column. For colsnap's own modules."""
@@ -204,6 +241,28 @@ def _reshape(batch: Any, shape: tuple[int, ...]) -> Any:
     if isinstance(batch, np.ndarray):
         return batch.reshape(shape + batch.shape[1:])
     return np.fromiter(batch, object, len(batch)).reshape(shape).tolist()
+
+
+def _sources(datasets: Iterable[Dataset]) -> list[Source]:
+    listed = isinstance(datasets, Iterable) and not isinstance(datasets, Dataset)
+    found = list(datasets) if listed else []
+    if not found or not all(isinstance(dataset, Dataset) for dataset in found):
+        raise UsageError(f"expected a list of one or more datasets, found {datasets!r:.200}")
+    return [dataset.source for dataset in found]
+
+
+def concat(datasets: Iterable[Dataset]) -> Dataset:
+    """A view of datasets end to end. Their specs may differ as far as a spec can widen."""
+    from colsnap.engine.views import Concat
+
+    return Dataset(Concat(_sources(datasets)))
+
+
+def mix(datasets: Iterable[Dataset], weights: Iterable[float]) -> Mix:
+    """An endless stream that draws elements from datasets in proportion to their weights."""
+    from colsnap.engine.mix import Mix
+
+    return Mix(_sources(datasets), weights)
 
 
 def open(

@@ -84,6 +84,13 @@ def widen(batch: Any, stored: Column, column: Column) -> Any:
     return batch if column.stacks or isinstance(batch, list) else list(batch)
 
 
+def writable(batch: Any) -> Any:
+    """A batch, or lists of them, with a copy in place of each read-only array."""
+    if isinstance(batch, np.ndarray):
+        return batch if batch.flags.writeable else batch.copy()
+    return list(map(writable, batch)) if type(batch) is list else batch
+
+
 def join(batches: list[Any], column: Column) -> Any:
     """Batches of one column, end to end."""
     if len(batches) == 1:

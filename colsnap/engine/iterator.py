@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 from collections.abc import Iterator as Feed
+from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
@@ -116,6 +117,11 @@ class Iterator(Cursor):
         self._retire()
         self._stop()
         self._position = position
+
+    @property
+    def rest(self) -> Stream:
+        """What is still to come. For colsnap's own modules."""
+        return replace(self._stream, first=self._position)
 
     @property
     def stats(self) -> Stats:

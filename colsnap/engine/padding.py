@@ -55,7 +55,7 @@ class Padder:
             if simple:
                 values[place, : len(row)] = row
             elif row is not None:
-                values[(place, *map(slice, row.shape))] = row
+                values[place][tuple(map(slice, row.shape))] = row
         return Padded(values, shapes.take(self.axes if len(self.axes) > 1 else self.axes[0], 1))
 
 

@@ -10,19 +10,16 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from colsnap.codecs.tensors import Array
 from colsnap.engine import elements
 from colsnap.engine.padding import Padder, padders
 from colsnap.engine.source import Source
 from colsnap.errors import Error, UsageError
 from colsnap.index.cursor import Run, Schedule, whole
-from colsnap.index.shuffle import Order, order_of
-
-Picks: TypeAlias = "Array | range"
+from colsnap.index.shuffle import Order, Picks, as_array, order_of
 
 _READ_BYTES = 1 << 19  # small enough to be in the processor's cache still when it is used
 _READ_ROWS = 1 << 13
@@ -113,14 +110,18 @@ class Stream:
     def reads(self, position: int) -> Iterator[Read]:
         """The steps from `position` on, read."""
         for run, picks in self.announced(self.plan(position)):
-            try:
-                yield Read(run, self.read(picks))
-            except Error:
-                if run.steps == 1:
-                    raise
-                for step in range(run.steps):  # the steps before the one at fault are still due
-                    part = picks[step * run.size : (step + 1) * run.size]
-                    yield Read(run.part(step, 1), self.read(part))
+            yield from self.reads_of(run, picks)
+
+    def reads_of(self, run: Run, picks: Picks) -> Iterator[Read]:
+        """One read of some steps. If that fails, the steps before the one at fault still come."""
+        try:
+            yield Read(run, self.read(picks))
+        except Error:
+            if run.steps == 1:
+                raise
+            for step in range(run.steps):
+                part = picks[step * run.size : (step + 1) * run.size]
+                yield Read(run.part(step, 1), self.read(part))
 
     def announced(self, plan: Iterator[tuple[Run, Picks]]) -> Iterator[tuple[Run, Picks]]:
         """The same plan. While the source is cold, the disk is kept one read ahead."""
@@ -130,13 +131,13 @@ class Stream:
         # The first read goes out at once, and tells whether the source is cold.
         for number, current in enumerate(plan):
             while number and source.is_cold() and (following := next(plan, None)):
-                indices = np.asarray(following[1])
+                indices = as_array(following[1])
                 if not (needed := self.order.blocks(indices)):
                     source.announce(indices)
                 for block in needed:
                     if block not in blocks:
                         blocks.append(block)
-                        source.announce(np.arange(block.start, block.stop))
+                        source.announce(as_array(block))
                 yield current
                 current = following
             yield current

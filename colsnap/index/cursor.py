@@ -132,6 +132,16 @@ class Schedule:
         later_epochs = (self.stop - position - left) // self.count
         return self._own_steps(left) + later_epochs * self._own_steps(self.count)
 
+    def after(self, position: int, steps: int) -> int:
+        """Where the stream stands once this rank has taken some steps, or all that it has."""
+        self.check(position)
+        while steps and (run := self.run(position, steps)):
+            position, steps = run.end, steps - run.steps
+            if not position % self.count and (each := self._own_steps(self.count)):
+                epochs = max(0, steps - 1) // each
+                position, steps = position + epochs * self.count, steps - epochs * each
+        return position if self.stop is None or not steps else self.stop
+
     def run(self, position: int, most: int) -> Run | None:
         """This rank's next steps, `most` at the most. None if it has no more."""
         left = self._left(position)
@@ -187,6 +197,13 @@ class Cursor:
         count = whole("the count to skip", count)
         with self._lock:
             self._move(self._clamped(self._position + count))
+        return self
+
+    def skip_steps(self, steps: int) -> Self:
+        """Pass over as many batches as this rank would yield, without reading them."""
+        steps = whole("steps", steps)
+        with self._lock:
+            self._move(self._schedule.after(self._position, steps))
         return self
 
     def state_dict(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from colsnap.errors import UsageError
 from colsnap.index.cursor import whole
 from colsnap.index.runs import group
 
+Picks: TypeAlias = "Array | range"
+
 _MAX_SORTED = 1024  # a Feistel network mixes poorly when its halves have only a few values
 _ROUNDS = 6
 _MULTIPLIERS = np.uint32(0x7FEB352D), np.uint32(0x846CA68B)
@@ -24,6 +26,11 @@ _BLOCK_BYTES = 1 << 22
 _MAX_BLOCK = 1 << 18
 _BLOCKS_MIXED = 16
 _PIECE = 1 << 15  # offsets permuted at once, so that the work stays in the processor's cache
+
+
+def as_array(picks: Picks) -> Array:
+    """Element numbers as int64."""
+    return np.arange(picks.start, picks.stop, picks.step) if isinstance(picks, range) else picks
 
 
 def _random(label: str, count: int, dtype: str) -> Array:
@@ -136,9 +143,10 @@ class BlockShuffled(Order):
         slots = moved // block
         first = int(slots.min())
         numbers = permute(f"{label}/blocks", full, np.arange(first, slots.max() + 1))
-        result = (numbers[slots - first] - slots) * block + moved
+        result: Array = (numbers[slots - first] - slots) * block + moved
         in_short = (places >= gap) & (places < gap + short)
-        return np.where(in_short, places + (full * block - gap), result)
+        result[in_short] = places[in_short] + (full * block - gap)
+        return result
 
     def blocks(self, indices: Array) -> list[range]:
         starts = (np.unique(indices // self._block) * self._block).tolist()

@@ -1,0 +1,97 @@
+"""The order of a mix: a table that repeats, and names a source for each position.
+
+Saved states rely on this order, so it may never change.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from colsnap.codecs.tensors import Array
+from colsnap.errors import UsageError
+from colsnap.index.runs import Runs, expand, group
+from colsnap.index.shuffle import Order
+
+_PERIOD = 1 << 16
+_MAX_PERIOD = 1 << 22
+_FEWEST_SLOTS = 128  # so that rounding moves no weight by more than 0.4% of itself
+_ENDLESS = 1 << 62
+
+
+def slots_of(weights: Any, sources: int) -> list[int]:
+    """How often each source comes in one period: exactly in proportion if a short period allows."""
+    try:
+        given = [float(weight) if isinstance(weight, Real) else -1.0 for weight in weights]
+    except TypeError:
+        given = []
+    if len(given) != sources or not all(0 <= w < math.inf for w in given) or not any(given):
+        raise UsageError(
+            f"expected a weight for each of {sources} datasets, none negative and not all zero; "
+            f"found {weights!r:.200}"
+        )
+    total = sum(map(Fraction, given))
+    shares = [Fraction(weight) / total for weight in given]
+    simple = [share.limit_denominator(_PERIOD) for share in shares]
+    period = math.lcm(*(share.denominator for share in simple))
+    if period <= _PERIOD and all(map(math.isclose, simple, shares)):
+        return [int(share * period) for share in simple]
+    least = min(filter(None, shares))
+    if least * _MAX_PERIOD < 1:
+        raise UsageError(f"a weight must be 0 or at least 1/{_MAX_PERIOD} of their sum")
+    period = min(_MAX_PERIOD, max(_PERIOD, math.ceil(_FEWEST_SLOTS / least)))
+    return [round(share * period) for share in shares]
+
+
+class Table:
+    """One period, over which each source's `slots` are spread evenly.
+
+    Attributes:
+        sources: the source at each place.
+        turns: how often that source has come before in the period.
+    """
+
+    def __init__(self, slots: Sequence[int]) -> None:
+        self.slots = np.array(slots, np.int64)
+        sources = np.arange(len(slots)).repeat(self.slots)
+        turns = expand(np.zeros_like(self.slots), self.slots)
+        ranked = ((turns + 0.5) / self.slots[sources]).argsort(kind="stable")
+        self.sources, self.turns = sources[ranked], turns[ranked]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Table, (self.slots.tolist(),)
+
+
+class Mixed(Order):
+    """One endless epoch over sources laid end to end, each going through its own epochs."""
+
+    def __init__(self, table: Table, orders: Sequence[Order], **identity: Any) -> None:
+        super().__init__(_ENDLESS, **identity)
+        self._table, self._orders = table, orders
+        self._runs = Runs([order.count for order in orders])
+
+    def indices(self, epoch: int, offsets: Array) -> Array:
+        table, result = self._table, np.empty_like(offsets)
+        periods, places = np.divmod(offsets, len(table.sources))
+        sources = table.sources[places]
+        drawn = periods * table.slots[sources] + table.turns[places]
+        for source, mine in group(sources):
+            order, first = self._orders[source], self._runs.starts[source]
+            epochs, own = np.divmod(drawn[mine], order.count)
+            for number, some in group(epochs):
+                result[mine[some]] = first + order.indices(number, own[some])
+        return result
+
+    def blocks(self, indices: Array) -> list[range]:
+        sources, local = self._runs.find(indices)
+        return [
+            range(first + block.start, first + block.stop)
+            for source, mine in group(sources)
+            for first in [self._runs.starts.item(source)]
+            for block in self._orders[source].blocks(local[mine])
+        ]
