@@ -6,7 +6,6 @@ import resource
 import shutil
 import struct
 import tempfile
-import tracemalloc
 from contextlib import suppress
 from pathlib import Path
 from unittest import mock
@@ -15,7 +14,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tf_support import assert_same, case, data_files, header, payloads, tfrecords
+from tf_support import assert_same, case, data_files, header, payloads, peak_memory, tfrecords
 
 import colsnap
 from colsnap.engine.storage import locate
@@ -215,14 +214,12 @@ def test_more_shards_than_descriptors_in_bounded_memory(compression, tmp_path, m
     resource.setrlimit(resource.RLIMIT_NOFILE, (100, limits[1]))
     try:
         colsnap.export(ds, tmp_path / "out", "tf-v2", shards=150, compression=compression)
-        tracemalloc.start()
-        back = colsnap.convert(tmp_path / "out", tmp_path / "back", shard_size=1 << 20)
-        peak = tracemalloc.get_traced_memory()[1]
+        with peak_memory() as peak:
+            back = colsnap.convert(tmp_path / "out", tmp_path / "back", shard_size=1 << 20)
     finally:
-        tracemalloc.stop()
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert back[:][0].tolist() == list(range(1000))
-    assert peak < ds.nbytes * 0.7
+    assert peak[0] < ds.nbytes * 0.7
 
 
 @settings(max_examples=40)
@@ -241,7 +238,7 @@ def test_uneven_shards_of_several_files_are_read_in_turns(shards, batch_bytes):
             for sizes in files:
                 records = [bytes([turn + i, shard]) + bytes(n) for i, n in enumerate(sizes)]
                 paths.append(locate(f"{folder}/{shard}-{len(paths)}"))
-                paths[-1].write([tfrecords(records)], sync=False)
+                paths[-1].write([tfrecords(records)])
                 expected += records
                 turn += len(sizes)
             readers.append(framing.Shard(paths, framing.TFRECORD, 1))

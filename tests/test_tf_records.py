@@ -3,7 +3,6 @@
 import gzip
 import struct
 import tempfile
-import tracemalloc
 import zlib
 from pathlib import Path
 from unittest import mock
@@ -12,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tf_support import assert_same, payloads, tensorflow, tfrecords
+from tf_support import assert_same, payloads, peak_memory, tensorflow, tfrecords
 
 import colsnap
 from colsnap import Column
@@ -186,12 +185,10 @@ def test_lists_patterns_and_folders_give_the_same(tmp_path):
 def test_a_gzip_file_far_smaller_than_its_contents(tmp_path):
     member = gzip.compress(tfrecords([bytes(100_000)] * 100))
     (tmp_path / "in").write_bytes(member * 20)
-    tracemalloc.start()
-    ds = colsnap.convert(tmp_path / "in", tmp_path / "ds", shard_size=4 << 20, compression="snappy")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    with peak_memory() as peak:
+        ds = colsnap.convert(tmp_path / "in", tmp_path / "ds", shard_size=4 << 20)
     assert (len(ds), ds[-1]) == (2000, bytes(100_000))
-    assert peak < 60 << 20
+    assert peak[0] < 60 << 20
 
     (tmp_path / "short").write_bytes((member * 2)[:-3])
     with pytest.raises(colsnap.CorruptError, match=r"short' at offset \d+: .*cut short"):

@@ -3,17 +3,21 @@
 import json
 import os
 import struct
+import tracemalloc
 from collections import namedtuple
+from contextlib import contextmanager
 from pathlib import Path
 
 import google_crc32c
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import colsnap
 from colsnap.codecs.column import numpy_dtype
 
 CORPUS = Path(__file__).resolve().parents[2] / "shared" / "tf-corpus"
+_POOLS = []  # a pool must outlive its buffers
 
 
 def tensorflow():
@@ -116,3 +120,18 @@ def payloads(data):
 
 def data_files(folder):
     return sorted(Path(folder).rglob("*.snapshot"))
+
+
+@contextmanager
+def peak_memory():
+    """Yields a list, which gets the sum of the peaks of Python's, NumPy's and Arrow's memory."""
+    peak, default = [], pa.default_memory_pool()
+    _POOLS.append(pool := pa.proxy_memory_pool(default))
+    pa.set_memory_pool(pool)
+    tracemalloc.start()
+    try:
+        yield peak
+        peak.append(tracemalloc.get_traced_memory()[1] + pool.max_memory())
+    finally:
+        tracemalloc.stop()
+        pa.set_memory_pool(default)

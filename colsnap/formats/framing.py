@@ -88,7 +88,7 @@ TFRECORD, FRAMES = Framing(12, 4), Framing(8, 0)
 class _Run(NamedTuple):
     """Whole elements that are neighbours in one file."""
 
-    data: bytearray
+    data: Array
     ends: Array  # of each record in `data`
     stream: streams.Stream
     offset: int  # of `data` in the stream
@@ -104,7 +104,8 @@ class Shard:
         self.share, self.hold = BATCH_BYTES, wire.MAX_MESSAGE
         self._unopened = iter(files)
         self._stream: streams.Stream | None = None
-        self._buffer, self._offset = bytearray(), 0
+        self._buffer: Array = np.empty(0, np.uint8)
+        self._offset = 0  # of the buffer in the stream
         self._ends: Array = np.empty(0, np.int64)
 
     def ready(self) -> int:
@@ -116,8 +117,10 @@ class Shard:
     def take(self, count: int) -> _Run | None:
         """The next elements: one, or as many as are ready. None at the end of the last file."""
         while len(self._ends) < self.width:
-            if not self._read(max(self.share, min(self._missing(), 64 << 20))):
-                if not self._buffer:
+            # A stated length is not yet there, so the buffer grows towards it by doubling.
+            wanted = min(self._missing(), max(64 << 20, len(self._buffer)))
+            if not self._read(max(self.share, wanted)):
+                if not len(self._buffer):
                     return None
                 self._find_damage()
                 inside = "an element" if self._scanned() == len(self._buffer) else "a record"
@@ -127,9 +130,10 @@ class Shard:
         if self.framing == TFRECORD:
             self._verify(ends)
         assert self._stream is not None
-        run = _Run(self._buffer, ends, self._stream, self._offset, self.count)
-        self._buffer, self._ends = self._buffer[size:], self._ends[len(ends) :] - size
-        del run.data[size:]
+        run = _Run(self._buffer[:size], ends, self._stream, self._offset, self.count)
+        self._buffer, self._ends = self._buffer[size:].copy(), self._ends[len(ends) :] - size
+        if size < len(self._buffer):  # or a small run would keep a large buffer
+            run = run._replace(data=run.data.copy())
         self._offset += size
         self.count += count
         return run
@@ -137,14 +141,15 @@ class Shard:
     def _read(self, size: int) -> bool:
         """Add to the buffer, which never mixes two files. False if nothing more can be added."""
         before = len(self._buffer)
-        while len(self._buffer) < before + size:
-            if self._stream and (data := self._stream.read(before + size - len(self._buffer))):
-                self._buffer += data
-            elif not self._buffer and (file := next(self._unopened, None)):
-                self._stream, self._offset = self.framing.open(file, self.hold), 0
-            else:
+        grown = wire.allocate(before + size)
+        grown[:before], filled = self._buffer, before
+        while True:
+            filled += self._stream.read_into(grown[before:].data) if self._stream else 0
+            if filled or not (file := next(self._unopened, None)):
                 break
-        buffer, at, ends = self._buffer, self._scanned(), list[int]()
+            self._stream, self._offset = self.framing.open(file, self.hold), 0
+        self._buffer = grown[:filled] if filled > len(grown) // 2 else grown[:filled].copy()
+        buffer, at, ends = self._buffer.data, self._scanned(), list[int]()
         last, overhead = len(buffer) - 8, sum(self.framing)
         while at <= last:
             at += _length_at(buffer, at)[0] + overhead
@@ -168,7 +173,7 @@ class Shard:
             return 0
         if self.framing == TFRECORD and not _sound(bytes(self._buffer[at : at + 12])):
             self._find_damage()
-        size: int = _length_at(self._buffer, at)[0]
+        size: int = _length_at(self._buffer.data, at)[0]
         end = at + size + sum(self.framing)
         if self._offset + end > self._stream.most():
             raise CorruptError(
@@ -187,7 +192,7 @@ class Shard:
         Each stored checksum is swapped for the word that returns a running CRC to its first state
         if the bytes before it are sound. The CRC of the whole is then that of no bytes, which is 0.
         """
-        data = np.frombuffer(self._buffer, np.uint8, ends[-1])
+        data = self._buffer[: ends[-1]]
         words, places = wire.words(data, "<u4"), np.concatenate([[8], ends[:-1] + 8, ends - 4])
         stored = words[places]
         turned = stored - np.uint32(_MASK_DELTA)
@@ -283,9 +288,10 @@ def interleave(shards: Sequence[Shard]) -> Iterator[Records]:
 
 
 def _merge(runs: list[_Run], framing: Framing, width: int) -> Records:
-    data = np.frombuffer(runs[0].data if len(runs) == 1 else b"".join(r.data for r in runs), "u1")
-    bases = offsets_of([len(run.data) for run in runs])[:-1]
-    edges = np.concatenate([[0], *(run.ends + at for run, at in zip(runs, bases, strict=True))])
+    bases, data = offsets_of([len(run.data) for run in runs]), runs[0].data
+    if len(runs) > 1:
+        data = np.concatenate([run.data for run in runs], out=wire.allocate(int(bases[-1])))
+    edges = np.concatenate([[0], *(run.ends + at for run, at in zip(runs, bases, strict=False))])
     rounds = np.concatenate([run.first + np.arange(len(run.ends) // width) for run in runs])
     order = None
     if (rounds[1:] < rounds[:-1]).any():

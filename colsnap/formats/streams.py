@@ -38,12 +38,23 @@ class Stream:
         self.position += len(data)
         return data
 
+    def read_into(self, room: memoryview) -> int:
+        """Fill `room`, or as much of it as the contents last for. Returns how much that is."""
+        if self.compression is None:
+            done = min(len(room), self.size - self.position)
+            self.file.read_into([(self.position, room[:done])] if done else [])
+            self.position += done
+            return done
+        done = 0
+        while done < len(room) and (data := self.read(len(room) - done)):
+            room[done : done + len(data)] = data
+            done += len(data)
+        return done
+
     def head(self, size: int) -> bytes:
         """The next `size` bytes, or all that are left."""
-        data = b""
-        while len(data) < size and (more := self.read(size - len(data))):
-            data += more
-        return data
+        room = memoryview(bytearray(size))
+        return bytes(room[: self.read_into(room)])
 
     def most(self) -> int:
         """A bound on the length of the contents."""
@@ -76,7 +87,7 @@ class _Deflated(Stream):
             inflater = self._inflater
             packed = self.file.read(self.position, min(size + 512, _DEFLATE_INPUT))
             try:
-                data = inflater.decompress(packed, size)
+                data = inflater.decompress(packed, min(size, 4 * _DEFLATE_INPUT))
             except zlib.error as error:
                 raise self._damaged(f"the {self.compression} data is damaged ({error})") from None
             unread = inflater.unused_data if inflater.eof else inflater.unconsumed_tail

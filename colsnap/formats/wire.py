@@ -23,12 +23,17 @@ MAX_MESSAGE = 2**31 - 1  # protobuf's own limit
 Parts: TypeAlias = "list[bytes | Strings]"
 """Many messages in pieces, so that nesting copies nothing. `bytes` are the same in each."""
 
-_IN_CACHE = 1 << 16  # bytes of varints whose temporary arrays stay in the processor's cache
+_IN_CACHE = 1 << 15  # bytes of varints whose temporary arrays stay in the processor's cache
 _FEW = 24  # below this many messages, a plain loop beats a step of array operations
 
 
 class IrregularError(ValueError):
     """Some message is malformed, or is laid out in an unusual way."""
+
+
+def allocate(size: int) -> Array:
+    """Uninitialised bytes from Arrow's pool, which reuses a batch's pages for the next batch."""
+    return np.frombuffer(pa.allocate_buffer(size), np.uint8)
 
 
 @dataclass(slots=True)
@@ -196,17 +201,18 @@ def read_varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
 
 def unpack_varints(packed: Strings) -> tuple[Array, Array]:
     """The numbers in strings of varints, and each string's offset in them."""
-    data, last = np.append(packed.values, np.zeros(12, np.uint8)), packed.values < 0x80
-    _require(last[packed.offsets[packed.offsets > 0] - 1])
-    numbers = np.empty(np.count_nonzero(last), np.int64)
+    data = allocate(len(packed.values) + 13)  # a 0 before, so that each varint follows an end
+    data[0], data[1:-12], data[-12:] = 0, packed.values, 0
+    _require(data[packed.offsets] < 0x80)
+    first = np.less(data[:-13], 0x80, out=allocate(len(packed.values)).view(bool))
+    numbers = allocate(8 * int(np.count_nonzero(first))).view(np.int64)
     offsets = np.full(len(packed.offsets), len(numbers))
-    first = np.append(True, last)[:-1]
     done = 0
     for start in range(0, len(first), _IN_CACHE):
         at = np.flatnonzero(first[start : start + _IN_CACHE])
         strings = slice(*np.searchsorted(packed.offsets, (start, start + _IN_CACHE)))
         offsets[strings] = done + np.searchsorted(at, packed.offsets[strings] - start)
-        window = words(data[start : start + _IN_CACHE + 12], "<u4").copy()
+        window = words(data[start + 1 : start + _IN_CACHE + 13], "<u4").copy()
         numbers[done : done + len(at)] = _from_words(window, at, 0)
         done += len(at)
     return numbers, offsets
