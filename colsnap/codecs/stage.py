@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ class Stage:
 
     Attributes:
         put: adds a row and returns its size, or raises `Misfit` or `SpecError` and adds nothing.
+        slot: the size of a row, if all have the same.
         rows: a private copy of each row, or None for a None.
     """
 
@@ -38,11 +40,14 @@ class Stage:
         self.column = column
         self.rows: list[Any] = []
         self._shapes: list[tuple[int, ...]] = []
-        self._slot = (column.row_items or 0) * column.item_dtype.itemsize
+        self.slot = (column.row_items or 0) * column.item_dtype.itemsize
         self.put = self._quick_put() or self._put
 
     def _put(self, value: Any) -> int:
         column = self.column
+        if value is None and column.optional and not column.stores_shapes:
+            self.rows.append(None)
+            return self.slot
         found, value = values.describe(value, column)
         if found is NONE or found is EMPTY:
             if column.join(found) != column:
@@ -54,12 +59,12 @@ class Stage:
         if column.stores_shapes:
             self._shapes.append((0,) * len(column.dims) if value is None else value.shape)
         self.rows.append(row)
-        return self._slot if row is None else int(getattr(row, "nbytes", 0)) or len(row)
+        return self.slot if row is None else int(getattr(row, "nbytes", 0)) or len(row)
 
     def _quick_put(self) -> Put | None:
-        """A shortcut past `describe` for the values that the column most often gets."""
-        column, append, general, size = self.column, self.rows.append, self._put, self._slot
-        dtype, shape, ndarray = column.item_dtype, column.shape, np.ndarray
+        """A shortcut past `describe` for the usual rows of a column of variable size."""
+        append, general = self.rows.append, self._put
+        dtype, ndarray = self.column.item_dtype, np.ndarray
 
         def put_bytes(value: Any) -> int:
             if type(value) is not bytes:
@@ -68,16 +73,13 @@ class Stage:
             return len(value)
 
         def put_text(value: Any) -> int:
-            if type(value) is not str or not value.isascii():
+            if type(value) is not str:
                 return general(value)
-            append(value.encode())
-            return len(value)
-
-        def put_array(value: Any) -> int:
-            if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
-                append(value.tobytes())
-                return size
-            return general(value)
+            try:
+                append(row := value.encode())
+            except UnicodeError:
+                return general(value)
+            return len(row)
 
         def put_vector(value: Any) -> int:
             if type(value) is ndarray and value.dtype is dtype and value.ndim == 1:
@@ -85,27 +87,9 @@ class Stage:
                 return len(row)
             return general(value)
 
-        if column.form != "numbers":
-            return {"bytes": put_bytes, "str": put_text}.get(column.form)
-        if shape or dtype.kind not in _PACKED or dtype.isbuiltin != 1:
-            return put_vector if shape == (None,) else None if column.stores_shapes else put_array
-        native, scalar = _PACKED[dtype.kind], dtype.type
-        # Floats take struct's standard mode, which alone reports overflow.
-        pack = struct.Struct(f"={dtype.char}" if native is float else dtype.char).pack
-
-        def put_scalar(value: Any) -> int:
-            if type(value) is native:
-                try:
-                    append(pack(value))
-                except (struct.error, OverflowError):
-                    return general(value)
-            elif type(value) is scalar:
-                append(value)  # immutable, and a buffer of its own bytes
-            else:
-                return put_array(value)
-            return size
-
-        return put_scalar
+        if self.column.form == "numbers":
+            return put_vector if self.column.shape == (None,) else None
+        return {"bytes": put_bytes, "str": put_text}.get(self.column.form)
 
     def truncate(self, count: int) -> None:
         """Forget every row after the first `count`."""
@@ -118,6 +102,72 @@ class Stage:
             chunk.shapes = np.array(self._shapes, np.int64).reshape(-1, len(self.column.dims))
         self.truncate(0)
         return chunk
+
+
+def putter(
+    stages: dict[Any, Stage | Put], usual: type | None, unusual: Callable[[Any], Any]
+) -> Put:
+    """A function that stages each child of a node, by key, and returns their size.
+
+    A node that is not of the `usual` type and size goes through `unusual` first. Leaves of fixed
+    size are dealt with inline, since a call for each would cost more than the work.
+    """
+    scalars, arrays, others, fixed = [], [], [], 0
+    for key, stage in stages.items():
+        if not isinstance(stage, Stage):
+            others.append((key, stage))
+        elif stage.column.form != "numbers" or stage.column.row_items is None:
+            others.append((key, stage.put))
+        else:
+            dtype, shape, fixed = stage.column.item_dtype, stage.column.shape, fixed + stage.slot
+            if not shape and dtype.kind in _PACKED and dtype.isbuiltin == 1:
+                scalars.append((key, dtype.type, stage.rows.append, (*_packer(dtype), stage.put)))
+            else:
+                arrays.append((key, dtype, shape, stage.rows.append, stage.put))
+    width, ndarray = len(stages), np.ndarray
+
+    def put(node: Any) -> int:
+        kind: Any = type(node)
+        if kind is not usual or len(node) != width:
+            node = unusual(node)
+        for key, scalar, append, rest in scalars:
+            value = node[key]
+            if type(value) is scalar:
+                append(value)  # immutable, and a buffer of its own bytes
+                continue
+            native, pack, general = rest
+            if type(value) is native:
+                try:
+                    append(pack(value))
+                    continue
+                except (struct.error, OverflowError):
+                    pass
+            general(value)
+        for key, dtype, shape, append, general in arrays:
+            value = node[key]
+            if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
+                append(value.tobytes())
+            else:
+                general(value)
+        size = fixed
+        for key, general in others:
+            size += general(node[key])
+        return size
+
+    return put
+
+
+def lone_putter(stage: Stage) -> Put:
+    """`putter` for a leaf that is in no nest."""
+    put = putter({0: stage}, tuple, tuple)
+    return lambda value: put((value,))
+
+
+def _packer(dtype: np.dtype[Any]) -> tuple[type, Callable[[Any], bytes]]:
+    """The Python numbers that a scalar column takes as they are, and what gives their bytes."""
+    native = _PACKED[dtype.kind]
+    # Floats take struct's standard mode, which alone reports overflow.
+    return native, struct.Struct(f"={dtype.char}" if native is float else dtype.char).pack
 
 
 def _encode(value: Any, column: Column) -> Any:
@@ -159,13 +209,15 @@ def encode_rows(rows: list[Any], column: Column) -> Chunk:
     if column.form == "bytes" and types == {bytes}:
         return _chunk(column, rows)
     if column.form == "numbers" and column.shape == (None,) and types == {np.ndarray}:
-        dtype = column.item_dtype
-        if all(row.dtype is dtype and row.ndim == 1 for row in rows):
-            return Chunk(column, len(rows), np.concatenate(rows), offsets_of(list(map(len, rows))))
+        with suppress(TypeError, ValueError):  # the loop below finds the row at fault
+            if (items := np.concatenate(rows, dtype=column.item_dtype, casting="no")).ndim == 1:
+                lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+                return Chunk(column, len(rows), items, offsets_of(lengths))
     stage = Stage(column)
+    put = stage.put if column.row_items is None else lone_putter(stage)
     try:
         for row in rows:
-            stage.put(row)
+            put(row)
     except Misfit as misfit:
         raise Misfit(misfit.found, len(stage.rows)) from None
     except SpecError as error:

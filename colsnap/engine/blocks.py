@@ -15,6 +15,7 @@ from xxhash import xxh3_64_intdigest
 from colsnap.codecs.chunk import offsets_of
 from colsnap.codecs.tensors import Array
 from colsnap.engine import memory
+from colsnap.engine.readahead import ReadAhead
 from colsnap.engine.shard import Shard, checksum_error
 from colsnap.engine.storage import Location
 from colsnap.index.runs import expand, group
@@ -27,7 +28,7 @@ class Pick(NamedTuple):
 
     shards: Array  # the shard of each element
     unchecked: bool  # whether any of them has blocks left to check
-    cold: bool  # whether to announce ranges to the disk first
+    cold: ReadAhead | None  # where to announce ranges first, if that is worth it
     open_shard: Callable[[int], Shard]
     file: Callable[[int], Location]
 
@@ -76,7 +77,7 @@ class Parts:
         addresses = self._starts.take(pick.shards, 1)
         addresses += starts
         if pick.cold:
-            memory.announce_all(addresses.ravel(), np.broadcast_to(sizes, starts.shape).ravel())
+            pick.cold.announce_all(addresses.ravel(), np.broadcast_to(sizes, starts.shape).ravel())
         if pick.unchecked:
             _, keys, owners = self._under(pick, starts, sizes)
             seen = memory.are_set(keys)
@@ -114,7 +115,7 @@ class Parts:
     def _check(self, pick: Pick, blocks: _Blocks) -> None:
         if pick.cold:
             sizes = np.append(blocks.sizes, np.full(len(blocks.sums), 8))
-            memory.announce_all(np.append(blocks.starts, blocks.sums), sizes)
+            pick.cold.announce_all(np.append(blocks.starts, blocks.sums), sizes)
         self._compare(pick, blocks, blocks.starts, memory.gatherer(_CHECKSUM)(blocks.sums))
         memory.mark(blocks.keys)
         for number in set(blocks.shards.tolist()):
@@ -152,7 +153,7 @@ class Parts:
                 ranges += (start, data[begin:end]), (sum_start, table[8 * head : 8 * tail])
             requests.append((pick.file(number), ranges))
         if requests:
-            requests[0][0].read_many(requests, cold=pick.cold)
+            requests[0][0].read_many(requests, cold=bool(pick.cold))
         places += memory.address_of(buffer)
         self._compare(pick, blocks, places[:-1], sums)
         return places[blocks.keys.searchsorted(first)] + starts % self._block * (sizes > 0), buffer

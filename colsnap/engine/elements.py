@@ -10,8 +10,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from colsnap.codecs import nest
+from colsnap.codecs.layout import BLOCK_BYTES
 from colsnap.engine.segment import Segment, impossible
 from colsnap.engine.shard import Part, Shard
+
+_OFFSETS = BLOCK_BYTES // 8  # in a block
 
 
 class Rows(Protocol):
@@ -117,7 +120,16 @@ def _finisher(segment: Segment) -> Callable[[Any], Any] | None:
 class _Spans:
     """Rows of different lengths, stored as they are read."""
 
-    __slots__ = ("_finish", "_index", "_items", "_offsets", "_shard", "_size", "_total", "_values")
+    __slots__ = (
+        "_finish",
+        "_index",
+        "_items",
+        "_offsets",
+        "_per_block",
+        "_shard",
+        "_total",
+        "_values",
+    )
 
     def __init__(self, segment: Segment) -> None:
         assert segment.items is not None
@@ -125,19 +137,25 @@ class _Spans:
         self._index, self._values = segment.parts["offsets"], segment.parts["values"]
         self._offsets = _unchecked(self._shard, self._index, "q")
         self._items: Any = segment.items.data if self._finish else segment.items
-        self._size, self._total = segment.items.itemsize, len(segment.items)
+        self._per_block, self._total = BLOCK_BYTES // segment.items.itemsize, len(segment.items)
 
     def __getitem__(self, row: int) -> Any:
         shard, offsets = self._shard, self._offsets
         clean = shard.clean
         if not clean:
-            shard.check(self._index, 8 * row, 8 * row + 16)
+            seen, first = shard.seen, self._index.first_block
+            if not (seen[first + row // _OFFSETS] and seen[first + (row + 1) // _OFFSETS]):
+                shard.check(self._index, 8 * row, 8 * row + 16)
         start, stop = offsets[row], offsets[row + 1]
         try:
             if not 0 <= start <= stop <= self._total:
                 raise ValueError("an offset lies outside the values")
             if not clean:
-                shard.check(self._values, start * self._size, stop * self._size)
+                first, per = self._values.first_block, self._per_block
+                if seen.find(0, first + start // per, first + (stop - 1) // per + 1) >= 0:
+                    shard.check(
+                        self._values, start * self._items.itemsize, stop * self._items.itemsize
+                    )
             if self._finish is None:
                 return self._items[start:stop]
             return self._finish(self._items[start:stop])

@@ -21,6 +21,7 @@ from colsnap.engine.segment import Segment, impossible
 from colsnap.index.runs import group
 
 _INT64, _BYTE = np.dtype(np.int64), np.dtype(np.uint8)
+_MAX_TOUCHED = 1 << 13  # more would push each other out of the cache
 _MAX_KEPT_PAGES = 1 << 16
 
 
@@ -194,6 +195,7 @@ class Plan:
     def take(self, pick: Pick, local: Array) -> list[Any]:
         """A batch for each column: row `local[i]` of shard `pick.shards[i]`, which must exist."""
         addresses, _buffer = self._locate_first(pick, local)
+        memory.touch(addresses.ravel()[:_MAX_TOUCHED])
         found = [gather(at) for gather, at in zip(self._gathers, addresses, strict=True)]
         if self._all_direct:
             return found

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from colsnap.codecs import compression, fit, nest, values
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import UNTYPED, Column
-from colsnap.codecs.stage import Misfit, Put, Stage
+from colsnap.codecs.stage import Misfit, Put, Stage, lone_putter, putter
 from colsnap.engine.sink import Sink
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
@@ -107,7 +107,7 @@ class Intake:
         before = self._columns if spec is self.spec else nest.flatten(spec)
         sink = self.sink or Sink(self._root, self._shard_size, self._settings(spec))
         columns, mark = list(before.values()), sink.mark()
-        borrowed = not all(isinstance(leaf, list) for leaf in leaves)
+        borrowed = {place for place, leaf in enumerate(leaves) if not isinstance(leaf, list)}
         step = _step(leaves, columns, max(self._shard_size // 4, _STAGE_BYTES)) if count > 1 else 1
         try:
             for start in range(0, max(count, 1), step):
@@ -119,7 +119,7 @@ class Intake:
                     for name, leaf, column in zip(before, leaves, columns, strict=True)
                 ]
                 columns = [chunk.column for chunk in chunks]
-                sink.add(chunks, borrowed=borrowed)
+                sink.add(chunks, borrowed)
         except BaseException:
             sink.rewind(mark)
             if sink is not self.sink:
@@ -134,7 +134,7 @@ class Intake:
         if self._staged and self.sink:
             self._first, self._staged = self.count, 0
             self._room = min(_STAGE_BYTES + 1024 * self._overhead, self._shard_size)
-            self.sink.add([stage.drain() for stage in self._stages], borrowed=False)
+            self.sink.add([stage.drain() for stage in self._stages])
 
 
 def _parse_codecs(codecs: Any) -> Any:
@@ -151,24 +151,20 @@ def _putter(spec: Any, stages: Iterator[Stage]) -> Put:
     """A function that stages each leaf of an element, and returns their size."""
     children = nest.children(spec)
     if children is None:
-        return next(stages).put
-    puts: list[tuple[Any, Callable[[Any], int]]]
-    puts = [(key, _putter(child, stages)) for key, child in children.items()]
-    width, keyed = len(puts), not isinstance(spec, tuple)
-    usual = dict if keyed else None if hasattr(spec, "_fields") else tuple
+        return lone_putter(next(stages))
+    keyed = not isinstance(spec, tuple)
 
-    def put(node: Any) -> int:
-        if type(node) is not usual or len(node) != width:
-            found = nest.children(node)
-            if found is None or isinstance(node, tuple) == keyed or found.keys() != children.keys():
-                raise Misfit("")
-            node = found
-        size = 0
-        for key, put_child in puts:
-            size += put_child(node[key])
-        return size
+    def unusual(node: Any) -> Any:
+        found = nest.children(node)
+        if found is None or isinstance(node, tuple) == keyed or found.keys() != children.keys():
+            raise Misfit("")
+        return found
 
-    return put
+    parts = {
+        key: next(stages) if isinstance(child, Column) else _putter(child, stages)
+        for key, child in children.items()
+    }
+    return putter(parts, dict if keyed else None if hasattr(spec, "_fields") else tuple, unusual)
 
 
 def _as_rows(name: str, leaf: Any) -> Any:

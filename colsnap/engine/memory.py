@@ -11,8 +11,6 @@ import errno
 import math
 import mmap
 import os
-import resource
-import time
 import weakref
 from collections.abc import Callable
 from functools import lru_cache
@@ -27,7 +25,6 @@ MAX_MAPPINGS = 30_000  # Linux allows a process 65,530, and its other libraries 
 _ORIGIN = mmap.PAGESIZE  # NumPy takes address 0 for "no data"
 _SPAN = 1 << 48
 _MAX_GATHERED = 1 << 14  # NumPy needs _SPAN times the item size to fit in 63 bits
-_MAX_ANNOUNCED = 1 << 17  # Linux cuts a longer request down to the device's read-ahead
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -103,6 +100,20 @@ def gatherer(dtype: np.dtype[Any], shape: tuple[int, ...] = ()) -> Callable[[Arr
     return gather_large
 
 
+def touch(addresses: Array) -> None:
+    """Bring a byte from each address into the processor's cache.
+
+    This loop is tight enough for the processor to wait for many at once. A gather's is not.
+    """
+    _bytes[addresses]
+
+
+def advise(address: int, size: int, advice: int) -> None:
+    """`madvise` on a mapped range."""
+    skew = address % mmap.PAGESIZE
+    _libc.madvise(address + _ORIGIN - skew, size + skew, advice)
+
+
 def are_set(addresses: Array) -> Array:
     """The byte at each address, as a bool."""
     return _bytes[addresses].view(bool)
@@ -123,51 +134,3 @@ def windows(addresses: Array, sizes: Array) -> list[memoryview]:
     """Each range in place. These keep nothing alive, so use them at once and drop them."""
     ends = (addresses + sizes).tolist()
     return [_view[start:end] for start, end in zip(addresses.tolist(), ends, strict=True)]
-
-
-def announce(address: int, size: int) -> None:
-    """Start reading a mapped range from disk, without waiting for it."""
-    end = address + _ORIGIN + size
-    for start in range(address + _ORIGIN - address % mmap.PAGESIZE, end, _MAX_ANNOUNCED):
-        _libc.madvise(start, min(_MAX_ANNOUNCED, end - start), mmap.MADV_WILLNEED)
-
-
-def announce_all(addresses: Array, sizes: Array) -> None:
-    """`announce` each range, merging those that touch the same page."""
-    if not addresses.size:
-        return
-    order = addresses.argsort()
-    starts = addresses[order]
-    ends = np.maximum.accumulate(starts + sizes[order])
-    apart = np.flatnonzero(starts[1:] - ends[:-1] >= mmap.PAGESIZE)
-    starts, ends = starts[np.append(0, apart + 1)], ends[np.append(apart, -1)]
-    for start, size in zip(starts.tolist(), (ends - starts).tolist(), strict=True):
-        announce(start, size)
-
-
-class DiskWatch:
-    """Tells whether reads are waiting for the disk, at next to no cost while they are not.
-
-    Asking the kernel about each page would cost as much as reading it. So this watches the
-    process's own count of disk reads, which announcing raises too if pages were missing.
-    """
-
-    _PATIENCE = 32
-    _INTERVAL = 0.002
-
-    def __init__(self) -> None:
-        self._usage = resource.getrusage(resource.RUSAGE_SELF)
-        self._patience = 2  # the first read assumes the worst
-        self._next_look = 0.0
-
-    def is_cold(self) -> bool:
-        """Whether the next read should announce its ranges first."""
-        if self._patience <= 0 and time.perf_counter() < self._next_look:
-            return False
-        before, now = self._usage, resource.getrusage(resource.RUSAGE_SELF)
-        self._usage, self._next_look = now, time.perf_counter() + self._INTERVAL
-        if now.ru_majflt != before.ru_majflt or now.ru_inblock != before.ru_inblock:
-            self._patience = self._PATIENCE
-        else:
-            self._patience -= 1
-        return self._patience > 0

@@ -16,6 +16,7 @@ from colsnap.codecs.layout import Layout, as_bytes
 from colsnap.codecs.tensors import Array
 from colsnap.engine import memory
 from colsnap.engine.manifest import ShardEntry
+from colsnap.engine.readahead import ReadAhead
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError
 
@@ -24,6 +25,7 @@ MAGIC = b"colsnap1"
 TRAILER = struct.Struct("<Q8s")  # the footer's length, and the magic
 
 _TAIL_GUESS = 4096
+_SCAN_BLOCKS = 64
 _MAX_FOOTER = 1 << 28
 
 
@@ -129,10 +131,11 @@ class Shard:
         entry: ShardEntry,
         columns: dict[str, Column],
         mapped: bool,
-        is_cold: Callable[[], bool] = bool,
+        ahead: ReadAhead | None = None,
         on_clean: Callable[[], object] = bool,
     ) -> None:
-        self.file, self.entry, self.rows, self.is_cold = file, entry, entry.rows, is_cold
+        self.file, self.entry, self.rows = file, entry, entry.rows
+        self.ahead = ahead or ReadAhead()
         self.data = file.map() if mapped else None
         size = file.size() if self.data is None else len(self.data)
         if size != entry.size:
@@ -162,7 +165,7 @@ class Shard:
         start = max(0, self.entry.size - size)
         if self.data is None:
             return self.fetch([(start, self.entry.size - start)])[0].tobytes()
-        memory.announce(
+        self.ahead.announce(
             self.address + start, self.entry.size - start
         )  # a fault would read far more
         return self.data[start:].tobytes()
@@ -220,9 +223,14 @@ class Shard:
         if number < 0 or start == stop:
             return
         at, end = part.offset + (number - first) * block, part.offset + part.size
-        if self.is_cold():
-            memory.announce(self.address + at, min((last - number) * block, end - at, 1 << 23))
-            memory.announce(self.address + self.sums_offset + 8 * number, 8 * (last - number))
+        # Where the block before was just read, the kernel's own read-ahead does better.
+        if (
+            last - number < _SCAN_BLOCKS
+            and not (number > first and seen[number - 1])
+            and self.ahead.is_cold()
+        ):
+            self.ahead.announce(self.address + at, min((last - number) * block, end - at))
+            self.ahead.announce(self.address + self.sums_offset + 8 * number, 8 * (last - number))
         self._compare(part, self._view[at:end], at, self._sums[number:last].tolist())
         seen[number:last] = b"\1" * (last - number)
         self.note_checked()

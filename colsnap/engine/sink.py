@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections.abc import Container
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -49,8 +50,11 @@ class Sink:
         self._unpublished: list[str] = []
         self._thread = ThreadPoolExecutor(1, "colsnap-writer")
 
-    def add(self, chunks: list[Chunk], *, borrowed: bool) -> None:
-        """Add rows, in columns at least as wide as all before. `borrowed` ones are not kept."""
+    def add(self, chunks: list[Chunk], borrowed: Container[int] = ()) -> None:
+        """Add rows, in columns at least as wide as all before.
+
+        The chunks at the `borrowed` places are the caller's memory, and are not used afterwards.
+        """
         self._widen(dict(zip(self._encoders, [chunk.column for chunk in chunks], strict=True)))
         count, done, used = chunks[0].count, 0, 0
 
@@ -69,8 +73,10 @@ class Sink:
             stop = max(stop, done + 1)
             piece = [chunk.slice(done, stop) for chunk in chunks]
             # What fills a shard goes to the disk straight from the caller's memory.
-            lend = borrowed and stop < count and total > self.shard_size // 2
-            self._pending.append([c.copy() for c in piece] if borrowed and not lend else piece)
+            lend = bool(borrowed) and stop < count and total > self.shard_size // 2
+            self._pending.append(
+                [c.copy() if at in borrowed and not lend else c for at, c in enumerate(piece)]
+            )
             in_place |= lend
             reached = total if stop == count else size(stop)
             self._size += reached - used

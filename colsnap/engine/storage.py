@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import fcntl
 import io
@@ -29,8 +30,10 @@ PathLike: TypeAlias = "str | os.PathLike[str] | Location"
 Ranges: TypeAlias = Sequence[tuple[int, memoryview]]
 
 _MAX_PIECES = 1024  # IOV_MAX on Linux and macOS
-_MAX_WRITE = 1 << 30  # macOS refuses a write of 2 GiB
+_MAX_READ = 1 << 30  # macOS refuses 2 GiB
+_WRITE_STEP = 4 << 20
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+_libc = ctypes.CDLL(None)
 
 
 def locate(path: PathLike) -> Location:
@@ -147,7 +150,7 @@ class Location:
             for offset, buffer in ranges:
                 done = 0
                 while done < len(buffer):
-                    count = os.preadv(descriptor, [buffer[done : done + _MAX_WRITE]], offset + done)
+                    count = os.preadv(descriptor, [buffer[done : done + _MAX_READ]], offset + done)
                     if not count:
                         raise CorruptError(f"{self} is cut short: it has no byte {offset + done}")
                     done += count
@@ -188,8 +191,8 @@ class Location:
         with self._descriptor("sync") as descriptor:
             _sync(descriptor)
 
-    def write(self, pieces: Iterable[Any], *, sync: bool = True) -> None:
-        """Create this file from buffers of bytes. Its name is durable once its folder is synced."""
+    def write(self, pieces: Iterable[Any]) -> None:
+        """Create and sync this file from buffers. Its name lasts once its folder is synced."""
         with self._descriptor("write", os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
             for group in _groups(pieces):
                 while group:
@@ -198,8 +201,8 @@ class Location:
                         written -= len(group.pop(0))
                     if written:
                         group[0] = group[0][written:]
-            if sync:
-                _sync(descriptor)
+                _start_writeback(descriptor)
+            _sync(descriptor)
 
     @contextmanager
     def create(self) -> Iterator[IO[bytes]]:
@@ -300,17 +303,29 @@ class Location:
 
 
 def _groups(pieces: Iterable[Any]) -> Iterator[list[memoryview]]:
-    """The pieces, in lists that one `writev` takes."""
+    """The pieces, in lists for one `writev` each.
+
+    Lists end on round offsets, so that the kernel can cache the file in huge pages.
+    """
     group: list[memoryview] = []
-    size = 0
-    for piece in (memoryview(piece) for piece in pieces):
-        for start in range(0, len(piece), _MAX_WRITE):
-            group.append(piece[start : start + _MAX_WRITE])
-            size += len(group[-1])
-            if len(group) == _MAX_PIECES or size >= 8 << 20:
+    room = _WRITE_STEP
+    for piece in pieces:
+        rest = memoryview(piece)
+        while len(rest):
+            group.append(rest[:room])
+            rest, room = rest[room:], room - len(group[-1])
+            if not room or len(group) == _MAX_PIECES:
                 yield group
-                group, size = [], 0
-    yield group
+                group, room = [], room or _WRITE_STEP
+    if group:
+        yield group
+
+
+def _start_writeback(descriptor: int) -> None:
+    """Have the disk work while more is copied, instead of all at the sync. Only a hint."""
+    if sys.platform == "linux":
+        everything, write = ctypes.c_int64(0), 2
+        _libc.sync_file_range(descriptor, everything, everything, write)
 
 
 def _sync(descriptor: int) -> None:

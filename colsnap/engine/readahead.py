@@ -1,0 +1,80 @@
+"""Tells the disk about a batch's ranges before they are read, when that helps.
+
+A page fault waits for the disk, and reads far more than was asked for. Announced ranges are read
+together and exactly. But announcing costs more than reading what is in memory, and so would asking
+the kernel what is. So a major fault starts the announcing, and it goes on while it causes reads.
+"""
+
+from __future__ import annotations
+
+import mmap
+import resource
+from time import perf_counter
+
+import numpy as np
+
+from colsnap.codecs.tensors import Array
+from colsnap.engine import memory
+
+_MAX_ANNOUNCED = 1 << 17  # Linux cuts a longer request down to the device's read-ahead
+_SAMPLE = 24  # ranges that are tried first, to see whether the rest are worth announcing
+_PATIENCE = 8  # reads that may find everything in memory before announcing stops
+_LOOK_INTERVAL = 0.002
+_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
+
+
+def _blocks_read() -> int:
+    return resource.getrusage(_THREAD).ru_inblock
+
+
+def _major_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+
+
+def _announce(address: int, size: int) -> None:
+    for start in range(address, address + size, _MAX_ANNOUNCED):
+        memory.advise(start, min(_MAX_ANNOUNCED, address + size - start), mmap.MADV_WILLNEED)
+
+
+class ReadAhead:
+    """Announces the reads of one table while they are cold. Threads may share it: it only hints."""
+
+    def __init__(self) -> None:
+        self._faults, self._next_look = _major_faults(), 0.0
+        self._patience = 2  # the first reads assume the worst
+
+    def is_cold(self) -> bool:
+        """Whether the next read should announce its ranges first."""
+        if self._patience > 0:
+            self._patience -= 1
+            return True
+        if perf_counter() < self._next_look:
+            return False
+        before, self._faults = self._faults, _major_faults()
+        self._next_look = perf_counter() + _LOOK_INTERVAL
+        return self._faults != before
+
+    def announce(self, address: int, size: int) -> None:
+        """Start reading a mapped range from the disk, without waiting for it."""
+        self._caused_reads([address], [size])
+
+    def announce_all(self, addresses: Array, sizes: Array) -> None:
+        """`announce` each range, unless a sample of them is in memory already."""
+        step = len(addresses) // _SAMPLE | 1
+        if not self._caused_reads(addresses[::step].tolist(), sizes[::step].tolist()) or step == 1:
+            return
+        order = addresses.argsort()
+        starts = addresses[order]
+        ends = np.maximum.accumulate(starts + sizes[order])
+        apart = np.flatnonzero(starts[1:] - ends[:-1] >= mmap.PAGESIZE)
+        starts, ends = starts[np.append(0, apart + 1)], ends[np.append(apart, -1)]
+        self._caused_reads(starts.tolist(), (ends - starts).tolist())
+
+    def _caused_reads(self, addresses: list[int], sizes: list[int]) -> bool:
+        before = _blocks_read()
+        for address, size in zip(addresses, sizes, strict=True):
+            _announce(address, size)
+        if _blocks_read() == before:
+            return False
+        self._patience = _PATIENCE
+        return True
