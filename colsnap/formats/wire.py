@@ -23,7 +23,7 @@ MAX_MESSAGE = 2**31 - 1  # protobuf's own limit
 Parts: TypeAlias = "list[bytes | Strings]"
 """Many messages in pieces, so that nesting copies nothing. `bytes` are the same in each."""
 
-_IN_CACHE = 1 << 15  # bytes of varints whose temporary arrays stay in the processor's cache
+_IN_CACHE = 1 << 16  # bytes of varints whose temporary arrays stay in the processor's cache
 _FEW = 24  # below this many messages, a plain loop beats a step of array operations
 
 
