@@ -45,7 +45,7 @@ def _writing(bench: Bench, data: Data, work: Callable[[Path], Any], syncs: bool 
     def sample() -> float:
         folder = bench.scratch()
         folder.mkdir()
-        system.warm_memory(min(2 * data.nbytes, 512 << 20))
+        system.warm_memory(min(4 * data.nbytes, 512 << 20))  # Examples widen integers to int64
         taken = timing.seconds(work, folder / "out")
         if not syncs:
             taken += timing.seconds(system.sync, folder)
