@@ -31,6 +31,7 @@ class Pick(NamedTuple):
     cold: ReadAhead | None  # where to announce ranges first, if that is worth it
     open_shard: Callable[[int], Shard]
     file: Callable[[int], Location]
+    later: bool = False  # whether this only announces a read to come
 
 
 class _Blocks(NamedTuple):
@@ -76,17 +77,23 @@ class Parts:
             return self._read(pick, starts, sizes)
         addresses = self._starts.take(pick.shards, 1)
         addresses += starts
+        blocks = self._unseen(pick, starts, sizes) if pick.unchecked else None
         if pick.cold:
-            pick.cold.announce_all(addresses.ravel(), np.broadcast_to(sizes, starts.shape).ravel())
-        if pick.unchecked:
-            _, keys, owners = self._under(pick, starts, sizes)
-            seen = memory.are_set(keys)
-            if np.count_nonzero(seen) < len(seen):
-                new = np.flatnonzero(~seen)
-                self._check(
-                    pick, self._distinct(pick, keys[new], new if owners is None else owners[new])
-                )
+            ranges = [(addresses.ravel(), np.broadcast_to(sizes, starts.shape).ravel())]
+            if blocks:
+                ranges += (blocks.starts, blocks.sizes), (blocks.sums, np.full_like(blocks.sums, 8))
+            pick.cold.announce_all(*np.concatenate(ranges, axis=1))
+        if blocks and not pick.later:
+            self._check(pick, blocks)
         return addresses, None
+
+    def _unseen(self, pick: Pick, starts: Array, sizes: Array) -> _Blocks | None:
+        _, keys, owners = self._under(pick, starts, sizes)
+        seen = memory.are_set(keys)
+        if np.count_nonzero(seen) == len(seen):
+            return None
+        new = np.flatnonzero(~seen)
+        return self._distinct(pick, keys[new], new if owners is None else owners[new])
 
     def _under(self, pick: Pick, starts: Array, sizes: Array) -> tuple[Array, Array, Array | None]:
         """Each range's first block; every block under one; and whose, unless each has just one."""
@@ -113,9 +120,6 @@ class Parts:
         return _Blocks(keys, parts, shards, start + skipped, sizes, sums + 8 * numbers)
 
     def _check(self, pick: Pick, blocks: _Blocks) -> None:
-        if pick.cold:
-            sizes = np.append(blocks.sizes, np.full(len(blocks.sums), 8))
-            pick.cold.announce_all(np.append(blocks.starts, blocks.sums), sizes)
         self._compare(pick, blocks, blocks.starts, memory.gatherer(_CHECKSUM)(blocks.sums))
         memory.mark(blocks.keys)
         for number in set(blocks.shards.tolist()):

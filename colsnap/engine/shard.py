@@ -209,6 +209,15 @@ class Shard:
                 self.part_ends.append(offset + size)
         return int(count)
 
+    def stretches(self, start: int, stop: int) -> list[Array]:
+        """Roughly where some rows lie in each long part, if the shard is mapped. Not checked."""
+        return [
+            self.data[part.offset :][part.size * start // self.rows : part.size * stop // self.rows]
+            for parts in self.parts.values()
+            for part in parts.values()
+            if self.data is not None and part.size > _SCAN_BLOCKS * part.block
+        ]
+
     def fetch(self, ranges: list[tuple[int, int]]) -> list[Array]:
         """Unchecked copies of ranges of the file, each given as an offset and a size."""
         buffers = [np.empty(size, np.uint8) for _, size in ranges]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -20,12 +21,14 @@ from colsnap.engine import memory, versions
 from colsnap.engine.blocks import Pick
 from colsnap.engine.gather import Plan
 from colsnap.engine.manifest import Group
-from colsnap.engine.readahead import ReadAhead
+from colsnap.engine.readahead import ReadAhead, load_in_background
 from colsnap.engine.segment import Segment, impossible
 from colsnap.engine.shard import Shard
 from colsnap.engine.storage import Location
+from colsnap.errors import Error
 from colsnap.index.runs import Runs, group
 
+_WINDOW_BYTES = 1 << 24
 _MAX_UNMAPPED = 4096  # shards whose footers are kept though they are not mapped
 _UNMAPPED_STEP = 4096  # rows read at once from those, since each brings whole blocks
 
@@ -44,6 +47,9 @@ class Table:
         self._counter = itertools.count(1)
         self._plan_of = np.zeros(len(self.runs.ends), np.int64)
         self._clean = np.zeros(len(self.runs.ends), bool)
+        self._scanned = self._loaded = -1 << 62
+        size = sum(stored.sizes[name] for name in columns)
+        self._window = max(4, _WINDOW_BYTES * self.runs.total // max(size, self.runs.total, 1))
         self._settled: Plan | None = None  # the one plan of all shards, once all are clean
         self._item_runs: dict[str, Runs] = {}
 
@@ -143,7 +149,7 @@ class Table:
         shards, local = self.runs.find(indices)
         for plan, pick, where in self._picks(shards):
             if plan.mapped:
-                hint = pick._replace(cold=self._ahead, unchecked=False)
+                hint = pick._replace(cold=self._ahead, later=True)
                 plan.announce(hint, local if where is None else local[where])
 
     def is_cold(self) -> bool:
@@ -155,8 +161,22 @@ class Table:
         for number, first, last in self.runs.cover(start, stop):
             yield self.segments(number), first, last
 
+    def _read_ahead(self, start: int, stop: int) -> None:
+        """Once reads follow one another, keep a window of what comes next on its way in."""
+        follows, self._scanned = 0 <= start - self._scanned < self._window // 4, stop
+        if not follows:
+            self._loaded = stop
+        elif self._loaded < min(stop + self._window, self.runs.total):
+            first, stretches = max(self._loaded, start), []
+            self._loaded = min(max(first, stop) + self._window, self.runs.total)
+            with suppress(Error):  # the read itself will report it
+                for segments, begin, end in self.cover(first, self._loaded):
+                    stretches += segments[0].shard.stretches(begin, end)
+            load_in_background(stretches)
+
     def range(self, start: int, stop: int) -> list[Any]:
         """A batch for each column, in place where one shard holds it all."""
+        self._read_ahead(start, stop)
         results = [[s.batch(a, b) for s in segments] for segments, a, b in self.cover(start, stop)]
         if len(results) == 1:
             return results[0]
