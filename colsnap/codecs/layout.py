@@ -141,7 +141,8 @@ class Encoder:
         layout = Layout(column, page_shift=shift)
         if self._compressor and any(map(len, pieces)):
             layout = Layout(column, self._narrowed(pieces, column), page_shift=shift)
-            pieces = [np.concatenate(pieces, dtype=layout.dtype, casting="unsafe")]
+            if len(pieces) > 1 or layout.narrowed:
+                pieces = [np.concatenate(pieces, dtype=layout.dtype, casting="unsafe")]
             if layout.row_bytes is None:
                 bounds = parts["offsets"][0] * layout.dtype.itemsize
             else:

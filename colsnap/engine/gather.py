@@ -18,10 +18,11 @@ from colsnap.codecs.tensors import Array
 from colsnap.engine import memory
 from colsnap.engine.blocks import Parts, Pick
 from colsnap.engine.segment import Segment, impossible
-from colsnap.index.runs import group
+from colsnap.index.runs import expand, group
 
 _INT64, _BYTE = np.dtype(np.int64), np.dtype(np.uint8)
 _MAX_TOUCHED = 1 << 13  # more would push each other out of the cache
+_LINE_SHIFT = 6  # a cache line is 64 bytes
 _MAX_KEPT_PAGES = 1 << 16
 
 
@@ -82,6 +83,9 @@ class _Gatherer:
             return [
                 items[s][a:b] for s, a, b in zip(pick.shards.tolist(), starts, stops, strict=True)
             ]
+        if sizes.sum() < _MAX_TOUCHED << _LINE_SHIFT:
+            lines = (sizes + (1 << _LINE_SHIFT) - 1) >> _LINE_SHIFT
+            memory.touch(expand(addresses >> _LINE_SHIFT, lines) << _LINE_SHIFT)
         if own.form != "numbers" and not layout.codec:
             return memory.copies(addresses, sizes)
         pieces: Any = memory.windows(addresses, sizes)
