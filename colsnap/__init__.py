@@ -29,6 +29,10 @@ if TYPE_CHECKING:
     from colsnap.errors import StorageError as StorageError
     from colsnap.errors import UsageError as UsageError
     from colsnap.exporting import export as export
+    from colsnap.maintenance import add_columns as add_columns
+    from colsnap.maintenance import clean as clean
+    from colsnap.maintenance import compact as compact
+    from colsnap.maintenance import versions as versions
 
 # Each name is imported on first use, so that a program pays only for what it calls.
 _NAMES = {
@@ -53,6 +57,7 @@ _NAMES = {
         "UsageError",
     ],
     "exporting": ["export"],
+    "maintenance": ["add_columns", "clean", "compact", "versions"],
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}
 

@@ -6,11 +6,12 @@ A frame as long as its row is the row itself, uncompressed.
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from colsnap.codecs import nest
 from colsnap.codecs.chunk import offsets_of, split
 from colsnap.codecs.tensors import Array
 from colsnap.errors import UsageError
@@ -47,6 +48,21 @@ def parse(text: Any) -> Setting | None:
         f"compression must be None, 'snappy', 'zstd' or 'zstd:LEVEL' with a level from -7 to 22, "
         f"found {text!r}"
     )
+
+
+def parse_all(option: Any) -> Setting | dict[Any, Setting | None] | None:
+    """The `compression=` option: one setting, or a dict of them by column."""
+    if isinstance(option, Mapping):
+        return {key: parse(setting) for key, setting in option.items()}
+    return parse(option)
+
+
+def by_column(parsed: Any, spec: Any) -> dict[str, Setting | None]:
+    """What `parse_all` gave, for each column of a spec."""
+    if not isinstance(parsed, dict):
+        return dict.fromkeys(nest.flatten(spec), parsed)
+    chosen = {name: parsed[key] for key in parsed for name in nest.resolve(spec, key)}
+    return {name: chosen.get(name) for name in nest.flatten(spec)}
 
 
 class Compressor:

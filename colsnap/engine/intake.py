@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from colsnap.codecs import compression, fit, nest, values
@@ -10,7 +10,6 @@ from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import UNTYPED, Column
 from colsnap.codecs.stage import Misfit, Put, Stage, lone_putter, putter
 from colsnap.engine.sink import Sink
-from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
 
 _STAGE_BYTES = 1 << 20  # small enough that staged rows are still in the CPU's cache when joined
@@ -22,21 +21,18 @@ class Intake:
 
     Attributes:
         spec: the spec so far, or None before anything has fixed the nesting.
-        sink: where the rows go, once there is a spec.
     """
 
-    def __init__(
-        self, root: Location, spec: Any, enforced: bool, first: int, shard_size: int, codecs: Any
-    ) -> None:
+    def __init__(self, sink: Sink, spec: Any, enforced: bool, first: int, codecs: Any) -> None:
         self.spec: Any = None
-        self.sink: Sink | None = None
-        self._root, self._enforced, self._shard_size = root, enforced, shard_size
-        self._codecs = _parse_codecs(codecs)
+        self.sink, self._enforced, self._shard_size = sink, enforced, sink.shard_size
+        self._codecs = compression.parse_all(codecs)
         self._first = first  # the number of the first staged element
         self._stages: list[Stage] = []
         self._put: Put = _refuse
         self._room = self._overhead = self._staged = 0
         if spec is not None:
+            sink.start(compression.by_column(self._codecs, spec))
             self._adopt(spec)
 
     @property
@@ -48,20 +44,11 @@ class Intake:
         columns = nest.flatten(spec)
         if not columns:
             raise SpecError("an element needs at least one leaf")
-        if self.sink is None:
-            self.sink = Sink(self._root, self._shard_size, self._settings(spec))
         self.spec, self._columns = spec, columns
         self._stages = [Stage(column) for column in columns.values()]
         self._put = _putter(spec, iter(self._stages))
         self._overhead = _ROW_COST * len(columns)
         self._room = min(_STAGE_BYTES + 1024 * self._overhead, self._shard_size)
-
-    def _settings(self, spec: Any) -> dict[str, compression.Setting | None]:
-        names = nest.flatten(spec)
-        if not isinstance(self._codecs, dict):
-            return dict.fromkeys(names, self._codecs)
-        chosen = {n: s for key, s in self._codecs.items() for n in nest.resolve(spec, key)}
-        return {name: chosen.get(name) for name in names}
 
     def write(self, element: Any) -> None:
         """Add one element."""
@@ -105,7 +92,9 @@ class Intake:
     def _add(self, spec: Any, leaves: list[Any], count: int) -> None:
         self.drain()
         before = self._columns if spec is self.spec else nest.flatten(spec)
-        sink = self.sink or Sink(self._root, self._shard_size, self._settings(spec))
+        sink = self.sink
+        if self.spec is None:
+            sink.start(compression.by_column(self._codecs, spec))
         columns, mark = list(before.values()), sink.mark()
         borrowed = {place for place, leaf in enumerate(leaves) if not isinstance(leaf, list)}
         step = _step(leaves, columns, max(self._shard_size // 4, _STAGE_BYTES)) if count > 1 else 1
@@ -122,25 +111,17 @@ class Intake:
                 sink.add(chunks, borrowed)
         except BaseException:
             sink.rewind(mark)
-            if sink is not self.sink:
-                sink.close()
             raise
-        self.sink, self._first = sink, self._first + count
+        self._first += count
         if spec is not self.spec or columns != list(before.values()):
             self._adopt(nest.unflatten(spec, columns))
 
     def drain(self) -> None:
         """Hand the staged elements to the sink."""
-        if self._staged and self.sink:
+        if self._staged:
             self._first, self._staged = self.count, 0
             self._room = min(_STAGE_BYTES + 1024 * self._overhead, self._shard_size)
             self.sink.add([stage.drain() for stage in self._stages])
-
-
-def _parse_codecs(codecs: Any) -> Any:
-    if isinstance(codecs, Mapping):
-        return {key: compression.parse(setting) for key, setting in codecs.items()}
-    return compression.parse(codecs)
 
 
 def _refuse(element: Any) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -91,6 +92,33 @@ class Group:
             },
         )
 
+    def without(self, names: Container[str]) -> Group:
+        """This group less some columns."""
+
+        def rest(by_name: dict[str, Any]) -> dict[str, Any]:
+            return {name: value for name, value in by_name.items() if name not in names}
+
+        return Group(rest(self.sizes), rest(self.raw_sizes), self.shards, rest(self.items))
+
+    def spliced(self, run: range, written: list[WrittenShard], freed: dict[str, int]) -> Group:
+        """This group with other shards for the rows of a run, whose own took `freed` bytes."""
+
+        def splice(values: list[Any], new: list[Any]) -> list[Any]:
+            return values[: run.start] + new + values[run.stop :]
+
+        return Group(
+            {
+                n: size - freed[n] + sum(s.sizes[n] for s in written)
+                for n, size in self.sizes.items()
+            },
+            self.raw_sizes,
+            {
+                f: splice(old, [getattr(s.entry, f) for s in written])
+                for f, old in self.shards.items()
+            },
+            {n: splice(old, [s.items[n] for s in written]) for n, old in self.items.items()},
+        )
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -126,6 +154,14 @@ class Manifest:
     def shard_names(self) -> set[str]:
         """Every shard that this version needs."""
         return {name for group in self.groups for name in group.shards["name"]}
+
+    @property
+    def size(self) -> int:
+        """The bytes in this version's shards."""
+        shards = [group.shards for group in self.groups]
+        return sum(
+            {n: s for one in shards for n, s in zip(one["name"], one["size"], strict=True)}.values()
+        )
 
     @classmethod
     def empty(cls, spec: Any, lineage: str) -> Manifest:

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Container
+from collections.abc import Callable, Container
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeAlias
 
 from colsnap.codecs import compression, fit
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import Column
 from colsnap.codecs.layout import Encoder
 from colsnap.engine import versions
-from colsnap.engine.manifest import WrittenShard
+from colsnap.engine.manifest import Manifest, WrittenShard
 from colsnap.engine.shard import write_shard
 from colsnap.engine.storage import Location, unique_name
-from colsnap.errors import Error
+from colsnap.errors import CommitUnknownError, Error, UsageError
 
+Change: TypeAlias = Callable[[Manifest | None, list[WrittenShard]], Manifest]
+
+SHARD_SIZE = 128 << 20
 _CHUNK_COST = 400  # the Python objects around a chunk, which many tiny batches add up
 
 
@@ -38,17 +41,22 @@ class Sink:
         writer_id: the start of the name of each shard that it writes.
     """
 
-    def __init__(
-        self, root: Location, shard_size: int, settings: dict[str, compression.Setting | None]
-    ) -> None:
-        self.root, self.shard_size, self.writer_id = root, shard_size, unique_name()
-        self._encoders = {name: Encoder(setting) for name, setting in settings.items()}
+    def __init__(self, root: Location, shard_size: int) -> None:
+        if not hasattr(shard_size, "__index__") or shard_size < 1:
+            raise UsageError(f"shard_size must be a positive number of bytes, found {shard_size!r}")
+        self.root, self.shard_size, self.writer_id = root, int(shard_size), unique_name()
+        self._encoders: dict[str, Encoder] = {}
+        self._lease: IO[bytes] | None = None
         self._columns: dict[str, Column] = {}
         self._pending: list[list[Chunk]] = []
         self._size = self._named = 0
         self._shards: list[Future[WrittenShard]] = []
         self._unpublished: list[str] = []
         self._thread = ThreadPoolExecutor(1, "colsnap-writer")
+
+    def start(self, settings: dict[str, compression.Setting | None]) -> None:
+        """Name the columns to come, with their compression. No rows may be waiting."""
+        self._encoders = {name: Encoder(setting) for name, setting in settings.items()}
 
     def add(self, chunks: list[Chunk], borrowed: Container[int] = ()) -> None:
         """Add rows, in columns at least as wide as all before.
@@ -118,7 +126,9 @@ class Sink:
             raw_sizes[key] = sum(chunk.size(chunk.count) for chunk in chunks)
             sizes[key] = sum(len(piece) for part in segments[key][1].values() for piece in part)
         file = versions.shard_file(self.root, name)
-        file.parent.make_folder()
+        if self._lease is None:
+            file.parent.make_folder()
+            self._lease = versions.lease_file(self.root, self.writer_id).hold()
         entry = write_shard(file, name, sum(batch[0].count for batch in batches), segments)
         return WrittenShard(entry, items, sizes, raw_sizes)
 
@@ -145,12 +155,27 @@ class Sink:
         """Give up the shards so far, which a manifest may now name."""
         self._shards, self._unpublished = [], []
 
+    def commit(self, operation: str, change: Change) -> Manifest:
+        """Publish `change(newest version, shards since the last commit)`."""
+        written, names = self.flush(), self._unpublished
+        self.release()  # from here on, even an interrupt may leave them published
+        try:
+            return versions.commit(self.root, operation, lambda base: change(base, written), names)
+        except Error as error:
+            if not isinstance(error, CommitUnknownError):
+                self._delete(names)
+            raise
+
     def close(self) -> None:
         """End the thread, and delete the shards that were not released."""
         self._thread.shutdown()
         self._delete(self._unpublished)
         self._pending = []
         self.release()
+        if self._lease:
+            with self._lease, suppress(Error):
+                versions.lease_file(self.root, self.writer_id).delete()
+            self._lease = None
 
     def _delete(self, names: list[str]) -> None:
         for name in names:

@@ -233,6 +233,42 @@ class Location:
             with suppress(Error):
                 draft.delete()
 
+    def replace(self, data: bytes) -> None:
+        """Swap this file for another in one step, which lasts once its folder is synced."""
+        draft = self._draft()
+        try:
+            draft.write([data])
+            with self._doing("replace"):
+                os.rename(draft.path, self.path)
+        finally:
+            with suppress(Error):
+                draft.delete()
+
+    def hold(self) -> IO[bytes] | None:
+        """Create this file if need be, and lock it until the result is closed or the process dies.
+
+        None if another holder has it. Where the volume has no locks, nobody is kept out.
+        """
+        with self._doing("lock"):
+            file = io.open(self.path, "ab", buffering=0)  # noqa: SIM115, UP020
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            return None
+        except OSError:
+            pass
+        return file
+
+    def is_held(self) -> bool:
+        """Whether a living process has this file from `hold`."""
+        with suppress(Error), self._descriptor("lock") as descriptor:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
     def _draft(self) -> Location:
         return self.parent / f".{unique_name()}.tmp"
 

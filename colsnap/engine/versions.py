@@ -24,6 +24,11 @@ def version_file(root: Location, version: int) -> Location:
     return root / f"versions/{version:08d}.json"
 
 
+def lease_file(root: Location, writer: str) -> Location:
+    """The file that a writer holds for as long as it lives."""
+    return root / f"shards/{writer}.lock"
+
+
 def writer_of(shard_name: str) -> str:
     """The id of the writer that made a shard."""
     return shard_name.partition("-")[0]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import operator
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -13,22 +12,22 @@ from typing import Any, Literal, Self, TypeAlias
 from colsnap.codecs import nest
 from colsnap.codecs.column import UNTYPED
 from colsnap.engine import versions
+from colsnap.engine.cleaning import mention_waste
 from colsnap.engine.intake import Intake
 from colsnap.engine.manifest import Manifest, WrittenShard
+from colsnap.engine.sink import SHARD_SIZE, Sink
 from colsnap.engine.storage import PathLike, locate, unique_name
 from colsnap.errors import (
     ConflictError,
     Error,
     ExistsError,
     SpecError,
-    StorageError,
     UsageError,
 )
 
 Mode: TypeAlias = Literal["create", "overwrite", "append"]
 Compression: TypeAlias = "str | Mapping[Any, str | None] | None"
 
-SHARD_SIZE = 128 << 20
 MAX_METADATA = 16 << 20
 
 
@@ -63,8 +62,6 @@ class Writer:
     ) -> None:
         if mode not in ("create", "overwrite", "append"):
             raise UsageError(f"mode must be 'create', 'overwrite' or 'append', found {mode!r}")
-        if not hasattr(shard_size, "__index__") or shard_size < 1:
-            raise UsageError(f"shard_size must be a positive number of bytes, found {shard_size!r}")
         self.root, self._mode, self._metadata = locate(path), mode, _checked_metadata(metadata)
         self.manifest: Manifest | None = None
         if mode == "create" and versions.numbers(self.root):
@@ -76,9 +73,8 @@ class Writer:
             joined = base.spec if start is None else nest.join_specs(base.spec, start)
             start = joined if start is None else nest.unflatten(joined, nest.match(joined, start))
         first = base.count if base and mode == "append" else 0
-        self._intake = Intake(
-            self.root, start, spec is not None, first, operator.index(shard_size), compression
-        )
+        self._sink = Sink(self.root, shard_size)
+        self._intake = Intake(self._sink, start, spec is not None, first, compression)
         self._made = self.root.make_folder()
         self._ended: str | None = None
 
@@ -139,22 +135,11 @@ class Writer:
 
     def _commit(self) -> None:
         self._intake.drain()
-        sink = self._intake.sink
-        written = sink.flush() if sink else []
-        if self.manifest and not written:
+        if self.manifest and not self._sink.flush():
             return
-        names = [shard.entry.name for shard in written]
-        if sink:
-            sink.release()  # from here on, even an interrupt may leave them published
-        try:
-            self.manifest = versions.commit(
-                self.root, self._mode, lambda base: self._change(base, written), names
-            )
-        except (ConflictError, ExistsError, StorageError, SpecError):
-            for name in names:
-                with suppress(Error):
-                    versions.shard_file(self.root, name).delete()
-            raise
+        self.manifest = self._sink.commit(self._mode, self._change)
+        if self._mode == "overwrite" and self.manifest.version > 2:
+            mention_waste(self.root, self.manifest)
         self._mode, self._lineage, self._made = "append", self.manifest.lineage, []
 
     def _change(self, base: Manifest | None, written: list[WrittenShard]) -> Manifest:
@@ -190,8 +175,7 @@ class Writer:
 
     def _end(self, why: str) -> None:
         self._ended = why
-        if self._intake.sink:
-            self._intake.sink.close()
+        self._sink.close()
         made, self._made = self._made, []
         with suppress(Error):  # only empty folders go
             for folder in (

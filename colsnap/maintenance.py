@@ -1,0 +1,156 @@
+"""Changes to a stored dataset that are not writes of elements."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
+
+from colsnap.codecs import nest
+from colsnap.dataset import Dataset
+from colsnap.engine import cleaning, compaction
+from colsnap.engine import versions as folder
+from colsnap.engine.intake import Intake
+from colsnap.engine.manifest import Manifest, WrittenShard
+from colsnap.engine.reader import Reader
+from colsnap.engine.sink import SHARD_SIZE, Sink
+from colsnap.engine.storage import PathLike, locate
+from colsnap.engine.writer import Compression
+from colsnap.errors import ConflictError, ExistsError, SpecError, UsageError
+
+GRACE = timedelta(days=7)
+
+
+class Version(NamedTuple):
+    """One version of a dataset. `nbytes` counts shards that it shares with others too."""
+
+    version: int
+    time: datetime
+    operation: str
+    elements: int
+    nbytes: int
+
+
+def versions(path: PathLike) -> list[Version]:
+    """The versions that can be opened, oldest first."""
+    root = locate(path)
+    folder.load(root)
+    found = filter(None, (folder.read(root, number) for number in folder.numbers(root)))
+    return [
+        Version(m.version, datetime.fromtimestamp(m.time, UTC), m.operation, m.count, m.size)
+        for m in found
+    ]
+
+
+def add_columns(
+    path: PathLike,
+    new: Mapping[Any, Any] | Callable[[Any], Mapping[Any, Any]],
+    *,
+    replace: bool = False,
+    columns: Any = None,
+    batch_size: int | None = None,
+    spec: Any = None,
+    compression: Compression = None,
+    shard_size: int = SHARD_SIZE,
+) -> Dataset:
+    """Commit a version whose elements, which must be dicts, have more keys. Nothing is rewritten.
+
+    Args:
+        path: the dataset's folder.
+        new: a batch with a row for every element, or a function from an element to a dict.
+        replace: whether a key that is there already may be replaced.
+        columns: the columns that the function needs, by default all.
+        batch_size: if given, the function takes and returns batches of this many elements.
+        spec: a spec to enforce on what is added.
+        compression: as for `Writer`.
+        shard_size: as for `Writer`.
+    """
+    root = locate(path)
+    start = folder.load(root)
+    if not isinstance(start.spec, dict):
+        raise UsageError(f"columns can be added only to elements that are dicts, unlike {root}'s")
+    given = None if spec is None else nest.as_spec(spec)
+    with closing(Sink(root, shard_size)) as sink:
+        intake = Intake(sink, given, spec is not None, 0, compression)
+        if callable(new):
+            ds, step = (
+                Dataset(Reader(root, start, columns)),
+                1 if batch_size is None else batch_size,
+            )
+            write = intake.write if batch_size is None else intake.write_batch
+            for number, value in enumerate(ds.iterate(batch_size)):
+                write(new(value))
+                if intake.count != (expected := min((number + 1) * step, start.count)):
+                    raise SpecError(
+                        f"the function gave {intake.count} rows for {expected} elements"
+                    )
+                if not number:  # before hours are spent on the rest
+                    _check_keys(start, intake.spec, replace)
+        else:
+            intake.write_batch(new)
+        _check_keys(start, intake.spec, replace)
+        if intake.count != start.count:
+            raise SpecError(f"the new columns have {intake.count} rows, not {start.count}")
+        intake.drain()
+
+        def change(base: Manifest | None, written: list[WrittenShard]) -> Manifest:
+            if base is None or (base.lineage, base.count) != (start.lineage, start.count):
+                raise ConflictError(f"the elements of {root} changed while columns were computed")
+            _check_keys(base, intake.spec, replace)
+            return _with_columns(base, intake.spec, written)
+
+        return Dataset(Reader(root, sink.commit("add_columns", change)))
+
+
+def _check_keys(base: Manifest, added: Any, replace: bool) -> None:
+    if not isinstance(added, dict):
+        raise SpecError("new columns must come as a dict, with at least one row or a spec")
+    if not replace and (taken := [key for key in added if key in base.spec]):
+        raise ExistsError(
+            f"there is a column {taken[0]!r} already; pass replace=True to replace it"
+        )
+
+
+def _with_columns(base: Manifest, added: dict[Any, Any], written: list[WrittenShard]) -> Manifest:
+    """`base` with the keys of the spec `added`, whose rows are in `written`."""
+    spec = {**base.spec, **added}
+    replaced = nest.flatten({key: base.spec[key] for key in added if key in base.spec})
+    nest.flatten(spec)  # refuses 1 beside "1"
+    groups = [rest for group in base.groups if (rest := group.without(replaced)).sizes]
+    groups += Manifest.empty(added, "").appended(written, added).groups
+    fingerprint = base.fingerprint_with(written, spec)
+    return dataclasses.replace(base, spec=spec, groups=groups, fingerprint=fingerprint)
+
+
+def compact(
+    path: PathLike, *, shard_size: int = SHARD_SIZE, compression: Compression = None
+) -> Dataset:
+    """Merge neighbouring shards that are under half of `shard_size`, as a new version.
+
+    The elements and their order stay, so saved iterator states still load. Appends may go on
+    meanwhile. By default each column keeps its codec. `clean` frees the small files afterwards.
+    """
+    root = locate(path)
+    return Dataset(Reader(root, compaction.compact(root, shard_size, compression)))
+
+
+def clean(
+    path: PathLike, *, keep: int = 1, grace: float | timedelta = GRACE, dry_run: bool = False
+) -> cleaning.Cleaned:
+    """Remove old versions and what dead writers left, and say what went.
+
+    Args:
+        path: the dataset's folder.
+        keep: how many of the newest versions stay, however old they are.
+        grace: how long, in seconds or as a timedelta, a version stays after the next one is
+            committed, and a dead writer's files stay after its last write.
+        dry_run: only say what would go.
+    """
+    seconds = grace.total_seconds() if isinstance(grace, timedelta) else grace
+    if not isinstance(seconds, int | float) or not seconds >= 0:
+        raise UsageError(f"grace must be a timedelta or seconds, and not negative; found {grace!r}")
+    if not isinstance(keep, int) or keep < 1:
+        raise UsageError(f"keep must be 1 or more, found {keep!r}")
+    return cleaning.clean(locate(path), keep, seconds, dry_run)
