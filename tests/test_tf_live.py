@@ -4,12 +4,16 @@ from collections import namedtuple
 
 import numpy as np
 import pytest
-from tf_support import assert_same, data_files, exact, leaves, tensorflow
+from tf_support import assert_same, data_files, exact, leaves, payloads, tensorflow
 
 import colsnap
 from colsnap import Column, Ragged, Sparse
+from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import QUANTIZED, numpy_dtype
+from colsnap.codecs.rows import decode
+from colsnap.formats import tf_tensors
 from colsnap.formats.tf_messages import CODES
+from colsnap.formats.wire import Strings
 
 tf = tensorflow()
 
@@ -182,6 +186,82 @@ def test_rows_of_a_ragged_tensor_become_arrays(dtype, tmp_path):
     ds = colsnap.convert(tmp_path / "saved", tmp_path / "ds")
     assert ds.spec == Column(dtype, (None,))
     assert_same(ds, source)
+
+
+def composites(count):
+    def element(i):
+        words = tf.strings.substr(tf.fill([i % 4], "é\0" * 100), 0, tf.cast(i * 9, tf.int32))
+        inner = tf.RaggedTensor.from_row_lengths(tf.ones([i % 3, 2], tf.float16), [i % 3, 0])
+        places = tf.stack([tf.range(i % 4), tf.range(i % 4) // 2], 1)
+        return {
+            "numbers": tf.RaggedTensor.from_row_lengths(-tf.range(i % 4), [0, i % 4]),
+            "words": tf.RaggedTensor.from_row_lengths(words, tf.cast([i % 4], tf.int32)),
+            "deep": tf.RaggedTensor.from_row_lengths(inner, [0, 2]),
+            "weights": tf.SparseTensor(places, tf.fill([i % 4], 0.5), [4, i + 2]),
+            "tags": tf.SparseTensor(places, words, [4, 2]),
+        }
+
+    return tf.data.Dataset.range(count).map(element)
+
+
+@pytest.mark.parametrize("sizes", [(), (1,), (3,), (3, 2)])
+def test_batches_of_ragged_and_sparse_tensors(sizes, tmp_path):
+    source = composites(30)
+    for size in sizes:
+        source = source.batch(size)
+    source.save(str(tmp_path / "saved"))
+    ds = colsnap.convert(tmp_path / "saved", tmp_path / "ds")
+    assert_same(ds, source)
+    colsnap.export(ds, tmp_path / "out", "tf-v2")
+    assert_same(load(tmp_path / "out"), source)
+    expected = list(source.snapshot(str(tmp_path / "s")))
+    assert_same(colsnap.convert(tmp_path / "s", tmp_path / "bare"), map(leaves, expected))
+
+
+@pytest.mark.parametrize("splits", ["int32", "int64"])
+def test_ragged_batches_of_arrays(splits, tmp_path):
+    rows = tf.data.Dataset.range(7).map(lambda i: (tf.range(i), tf.fill([i % 3, 2], "a")))
+    source = rows.ragged_batch(3, row_splits_dtype=tf.as_dtype(splits))
+    source.save(str(tmp_path / "saved"))
+    assert_same(colsnap.convert(tmp_path / "saved", tmp_path / "ds"), source)
+
+
+def test_composite_tensors_are_decoded_together(tmp_path, monkeypatch):
+    monkeypatch.delattr("colsnap.formats.tf_tensors._decode_one")
+    source = composites(30).map(
+        lambda e: (e["numbers"], e["words"], e["weights"], e["tags"], e["words"].values)
+    )
+    source.save(str(tmp_path / "saved"))
+    assert_same(colsnap.convert(tmp_path / "saved", tmp_path / "ds"), source)
+
+
+def test_a_spec_may_hold_tensorflows_dtypes(tmp_path):
+    tf.data.Dataset.range(3).map(lambda i: (i, "a")).save(str(tmp_path / "saved"))
+    ds = colsnap.convert(tmp_path / "saved", tmp_path / "ds", spec={"i": tf.int64, "s": tf.string})
+    assert ds.spec == {"i": Column("int64"), "s": Column("bytes")}
+
+
+def test_both_decoders_agree_on_damaged_composite_tensors(tmp_path):
+    random = np.random.default_rng(0)
+    composites(4).map(lambda e: (e, e["words"].values)).save(str(tmp_path / "saved"))
+    protos = payloads(data_files(tmp_path / "saved")[0].read_bytes())
+    for index in random.integers(6, len(protos), 2000):
+        damaged = bytearray(protos[index])
+        damaged[random.integers(len(damaged))] = random.choice([0, 1, 2, 3, 0x80, 0xFF])
+        pair = [protos[index - 6], bytes(damaged)]
+        try:
+            found = tf_tensors.decode(Strings.of(pair).spans())[1]
+        except ValueError:
+            continue
+        if isinstance(found, Chunk):
+            assert_same(decode(found), [tf_tensors._decode_one(p, None)[1] for p in pair])
+
+
+def test_an_element_spec_may_hold_an_optional(tmp_path):
+    source = tf.data.Dataset.range(3).map(lambda i: {"x": tf.experimental.Optional.from_value(i)})
+    list(source.snapshot(str(tmp_path / "s")))
+    ds = colsnap.convert(tmp_path / "s", tmp_path / "ds", spec=source.element_spec)
+    assert (len(ds), ds.spec) == (3, {"x": Column("variant")})
 
 
 @pytest.mark.parametrize("format", ["tf-v2", "tf-v1"])

@@ -60,7 +60,7 @@ class _Reader:
         if self.spec is None and first is None:
             names = map(dtype_of, layout.dtypes[self.skip :])
             self.spec = tuple(Column(name, () if name == "variant" else None) for name in names)
-        self.opaque = [False] * self.width
+        self.wanted: list[Column | None] = [None] * self.width
         if self.spec is not None:
             self.order = tf_spec.component_order(self.spec)
             self.skip = self.width - len(self.order)
@@ -70,7 +70,7 @@ class _Reader:
                     f"but each element in {layout.folder} has {self.width}"
                 )
             self.columns = list(nest.flatten(self.spec).values())
-            self.opaque[self.skip :] = [self.columns[i].dtype == "variant" for i in self.order]
+            self.wanted[self.skip :] = [self.columns[i] for i in self.order]
 
     def batches(self) -> Iterator[Any]:
         layout, done = self.layout, 0
@@ -114,7 +114,7 @@ class _Reader:
         else:
             every = payloads if self.layout.version == 2 else self._tensors(payloads)
             protos = [every[i :: self.width] for i in range(self.width)]
-        return [tf_tensors.decode(p, opaque=o) for p, o in zip(protos, self.opaque, strict=True)]
+        return [tf_tensors.decode(*pair) for pair in zip(protos, self.wanted, strict=True)]
 
     def _tensors(self, frames: Spans) -> Spans:
         items, offsets = frames.repeated(0x0A)

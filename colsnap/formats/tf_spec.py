@@ -42,6 +42,10 @@ def from_tensorflow(leaf: Any) -> Any:
     kind = type(leaf).__name__
     if kind == "NoneTensorSpec":
         return NONE
+    if kind == "DType" and hasattr(leaf, "as_datatype_enum"):
+        return Column(dtype_of(leaf.as_datatype_enum))
+    if kind in ("OptionalSpec", "TensorArraySpec", "DatasetSpec"):
+        return Column("variant")
     if kind not in ("TensorSpec", "RaggedTensorSpec", "SparseTensorSpec"):
         return leaf
     shape, options = leaf.shape.as_proto(), dict[str, Any]()
