@@ -22,6 +22,9 @@ from colsnap.engine.padding import Padded, Padder
 from colsnap.errors import SpecError
 from colsnap.formats.tf_messages import CODES
 
+# TensorFlow has these dtypes, but tf.data cannot build or optimise a graph that holds them.
+_UNFIT = ("variant", "float8_", "float4_", "int4", "uint4", "int2", "uint2")
+
 
 class _Leaf:
     """One column's way into TensorFlow: a step's value as arrays, and those as a tensor.
@@ -131,10 +134,10 @@ class _SparseLeaf(_Leaf):
 
 
 def _leaf(name: str, column: Column, batch: tuple[int | None, ...], padder: Padder | None) -> _Leaf:
-    unfit = column.kind == "arrow" or column.dtype not in CODES or column.dtype == "variant"
+    unfit = column.kind == "arrow" or column.dtype not in CODES or column.dtype.startswith(_UNFIT)
     if unfit or (column.optional and not padder) or (batch and column.shape is None):
         raise SpecError(
-            f"column {name!r}: TensorFlow has no type for {'a batch of ' * len(batch)}{column}; "
+            f"column {name!r}: tf.data has no type for {'a batch of ' * len(batch)}{column}; "
             "leave it out with open(path, columns=...)"
         )
     if padder:

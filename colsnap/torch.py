@@ -12,13 +12,15 @@ import torch.utils.data
 
 from colsnap.dataset import Dataset
 from colsnap.engine.mix import Mix
-from colsnap.engine.stream import Stream
+from colsnap.engine.stream import Read, Stream
 from colsnap.errors import UsageError
 from colsnap.index.cursor import Cursor, Run, whole
 from colsnap.index.shuffle import as_array
 from colsnap.torch_batches import Batches
+from colsnap.torch_transfer import Receiver
 
-_TASK_BYTES = 1 << 22  # enough to drown the cost of a message between processes
+_TASK_BYTES = 1 << 21  # enough to drown the cost of a message between processes
+_PADDING_GROWTH = 4
 
 
 class _Epochs(Cursor):
@@ -127,7 +129,10 @@ class Loader(_Epochs):
         self._workers, self._context = whole("num_workers", num_workers), multiprocessing_context
         # A transform's cost and output are unknown, so workers then take one step at a time.
         self._task_bytes = _TASK_BYTES if transform is None else 0
+        if self._stream.padders:
+            self._task_bytes //= _PADDING_GROWTH
         self._pool: Any = None
+        self._receiver = Receiver()
         self._running: Stream | None = None
 
     def __len__(self) -> int:
@@ -145,7 +150,11 @@ class Loader(_Epochs):
     def _run(self, stream: Stream) -> Iterator[Any]:
         try:
             self._check_running(stream)
-            for run, values in self._from_workers(stream) if self._workers else self._here(stream):
+            if self._workers:
+                steps = self._from_workers(stream)
+            else:
+                steps = self._here(stream.reads(stream.first))
+            for run, values in steps:
                 position = run.position
                 for value in values:
                     self._position = position = position + run.stride
@@ -161,8 +170,8 @@ class Loader(_Epochs):
         if self._running is not stream:
             raise UsageError("the loader was moved, closed or started again since this loop began")
 
-    def _here(self, stream: Stream) -> Iterator[tuple[Run, Iterator[Any]]]:
-        return ((read.run, self._batches.values(read)) for read in stream.reads(stream.first))
+    def _here(self, reads: Iterator[Read]) -> Iterator[tuple[Run, Iterator[Any]]]:
+        return ((read.run, self._batches.values(read)) for read in reads)
 
     def _from_workers(self, stream: Stream) -> Iterator[tuple[Run, Iterator[Any]]]:
         if self._pool is None:
@@ -177,17 +186,22 @@ class Loader(_Epochs):
                 generator=torch.Generator(),  # or each loop would draw from the model's
             )
         self._pool.sampler.plan = stream.announced(stream.plan(stream.first, self._task_bytes))
-        for message in self._pool:
-            yield from self._batches.received(*message)
+        receiver = self._receiver
+        for task, message in self._pool:
+            if message is None:  # reading it here fails at the right step, with the error's type
+                yield from self._here(stream.reads_of(*task))
+            else:
+                yield task, self._batches.received(task, receiver.open(message))
 
     def close(self) -> None:
         """End the running loop and the workers. A later loop starts new ones."""
         pool, self._pool, self._running = self._pool, None, None
+        self._receiver = Receiver()
         if pool is not None and pool._iterator is not None:
             pool._iterator._shutdown_workers()  # DataLoader has no public way
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_pool": None, "_running": None}
+        return {**super().__getstate__(), "_pool": None, "_running": None, "_receiver": Receiver()}
 
 
 class _Tasks:

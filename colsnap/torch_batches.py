@@ -1,9 +1,7 @@
-"""A stream's steps as torch tensors, and their way from a worker to the main process."""
+"""A stream's steps as torch tensors."""
 
 from __future__ import annotations
 
-import io
-import pickle
 import random
 import struct
 from collections.abc import Callable, Iterator
@@ -16,18 +14,15 @@ import torch
 from xxhash import xxh3_128_digest
 
 from colsnap.codecs.column import Column
-from colsnap.codecs.rows import writable
+from colsnap.codecs.rows import end_to_end, writable
 from colsnap.codecs.tensors import Array
-from colsnap.engine import elements
 from colsnap.engine.manifest import counts_items
 from colsnap.engine.padding import Padded
 from colsnap.engine.stream import Read, Stream
 from colsnap.errors import Error
 from colsnap.index.cursor import Run
 from colsnap.index.shuffle import Picks
-
-_ALIGNMENT = 64
-_MIN_SHARED = 1 << 16  # less goes through the pipe sooner than shared memory can be set up
+from colsnap.torch_transfer import Sender
 
 
 @cache
@@ -70,6 +65,7 @@ class Batches:
 
     def __init__(self, stream: Stream, transform: Callable[[Any], Any] | None, seed: int) -> None:
         self._stream, self._transform, self._seed = stream, transform, seed
+        self._sender = Sender()
 
     def _columns(self, read: Read) -> list[Any]:
         stream = self._stream
@@ -79,7 +75,8 @@ class Batches:
                 continue
             if stream.batched and counts_items(column) and not column.optional:
                 columns[place] = [
-                    _Joined(np.concatenate(rows), list(map(len, rows))) for rows in columns[place]
+                    _Joined(end_to_end(rows, column.item_dtype), list(map(len, rows)))
+                    for rows in columns[place]
                 ]
             else:
                 columns[place] = writable(columns[place])
@@ -91,10 +88,7 @@ class Batches:
             _Converted(values) if _has_arrays(column) else values
             for values, column in zip(columns, source.columns.values(), strict=True)
         ]
-        if run.steps == 1:
-            found: elements.Rows = [source.nest(leaf[0] for leaf in leaves)]
-        else:
-            found = elements.tree(source.spec, iter(leaves))
+        found = self._stream.nested(leaves, run.steps)
         for step in range(run.steps):
             value = found[step]
             if self._transform is not None:
@@ -107,20 +101,18 @@ class Batches:
         return self._values(read.run, self._columns(read))
 
     def __getitem__(self, task: tuple[Run, Picks]) -> tuple[Any, ...]:
-        """In a worker: what `received` turns into the values of some steps."""
+        """In a worker: the steps and a message for `received`, or the task if it cannot be read."""
         run, picks = task
         try:
             columns = self._columns(Read(run, self._stream.read(picks)))
-        except Error:  # the main process reads these steps again, and stops at the right one
+        except Error:
             return task, None
-        return run, _pack(list(self._values(run, columns)) if self._transform else columns)
+        content = columns if self._transform is None else list(self._values(run, columns))
+        return run, self._sender.pack(content)
 
-    def received(self, task: Any, packed: Any) -> Iterator[tuple[Run, Iterator[Any]]]:
-        """The steps that a worker sent, with their values."""
-        if packed is None:
-            return ((read.run, self.values(read)) for read in self._stream.reads_of(*task))
-        content = _unpack(*packed)
-        return iter([(task, iter(content) if self._transform else self._values(task, content))])
+    def received(self, run: Run, content: Any) -> Iterator[Any]:
+        """The value of each step that a worker sent."""
+        return self._values(run, content) if self._transform is None else iter(content)
 
 
 class _Converted:
@@ -149,54 +141,3 @@ def _seeded(label: str) -> Iterator[None]:
         random.setstate(saved[0])
         np.random.set_state(saved[1])
         generator.set_state(saved[2])
-
-
-class _Pickler(pickle.Pickler):
-    """Pickles plain tensors as arrays, whose memory can then travel apart from the pickle."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is not torch.Tensor or obj.requires_grad:
-            return NotImplemented
-        try:
-            bits = obj.view(torch.int16) if obj.dtype is torch.bfloat16 else obj
-            return _as_tensor, (bits.numpy(), obj.dtype)
-        except (TypeError, RuntimeError):  # sparse, on a device, or of a dtype that NumPy lacks
-            return NotImplemented
-
-
-def _as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor if tensor.dtype is dtype else tensor.view(dtype)
-
-
-def _pack(content: Any) -> tuple[bytes, Any, list[tuple[int, int]]]:
-    """A pickle, one block with the memory of all its arrays, and where each of those lies.
-
-    Left to itself, torch would set up shared memory and pass a descriptor for every tensor.
-    """
-    file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    _Pickler(file, 5, buffer_callback=buffers.append).dump(content)
-    spans, size = [], 0
-    for buffer in buffers:
-        spans.append((size, size + len(buffer.raw())))
-        size = -(-spans[-1][1] // _ALIGNMENT) * _ALIGNMENT
-    block: Any = bytearray(size) if size < _MIN_SHARED else _shared(size)
-    memory = _memory(block)
-    for buffer, (start, stop) in zip(buffers, spans, strict=True):
-        memory[start:stop] = buffer.raw()
-    return file.getvalue(), block, spans
-
-
-def _shared(size: int) -> torch.Tensor:
-    # As torch's own collate does. `share_memory_` would first fill private memory and copy that.
-    storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
-    return torch.empty(0, dtype=torch.uint8).set_(storage)
-
-
-def _memory(block: Any) -> memoryview:
-    return memoryview(block if isinstance(block, bytearray) else block.numpy())
-
-
-def _unpack(data: bytes, block: Any, spans: list[tuple[int, int]]) -> Any:
-    memory = _memory(block)
-    return pickle.loads(data, buffers=[memory[start:stop] for start, stop in spans])

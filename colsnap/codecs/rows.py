@@ -84,6 +84,11 @@ def widen(batch: Any, stored: Column, column: Column) -> Any:
     return batch if column.stacks or isinstance(batch, list) else list(batch)
 
 
+def end_to_end(pieces: list[Any], dtype: np.dtype[Any]) -> Array:
+    """Contiguous arrays or buffers as one flat, writable array. Quicker than `np.concatenate`."""
+    return np.frombuffer(bytearray().join(pieces), dtype)
+
+
 def writable(batch: Any) -> Any:
     """A batch, or lists of them, with a copy in place of each read-only array."""
     if isinstance(batch, np.ndarray):

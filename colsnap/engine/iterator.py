@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable
 from collections.abc import Iterator as Feed
 from dataclasses import replace
+from itertools import islice
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
@@ -43,6 +44,11 @@ class Iterator(Cursor):
         super().__init__(stream.schedule, stream.identity, stream.first)
         self._stream, self._prefetch = stream, whole("prefetch", prefetch)
         self._closed = False
+        columns = stream.source.columns.values()
+        self._listed = [(place, c) for place, c in enumerate(columns) if not c.stacks]
+        self._stacked_bytes = sum(
+            (c.row_items or 0) * c.item_dtype.itemsize for c in columns if c.stacks
+        )
         # The read that is being handed out. `_stats` counts those before it.
         self._read: Read | None = None
         self._values: Rows = ()
@@ -98,10 +104,9 @@ class Iterator(Cursor):
         if self._read is not None:
             rows = self._step * self._read.run.size
             elements += rows
-            for batch, column in zip(
-                self._read.flat, self._stream.source.columns.values(), strict=True
-            ):
-                nbytes += _batch_bytes(batch[:rows], column)
+            nbytes += rows * self._stacked_bytes
+            for place, column in self._listed:
+                nbytes += _list_bytes(islice(self._read.flat[place], rows), column)
         return elements, nbytes
 
     def _retire(self) -> None:
@@ -151,9 +156,7 @@ class Iterator(Cursor):
         return Iterator, (self._stream, self._prefetch), {"_position": self._position}
 
 
-def _batch_bytes(batch: Any, column: Column) -> int:
-    if column.stacks:
-        return int(batch.nbytes)
+def _list_bytes(batch: Iterable[Any], column: Column) -> int:
     if column.form in ("numbers", "bytes", "str") and not (column.optional or column.stores_shapes):
         return sum(map(len, batch)) * column.item_dtype.itemsize
     return sum(map(_value_bytes, batch))

@@ -9,6 +9,7 @@ import numpy as np
 
 from colsnap.codecs import fit, nest
 from colsnap.codecs.column import Column
+from colsnap.codecs.rows import end_to_end
 from colsnap.errors import SpecError, UsageError
 from colsnap.index.cursor import whole
 
@@ -40,23 +41,31 @@ class Padder:
             except SpecError:
                 raise UsageError(f"cannot pad column {name!r} of {column} with {fill!r}") from None
 
+    def _size(self, longest: int) -> int:
+        return -(-max(0, longest) // self._multiple) * self._multiple
+
     def __call__(self, rows: list[Any]) -> Padded:
-        dims = list(self._column.dims)
-        simple = len(dims) == 1 and not self._column.optional
-        if simple:
-            shapes = np.fromiter(map(len, rows), np.int64, len(rows))[:, None]
-        else:
-            absent = (-1,) * len(dims)
-            shapes = np.array([absent if row is None else row.shape for row in rows], np.int64)
+        dims, dtype = list(self._column.dims), self._column.item_dtype
+        if len(dims) == 1 and not self._column.optional:
+            return self._pad_sequences(rows)
+        absent = (-1,) * len(dims)
+        shapes = np.array([absent if row is None else row.shape for row in rows], np.int64)
         for axis in self.axes:
-            dims[axis] = -(-max(0, int(shapes[:, axis].max())) // self._multiple) * self._multiple
-        values = np.full((len(rows), *dims), self._fill, self._column.item_dtype)
-        for place, row in enumerate(rows):
-            if simple:
-                values[place, : len(row)] = row
-            elif row is not None:
-                values[place][tuple(map(slice, row.shape))] = row
+            dims[axis] = self._size(int(shapes[:, axis].max()))
+        values = np.full((len(rows), *dims), self._fill, dtype)
+        for padded, row in zip(values, rows, strict=True):
+            if row is not None:
+                padded[tuple(map(slice, row.shape))] = row
         return Padded(values, shapes.take(self.axes if len(self.axes) > 1 else self.axes[0], 1))
+
+    def _pad_sequences(self, rows: list[Any]) -> Padded:
+        """Joins each row with its padding, so that every byte is written once."""
+        lengths, dtype = np.fromiter(map(len, rows), np.int64, len(rows)), self._column.item_dtype
+        size = self._size(int(lengths.max()))
+        blank = np.full(size, self._fill, dtype).view(np.uint8).data
+        pieces = rows * 2
+        pieces[::2], pieces[1::2] = rows, [blank[at:] for at in (lengths * dtype.itemsize).tolist()]
+        return Padded(end_to_end(pieces, dtype).reshape(len(rows), size), lengths)
 
 
 def padders(spec: Any, columns: dict[str, Column], pad: Any, multiple: int) -> dict[int, Padder]:

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,10 +22,11 @@ from colsnap.errors import Error, UsageError
 from colsnap.index.cursor import Run, Schedule, whole
 from colsnap.index.shuffle import Order, Picks, as_array, order_of
 
-_READ_BYTES = 1 << 19  # small enough to be in the processor's cache still when it is used
+_READ_BYTES = 1 << 20  # small enough to be in the processor's cache still when it is used
 _READ_ROWS = 1 << 13
 _PLANNED_ROWS = 1 << 15
 _GROWTH = 8
+_WORTH_A_TREE = 16  # steps; a tree nests quicker, but takes a while to build
 _REMEMBERED_BLOCKS = 1024
 
 
@@ -162,11 +164,15 @@ class Stream:
 
     def values(self, read: Read) -> elements.Rows:
         """What each step of a read yields."""
-        if read.run.steps > 1:
-            return elements.tree(self.source.spec, iter(self.columns(read)))
-        if self.batched and not self.padders:
+        if read.run.steps == 1 and self.batched and not self.padders:
             return [self.source.nest(iter(read.flat))]
-        return [self.source.nest(column[0] for column in self.columns(read))]
+        return self.nested(self.columns(read), read.run.steps)
+
+    def nested(self, columns: list[Any], steps: int) -> elements.Rows:
+        """Each step's value, from what each column has at that step's number."""
+        if steps >= _WORTH_A_TREE:
+            return elements.tree(self.source.spec, iter(columns))
+        return [self.source.nest(map(itemgetter(step), columns)) for step in range(steps)]
 
     def __iter__(self) -> Iterator[Any]:
         """Every value, for a caller that needs no cursor."""

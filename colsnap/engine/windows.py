@@ -62,7 +62,7 @@ class _RowTape:
             pieces[at + count - 1] = pieces[at + count - 1][:tail]
             pieces[at] = pieces[at][head:]
             at += count
-        return np.concatenate(pieces).reshape(len(starts), length)
+        return rows.end_to_end(pieces, pieces[0].dtype).reshape(len(starts), length)
 
     def announce(self, starts: Array, length: int) -> None:
         self.source.announce(self._cover(starts, length)[0])
