@@ -1,0 +1,302 @@
+"""PyTorch and torchdata, for real: loaders, samplers, workers and ranks."""
+
+import json
+import os
+import pickle
+import random
+import subprocess
+import sys
+import warnings
+from contextlib import closing
+from itertools import islice
+
+import numpy as np
+import pytest
+from samples import every_kind, exact
+
+import colsnap
+from bench.training import worker_memory
+
+torch = pytest.importorskip("torch")
+stateful = pytest.importorskip("torchdata.stateful_dataloader")
+from torch.utils.data import DataLoader  # noqa: E402
+
+from colsnap.torch import Loader, Sampler  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|worker processes|set_vital)")
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    path = tmp_path_factory.mktemp("torch") / "d"
+    elements = ({"id": i, "x": np.full(3, i, "f4"), "name": str(i)} for i in range(98))
+    colsnap.write(path, elements, shard_size=1024)
+    return path
+
+
+@pytest.fixture
+def ds(path):
+    return colsnap.open(path)
+
+
+def ids(batches):
+    return [i for batch in batches for i in batch["id"].tolist()]
+
+
+def epoch(ds, number):
+    return ids(ds.iterate(98, True, epoch=number))
+
+
+def as_numpy(value):
+    """Tensors as the arrays and scalars that they came from, after writing to each."""
+    if isinstance(value, torch.Tensor):
+        value.copy_(value.clone())
+        if value.dtype is torch.bfloat16:
+            return value.view(torch.int16).numpy().view("bfloat16")
+        return value.numpy()[()]
+    if isinstance(value, dict):
+        return {key: as_numpy(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        assert value.dtype.kind in "OM"  # torch has no such tensors
+        return value[()]
+    if isinstance(value, colsnap.Padded):
+        return colsnap.Padded(*map(as_numpy, value))
+    return list(map(as_numpy, value)) if isinstance(value, list) else value
+
+
+def unchanged(batch):
+    return batch
+
+
+@pytest.mark.parametrize(("workers", "transform"), [(0, None), (1, None), (1, unchanged)])
+def test_a_loader_gives_every_kind_as_writable_tensors(tmp_path, workers, transform):
+    ds = colsnap.write(tmp_path / "d", every_kind(24))
+    for size, options in ((None, {}), (5, {}), (2, {"shuffle": True}), (4, {"pad": True})):
+        loader = Loader(ds, size, num_workers=workers, transform=transform, **options)
+        with closing(loader), warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*writable")
+            found = list(loader)
+        assert found[0]["bfloat16"].dtype is torch.bfloat16
+        assert exact(as_numpy(found)) == exact(list(ds.iterate(size, **options)))
+
+
+def test_a_tensor_can_be_edited_and_outlives_the_reader(path):
+    with colsnap.open(path) as ds:
+        loader = Loader(ds, 4)
+        first, second, third = islice(loader, 3)
+    weight = torch.ones(3, requires_grad=True)
+    loss = (second["x"] * weight).sum()
+    first["x"] += 100
+    third["x"] += 100  # read together with the second, which autograd is holding
+    loss.backward()
+    del loader
+    assert first["x"][:, 0].tolist() == [100, 101, 102, 103] and weight.grad[0] == 4 + 5 + 6 + 7
+    assert colsnap.open(path)[:12]["x"][:, 0].tolist() == list(range(12))
+
+
+def test_a_plain_dataset_is_fetched_by_the_batch_without_a_warning(tmp_path):
+    colsnap.write(tmp_path / "d", ({"x": np.full(3, i), "t": np.arange(i // 4)} for i in range(12)))
+    script = (  # torch warns once in a process, so this needs a new one
+        "import colsnap, sys, torch; ds = colsnap.open(sys.argv[1]); "
+        "colsnap.Dataset.__getitem__ = None; "
+        "print([(b['x'].shape[0], b['t'].shape[1]) for b in torch.utils.data.DataLoader(ds, 4)])"
+    )
+    command = [sys.executable, "-W", "error::UserWarning", "-c", script, tmp_path / "d"]
+    assert subprocess.check_output(command, text=True).strip() == "[(4, 0), (4, 1), (4, 2)]"
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_four_workers_of_a_used_reader_give_each_row_once(ds, method):
+    assert ds[5]["id"] == 5
+    loader = DataLoader(ds, 8, shuffle=True, num_workers=4, multiprocessing_context=method)
+    assert sorted(ids(loader)) == list(range(98))
+
+
+@pytest.mark.parametrize(("workers", "method"), [(0, None), (2, "fork"), (1, "spawn")])
+def test_a_loader_moves_through_epochs_with_a_true_length(ds, workers, method):
+    loader = Loader(ds, 8, shuffle=True, num_workers=workers, multiprocessing_context=method)
+    with closing(loader):
+        assert len(loader) == 13 and ids(loader) == epoch(ds, 0) and loader.epoch == 1
+        head = ids(islice(loader, 5))
+        assert len(loader) == 8 == len(pickle.loads(pickle.dumps(loader)))
+        tail = [(len(loader), batch) for batch in loader]
+        assert head + ids(batch for _, batch in tail) == epoch(ds, 1)
+        assert {length for length, _ in tail} == {8} and len(loader) == 13
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("make", [Loader, Sampler])
+def test_a_state_from_after_the_last_batch_gives_the_next_epoch_once(ds, make, drop_last):
+    def restored():
+        made = make(ds, 8, shuffle=True, drop_last=drop_last)
+        made.load_state_dict(state)
+        return made
+
+    def run(made):
+        return ids(made) if make is Loader else [i for step in made for i in step]
+
+    first = make(ds, 8, shuffle=True, drop_last=drop_last)
+    for _ in first:
+        state = first.state_dict()
+    expected = epoch(ds, 1)[: 96 if drop_last else 98]
+    assert run(restored()) == expected
+    counted = restored()  # by a program that counts epochs itself, and saved in epoch 0
+    counted.set_epoch(0)
+    assert len(counted) == 0 and run(counted) == []
+    for _ in range(2):
+        counted.set_epoch(1)
+        assert run(counted) == expected
+
+
+def test_4_ranks_restore_as_3_with_other_workers(ds):
+    def ranks(world, **options):
+        return [Loader(ds, shuffle=True, rank=r, world_size=world, **options) for r in range(world)]
+
+    before, seen = ranks(4, batch_size=8, num_workers=1), []
+    assert [len(loader) for loader in before] == [4] * 4
+    for loader in before:
+        seen += ids(islice(loader, 2))
+        loader.close()
+    (state,) = {json.dumps(loader.state_dict()) for loader in before}
+    for loader in ranks(3, batch_size=5, num_workers=2):
+        with closing(loader):
+            loader.load_state_dict(json.loads(state))
+            length, batches = len(loader), list(loader)
+            assert length == len(batches) == 3
+            seen += ids(batches)
+    assert sorted(seen) == list(range(98))
+
+
+def noise(_):
+    return [torch.rand(()).item(), np.random.rand(), random.random()]
+
+
+def test_random_transforms_repeat_after_a_resume_and_leave_the_generators_alone(ds):
+    loader = Loader(ds, 8, transform=noise)
+    unbroken = [*loader, *loader]
+    assert len(np.unique(unbroken)) == 2 * 13 * 3
+    assert list(Loader(ds, 8, transform=noise, seed=1)) != unbroken[:13]
+    for workers in (0, 2):
+        before = pickle.dumps((torch.get_rng_state().numpy(), np.random.get_state()))
+        with closing(Loader(ds, 8, transform=noise, num_workers=workers)) as resumed:
+            resumed.load_state_dict(ds.iterate(start=40).state_dict())
+            assert [*resumed, *resumed] == unbroken[5:]
+        assert before == pickle.dumps((torch.get_rng_state().numpy(), np.random.get_state()))
+
+
+def test_batches_from_workers_stay_as_they_are_while_shared_memory_is_reused(tmp_path):
+    ds = colsnap.write(
+        tmp_path / "d", (np.full(20_000 + i % 9 * 9999, i, "u1") for i in range(240))
+    )
+    with closing(Loader(ds, 4, transform=torch.cat, num_workers=2)) as loader:
+        kept = [batch for _ in range(6) for batch in islice(loader, 10)]  # drops work under way
+    for batch, rows in zip(kept, ds.iterate(4), strict=True):
+        assert np.array_equal(batch, np.concatenate(rows)) and not batch.is_shared()
+
+
+def test_a_loader_takes_a_mix(ds):
+    mix = colsnap.mix([ds.select(range(9)), ds.select(range(9, 98))], [1, 2])
+    with closing(Loader(mix, 6, shuffle=True, num_workers=1)) as loader:
+        assert ids(islice(loader, 40)) == ids(islice(mix.iterate(6, True), 40))
+        with pytest.raises(TypeError, match="no length"):
+            len(loader)
+
+
+def test_a_workers_failure_is_colsnaps_own_error(tmp_path):
+    ds = colsnap.write(tmp_path / "d", range(9))
+    next((tmp_path / "d/shards").iterdir()).unlink()
+    with closing(Loader(ds, 2, num_workers=1)) as loader, pytest.raises(colsnap.CorruptError):
+        list(loader)
+    assert loader.position == 0
+
+
+def test_misuse_is_refused(ds):
+    loader = Loader(ds, 8)
+    old = iter(loader)
+    next(old)
+    next(iter(loader))
+    for call, cause in (
+        (lambda: next(old), "started again"),
+        (lambda: Loader(ds, 8, rank=0), "both rank and world_size"),
+        (lambda: Loader(ds, 8, epochs=2), "one epoch"),
+        (lambda: Loader([1, 2], 8), "found a list"),
+        (lambda: iter(Loader(ds, 1, rank=3, world_size=4)), "uneven"),
+    ):
+        with pytest.raises(colsnap.UsageError, match=cause):
+            call()
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_sampler_gives_new_orders_to_workers_that_persist_or_not(ds, persistent):
+    sampler = Sampler(ds, 8, shuffle=True)
+    assert next(iter(sampler)) == next(iter(sampler)) == epoch(ds, 0)[:8]
+    loader = DataLoader(ds, batch_sampler=sampler, num_workers=2, persistent_workers=persistent)
+    assert len(loader) == 13 and ids(loader) == epoch(ds, 0) != ids(loader) == epoch(ds, 1)
+    seen = ids(islice(loader, 3))
+    resumed = Sampler(ds, shuffle=True)
+    resumed.load_state_dict(sampler.state_dict(steps=3))
+    assert seen + list(resumed) == epoch(ds, 2)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_stateful_loader_resumes_with_the_sampler(ds, workers, batched):
+    def make():
+        if batched:
+            options = {"batch_sampler": Sampler(ds, 8, shuffle=True)}
+        else:
+            options = {"sampler": Sampler(ds, shuffle=True), "batch_size": 8}
+        return stateful.StatefulDataLoader(ds, num_workers=workers, **options)
+
+    loader = make()
+    states = [loader.state_dict() for _ in loader]
+    for state, rest in (
+        (states[4], epoch(ds, 0)[40:] + epoch(ds, 1)),
+        (states[-1], epoch(ds, 1) + epoch(ds, 2)),
+        (loader.state_dict(), epoch(ds, 1) + epoch(ds, 2)),
+    ):
+        resumed = make()
+        resumed.load_state_dict(state)
+        assert ids(resumed) + ids(resumed) == rest
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_private_memory_of_workers_stays_flat_over_ten_epochs(tmp_path):
+    with colsnap.Writer(tmp_path / "d") as writer:
+        writer.write_batch({"id": np.arange(1_000_000), "x": np.ones((1_000_000, 8), "f4")})
+    ds = colsnap.open(tmp_path / "d")
+    assert len(pickle.dumps(ds)) < 1000
+    with closing(Loader(ds, 16384, shuffle=True, transform=worker_memory, num_workers=2)) as loader:
+        first, *_, last = [dict(list(loader)) for _ in range(10)]
+    assert len(first) == 2 and all(last[pid] - first[pid] < 4 << 20 for pid in first)
+
+
+RANK = """
+import datetime, json, sys, torch, torch.distributed as dist, colsnap
+from colsnap.torch import Loader
+
+path, meeting, rank = sys.argv[1:]
+ds = colsnap.open(path).select(range(97))
+early = Loader(ds, 8)
+wait = datetime.timedelta(seconds=60)
+dist.init_process_group("gloo", f"file://{meeting}", wait, world_size=2, rank=int(rank))
+loader, seen, total = Loader(ds, 8, shuffle=True), [], 0
+for batch in loader:
+    count = torch.tensor(len(batch["id"]))
+    dist.all_reduce(count)
+    seen, total = seen + batch["id"].tolist(), total + count.item()
+try:
+    iter(early)
+except colsnap.UsageError as error:
+    print(json.dumps([seen, total, loader.state_dict(), str(error)]))
+dist.destroy_process_group()
+"""
+
+
+def test_two_ranks_over_gloo_stay_in_step(path, tmp_path):
+    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    command = [sys.executable, "-c", RANK, path, tmp_path / "meeting"]
+    ranks = [subprocess.Popen([*command, r], env=loopback, stdout=subprocess.PIPE) for r in "01"]
+    first, second = (json.loads(rank.communicate(timeout=120)[0]) for rank in ranks)
+    assert sorted(first[0] + second[0]) == list(range(97))
+    assert first[1:] == second[1:] and first[1] == 97 and "init_process_group" in first[3]
