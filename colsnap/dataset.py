@@ -16,9 +16,9 @@ from colsnap.engine import iterator, versions
 from colsnap.engine.elements import Rows, tree
 from colsnap.engine.reader import Reader
 from colsnap.engine.source import Source
-from colsnap.engine.storage import PathLike, locate
+from colsnap.engine.storage import PathLike, StorageOptions, locate
 from colsnap.engine.stream import Stream
-from colsnap.errors import CorruptError, UsageError
+from colsnap.errors import CorruptError, NotFoundError, UsageError
 from colsnap.index import keys
 from colsnap.index.cursor import Splits, whole
 
@@ -87,7 +87,11 @@ class Dataset:
             key += self._count
         run = bisect_right(self._ends, key)
         start, rows = self._known.get(run) or self.source.elements(run, self._known)
-        return rows[key - start]
+        try:
+            return rows[key - start]
+        except (CorruptError, NotFoundError):
+            self._known.clear()
+        return self.source[key]  # the general path mends a cached copy, or names the cause
 
     def _batch(self, key: Any) -> Any:
         source = self.source
@@ -266,7 +270,12 @@ def mix(datasets: Iterable[Dataset], weights: Iterable[float]) -> Mix:
 
 
 def open(
-    path: PathLike, columns: Any = None, version: int | None = None, *, mmap: bool = True
+    path: PathLike,
+    columns: Any = None,
+    version: int | None = None,
+    *,
+    mmap: bool = True,
+    storage_options: StorageOptions = None,
 ) -> Dataset:
     """Open a dataset. This reads its manifest and nothing else.
 
@@ -275,10 +284,11 @@ def open(
         columns: the columns to read, by default all: top-level keys, or names such as `"a/b"`.
         version: an earlier version to read, by default the newest.
         mmap: False reads with `pread`, for file systems where a file can vanish or shrink.
+        storage_options: the endpoint, credentials and other settings for a bucket.
     """
     if version is not None and (not isinstance(version, int | np.integer) or version < 1):
         raise UsageError(f"versions are numbered from 1, found {version!r}")
-    root = locate(path)
+    root = locate(path, storage_options)
     return Dataset(Reader(root, versions.load(root, version), columns, mmap))
 
 

@@ -33,9 +33,11 @@ class CorruptError(Error, ValueError):
 
     Attributes:
         damage: from `verify`, each damaged file, column and range of elements.
+        file: the shard that failed a checksum, if one did.
     """
 
     damage: Sequence[Any] = ()
+    file: Any = None
 
 
 class FormatError(Error, ValueError):

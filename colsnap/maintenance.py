@@ -16,7 +16,7 @@ from colsnap.engine.intake import Intake
 from colsnap.engine.manifest import Manifest, WrittenShard
 from colsnap.engine.reader import Reader
 from colsnap.engine.sink import SHARD_SIZE, Sink
-from colsnap.engine.storage import PathLike, locate
+from colsnap.engine.storage import PathLike, StorageOptions, locate
 from colsnap.engine.writer import Compression
 from colsnap.errors import ConflictError, ExistsError, SpecError, UsageError
 
@@ -33,9 +33,9 @@ class Version(NamedTuple):
     nbytes: int
 
 
-def versions(path: PathLike) -> list[Version]:
+def versions(path: PathLike, *, storage_options: StorageOptions = None) -> list[Version]:
     """The versions that can be opened, oldest first."""
-    root = locate(path)
+    root = locate(path, storage_options)
     folder.load(root)
     found = filter(None, (folder.read(root, number) for number in folder.numbers(root)))
     return [
@@ -54,6 +54,7 @@ def add_columns(
     spec: Any = None,
     compression: Compression = None,
     shard_size: int = SHARD_SIZE,
+    storage_options: StorageOptions = None,
 ) -> Dataset:
     """Commit a version whose elements, which must be dicts, have more keys. Nothing is rewritten.
 
@@ -67,7 +68,7 @@ def add_columns(
         compression: as for `Writer`.
         shard_size: as for `Writer`.
     """
-    root = locate(path)
+    root = locate(path, storage_options)
     start = folder.load(root)
     if not isinstance(start.spec, dict):
         raise UsageError(f"columns can be added only to elements that are dicts, unlike {root}'s")
@@ -125,19 +126,28 @@ def _with_columns(base: Manifest, added: dict[Any, Any], written: list[WrittenSh
 
 
 def compact(
-    path: PathLike, *, shard_size: int = SHARD_SIZE, compression: Compression = None
+    path: PathLike,
+    *,
+    shard_size: int = SHARD_SIZE,
+    compression: Compression = None,
+    storage_options: StorageOptions = None,
 ) -> Dataset:
     """Merge neighbouring shards that are under half of `shard_size`, as a new version.
 
     The elements and their order stay, so saved iterator states still load. Appends may go on
     meanwhile. By default each column keeps its codec. `clean` frees the small files afterwards.
     """
-    root = locate(path)
+    root = locate(path, storage_options)
     return Dataset(Reader(root, compaction.compact(root, shard_size, compression)))
 
 
 def clean(
-    path: PathLike, *, keep: int = 1, grace: float | timedelta = GRACE, dry_run: bool = False
+    path: PathLike,
+    *,
+    keep: int = 1,
+    grace: float | timedelta = GRACE,
+    dry_run: bool = False,
+    storage_options: StorageOptions = None,
 ) -> cleaning.Cleaned:
     """Remove old versions and what dead writers left, and say what went.
 
@@ -153,4 +163,4 @@ def clean(
         raise UsageError(f"grace must be a timedelta or seconds, and not negative; found {grace!r}")
     if not isinstance(keep, int) or keep < 1:
         raise UsageError(f"keep must be 1 or more, found {keep!r}")
-    return cleaning.clean(locate(path), keep, seconds, dry_run)
+    return cleaning.clean(locate(path, storage_options), keep, seconds, dry_run)

@@ -25,3 +25,35 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_make_collect_report():
     return _fail_if_skipped((yield))
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    """The port of a real S3 server on loopback."""
+    from bench import s3, system
+
+    pytest.importorskip("obstore")
+    pytest.importorskip("boto3")
+    try:
+        with s3.server(tmp_path_factory.mktemp("s3") / "server") as port:
+            yield port
+    except system.Unavailable as reason:
+        pytest.skip(str(reason))
+
+
+@pytest.fixture
+def bucket(s3_port, tmp_path, monkeypatch):
+    """A fresh prefix in the bucket, with storage options that lead there through a proxy."""
+    from proxy import Proxy, serving
+
+    from bench import s3
+
+    for name, value in s3.ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("COLSNAP_CACHE_DIR", str(tmp_path / "downloads"))
+    with serving(Proxy(s3_port)) as proxy:
+        proxy.url = f"s3://{s3.BUCKET}/{os.urandom(6).hex()} é"
+        proxy.options = s3.options(proxy.server_port)
+        proxy.downloads = tmp_path / "downloads"
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.options["endpoint"])
+        yield proxy

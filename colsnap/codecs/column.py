@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from colsnap.errors import SpecError
+from colsnap.errors import FormatError, SpecError
 
 Shape: TypeAlias = "tuple[int | None, ...] | None"
 Form: TypeAlias = Literal["untyped", "numbers", "bytes", "str", "blob", "arrow"]
@@ -218,7 +218,12 @@ class Column:
             from colsnap.codecs import pages
 
             stored = {**stored, "dtype": pages.type_from_text(stored["dtype"])}
-        return cls(**stored)
+        elif isinstance(name := stored["dtype"], str):
+            try:
+                dtype_name(name)
+            except SpecError:
+                raise FormatError(f"it has the unknown dtype {name!r:.80}") from None
+        return cls(**known_fields(cls, stored))
 
     def __str__(self) -> str:
         sizes = ", ".join("?" if size is None else str(size) for size in self.dims)
@@ -234,6 +239,11 @@ class Column:
         shown = (f for f in fields(self)[2:] if f.compare and getattr(self, f.name) != f.default)
         options = "".join(f", {f.name}={getattr(self, f.name)!r}" for f in shown)
         return f"Column({self.dtype!r}, {self.shape}{options})"
+
+
+def known_fields(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
+    """The keys that a dataclass has. Later releases may add others that are safe to ignore."""
+    return {name: stored[name] for name in kind.__dataclass_fields__ if name in stored}
 
 
 def _checked_shape(shape: Any) -> Shape:

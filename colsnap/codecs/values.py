@@ -23,6 +23,7 @@ MAX_RANK = 32
 
 _column = lru_cache(maxsize=4096)(Column)
 _NUMBERS = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
+_NEEDS_RAGGED = "; rows of unequal length need colsnap.Ragged"
 _BYTES = (bytes, bytearray, memoryview)
 
 
@@ -171,8 +172,8 @@ def _stack(items: list[Any], column: Column) -> Array:
     described = [describe(item, column) for item in items]
     if len(kinds := {found for found, _ in described}) > 1:
         raise SpecError(
-            f"a list mixes {' and '.join(sorted(map(str, kinds))[:4])}; "
-            "rows of unequal length need colsnap.Ragged"
+            f"a list that mixes {' and '.join(sorted(map(str, kinds))[:4])}"
+            + (_NEEDS_RAGGED if len({found.dtype for found in kinds}) == 1 else "")
         )
     return np.stack([array for _, array in described])
 
@@ -180,7 +181,7 @@ def _stack(items: list[Any], column: Column) -> Array:
 def _numbers(items: list[Any], types: set[type], column: Column) -> Array:
     kinds = {next(base for base in _NUMBERS if issubclass(kind, base)) for kind in types}
     if bool in kinds and len(kinds) > 1:
-        raise SpecError("a list mixes bools and numbers")
+        raise SpecError("a list that mixes bools and numbers")
     widest = next(kind for kind in reversed(_NUMBERS) if kind in kinds)
     name = _NUMBERS[widest]
     if _holds_numbers(column) and widest in _accepted(column.dtype):
@@ -216,7 +217,7 @@ def _describe_arrow(value: Any, column: Column) -> tuple[Column, Any]:
     from colsnap.codecs import pages
 
     if column.dtype is not None and column.kind != "arrow":
-        hint = "; rows of unequal length need colsnap.Ragged" if _is_nested(value) else ""
+        hint = _NEEDS_RAGGED if _is_nested(value) else ""
         raise SpecError(f"a {type(value).__name__} ({value!r:.60}){hint}")
     row = pages.from_python(value, column.dtype)
     return _column(row.type), row

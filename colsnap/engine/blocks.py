@@ -16,7 +16,7 @@ from colsnap.codecs.chunk import offsets_of
 from colsnap.codecs.tensors import Array
 from colsnap.engine import memory
 from colsnap.engine.readahead import ReadAhead
-from colsnap.engine.shard import Shard, checksum_error
+from colsnap.engine.shard import Shard
 from colsnap.engine.storage import Location
 from colsnap.index.runs import expand, group
 
@@ -56,7 +56,8 @@ class Parts:
 
     def add(self, number: int, shard: Shard) -> None:
         """Record where the parts of a shard lie."""
-        base, sums = shard.address, shard.address + shard.sums_offset
+        base = shard.address if self._mapped else 0
+        sums = base + shard.sums_offset
         keys = (
             memory.address_of(np.frombuffer(shard.seen, np.uint8)) if self._mapped else number << 32
         )
@@ -131,10 +132,8 @@ class Parts:
             bad = int(np.argmax(np.array(found, np.uint64) != expected))
             shard = pick.open_shard(blocks.shards.item(bad))
             name, role = self.roles[blocks.parts[bad]]
-            start = blocks.starts.item(bad) - shard.address
-            raise checksum_error(
-                shard.file, shard.parts[name][role], start, expected[bad], found[bad]
-            )
+            start = blocks.starts.item(bad) - (shard.address if self._mapped else 0)
+            raise shard.mismatch(shard.parts[name][role], start, expected[bad], found[bad])
 
     def _read(self, pick: Pick, starts: Array, sizes: Array) -> tuple[Array, Any]:
         """Read the blocks under the ranges into one buffer, neighbours in one request."""

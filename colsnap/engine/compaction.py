@@ -12,9 +12,9 @@ from colsnap.codecs import compression, fit
 from colsnap.codecs.column import Column
 from colsnap.engine import versions
 from colsnap.engine.manifest import Group, Manifest, WrittenShard
+from colsnap.engine.shards import Shards
 from colsnap.engine.sink import Sink
 from colsnap.engine.storage import Location
-from colsnap.engine.table import Table
 from colsnap.errors import ConflictError
 
 
@@ -28,12 +28,12 @@ def compact(root: Location, shard_size: int, codecs: Any) -> Manifest:
             columns = {name: start.columns[name] for name in group.sizes}
             if not (runs := _small_runs(group, sink.shard_size)):
                 continue
-            table = Table(root, group, columns, mmap=False)
-            settings = _settings_found(table, runs) if codecs is None else chosen
+            shards = Shards(root, group, columns, mmap=False)
+            settings = _settings_found(shards, runs) if codecs is None else chosen
             sink.start({name: settings.get(name) for name in columns})
             for run in runs:
                 before = len(sink.flush())
-                freed = _copy(table, run, columns, sink)
+                freed = _copy(shards, run, columns, sink)
                 merges.append((place, run, sink.flush()[before:], freed))
 
         def change(base: Manifest | None, _: list[WrittenShard]) -> Manifest:
@@ -60,21 +60,21 @@ def _small_runs(group: Group, shard_size: int) -> list[range]:
     return runs
 
 
-def _settings_found(table: Table, runs: list[range]) -> dict[str, compression.Setting | None]:
+def _settings_found(shards: Shards, runs: list[range]) -> dict[str, compression.Setting | None]:
     """The codec of each column that is compressed in the first shard or in any to be merged."""
     found: dict[str, compression.Setting | None] = {}
     for number in (0, *(number for run in runs for number in run)):
-        for segment in table.segments(number):
+        for segment in shards.segments(number):
             if segment.layout.codec or (segment.layout.narrowed and segment.name not in found):
                 found[segment.name] = compression.Setting(segment.layout.codec or "zstd")
     return found
 
 
-def _copy(table: Table, run: range, columns: dict[str, Column], sink: Sink) -> dict[str, int]:
+def _copy(shards: Shards, run: range, columns: dict[str, Column], sink: Sink) -> dict[str, int]:
     """Add a run's rows to the sink. Returns the bytes that each column took."""
     freed = Counter(dict.fromkeys(columns, 0))
     for number in run:
-        segments = table.segments(number)
+        segments = shards.segments(number)
         rows = segments[0].shard.rows
         # Nones of a column that was typed later each get a slot, so they go a few at a time.
         slots = sum((s.column.row_items or 0) * s.column.item_dtype.itemsize for s in segments)

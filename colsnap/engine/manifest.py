@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
 from colsnap.codecs import nest
-from colsnap.codecs.column import Column
+from colsnap.codecs.column import Column, known_fields
 from colsnap.errors import CorruptError, FormatError
 
 FORMAT = 1
 MAX_ROWS = 1 << 62
 
 _HEAD = len(b'{"checksum":"0123456789abcdef",')
+_CHECKSUMS = re.compile("[0-9a-f]*")
 _SHARD_NAMES = re.compile(r"(?:[0-9a-f]{20}-[0-9]{1,12}\n)*+")
 
 
@@ -30,6 +31,11 @@ class ShardEntry(NamedTuple):
     size: int
     tail: int  # where the values end, and the indexes, checksums and footer begin
     checksum: str  # of the footer, which covers the rest
+
+    @property
+    def tail_span(self) -> tuple[int, int]:
+        """The offset and size of all but the values."""
+        return self.tail, max(0, self.size - self.tail)
 
 
 class WrittenShard(NamedTuple):
@@ -113,8 +119,8 @@ class Group:
             },
             self.raw_sizes,
             {
-                f: splice(old, [getattr(s.entry, f) for s in written])
-                for f, old in self.shards.items()
+                f: splice(self.shards[f], [getattr(s.entry, f) for s in written])
+                for f in ShardEntry._fields
             },
             {n: splice(old, [s.items[n] for s in written]) for n, old in self.items.items()},
         )
@@ -194,9 +200,12 @@ class Manifest:
     def decode(cls, stored: dict[str, Any], source: object) -> Manifest:
         """A manifest from what `unseal` gave."""
         try:
-            groups = [Group(**group) for group in stored["groups"]]
-            manifest = cls(**{**stored, "spec": nest.from_json(stored["spec"]), "groups": groups})
+            groups = [Group(**known_fields(Group, group)) for group in stored["groups"]]
+            decoded = {"spec": nest.from_json(stored["spec"]), "groups": groups}
+            manifest = cls(**{**known_fields(cls, stored), **decoded})
             manifest._check()
+        except FormatError as error:
+            raise FormatError(f"{source} needs a newer colsnap or ml_dtypes: {error}") from None
         except (KeyError, IndexError, TypeError, ValueError, AttributeError, RecursionError) as e:
             raise CorruptError(f"{source} is not a valid manifest: {e!r:.300}") from None
         return manifest
@@ -211,6 +220,8 @@ class Manifest:
             numbers = (rows, sizes, tails, *group.items.values())
             if {len(names)} != set(map(len, (checksums, *numbers))):
                 raise ValueError("its lists of shards differ in length")
+            if not _CHECKSUMS.fullmatch("".join(checksums)) or set(map(len, checksums)) - {16}:
+                raise ValueError("a shard's checksum is not one")
             listing = "\n".join([*names, ""])
             if not _SHARD_NAMES.fullmatch(listing) or listing.count("\n") != len(names):
                 raise ValueError("a shard's name is not one that colsnap gives")

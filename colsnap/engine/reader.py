@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from colsnap.codecs import fit, nest
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.tensors import Array
 from colsnap.engine import elements, versions
 from colsnap.engine.elements import Rows
+from colsnap.engine.items import Items
 from colsnap.engine.manifest import Manifest
 from colsnap.engine.source import Source
 from colsnap.engine.storage import Location
 from colsnap.engine.table import Table
 from colsnap.errors import CorruptError, Error, NotFoundError
+
+T = TypeVar("T")
 
 _MAX_KNOWN = 1 << 15
 
@@ -39,14 +43,22 @@ class Reader(Source):
         self._options = (columns, mmap)
         # Selecting from a tuple renumbers it, so stored names may differ from those in `columns`.
         self.stored_names = [name for name in manifest.columns if name in kept]
-        self.tables: list[Table] = []
-        for group in manifest.groups:
-            if mine := {n: manifest.columns[n] for n in self.stored_names if n in group.sizes}:
-                self.tables.append(Table(root, group, mine, mmap))
-                self.nbytes += sum(group.raw_sizes[name] for name in mine)
+        self._open_tables()
+        self.nbytes = sum(
+            t.shards.stored.raw_sizes[name] for t in self.tables for name in t.columns
+        )
         self.ends = self.tables[0].runs.ends.tolist()
         places = {name: at for at, name in enumerate(n for t in self.tables for n in t.columns)}
         self._order = [places[name] for name in self.stored_names]
+
+    def _open_tables(self) -> None:
+        columns = self.manifest.columns
+        self.tables = [
+            Table(self.root, group, mine, self._options[1])
+            for group in self.manifest.groups
+            if (mine := {name: columns[name] for name in self.stored_names if name in group.sizes})
+        ]
+        self._items: dict[str, Items] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.root, self.manifest.version, self.fingerprint, *self._options)
@@ -58,8 +70,21 @@ class Reader(Source):
         flat = [entry for entries in by_table for entry in entries]
         return [flat[place] for place in self._order]
 
-    def explain(self, error: NotFoundError) -> Error:
-        """The error for a shard that is not there."""
+    def attempt(self, read: Callable[..., T], *args: Any) -> T:
+        """`read(*args)`, again if a cached copy was damaged, and with a lost shard explained."""
+        dropped: list[Location] = []
+        while True:
+            try:
+                return read(*args)
+            except NotFoundError as error:
+                raise self._explain(error) from None
+            except CorruptError as error:
+                if error.file is None or error.file in dropped or not error.file.forget():
+                    raise
+                dropped.append(error.file)
+                self._open_tables()
+
+    def _explain(self, error: NotFoundError) -> Error:
         try:
             if versions.read(self.root, self.manifest.version) is None:
                 return versions.cleaned_error(self.root, self.manifest.version)
@@ -67,82 +92,76 @@ class Reader(Source):
             return NotFoundError(f"the dataset at {self.root} was moved or deleted while open")
         return CorruptError(f"a shard of version {self.manifest.version} is missing: {error}")
 
+    def _each(self, read: Callable[..., list[Any]], *args: Any) -> list[Any]:
+        if len(self.tables) == 1:
+            return read(self.tables[0], *args)
+        return self._in_order([read(table, *args) for table in self.tables])
+
     def take(self, indices: Array) -> list[Any]:
-        try:
-            if len(self.tables) == 1:
-                return self.tables[0].take(indices)
-            return self._in_order([table.take(indices) for table in self.tables])
-        except NotFoundError as error:
-            raise self.explain(error) from None
+        return self.attempt(self._each, Table.take, indices)
 
     def range(self, start: int, stop: int) -> list[Any]:
-        try:
-            if len(self.tables) == 1:
-                return self.tables[0].range(start, stop)
-            return self._in_order([table.range(start, stop) for table in self.tables])
-        except NotFoundError as error:
-            raise self.explain(error) from None
+        return self.attempt(self._each, Table.range, start, stop)
+
+    def chunks(self, start: int, stop: int) -> Iterator[list[Chunk]]:
+        def reach() -> int:
+            return min(table.reach(start, stop, self.step()) for table in self.tables)
+
+        while start < stop:
+            end = self.attempt(reach)
+            chunks = self.attempt(self._each, Table.chunks, start, end)
+            yield list(map(fit.conform, chunks, self.columns.values()))
+            start = end
 
     def is_cold(self) -> bool:
         return self.tables[0].is_cold()
 
     def announce(self, indices: Array) -> None:
-        try:
+        with suppress(Error):  # the read that follows will report it
             for table in self.tables:
                 table.announce(indices)
-        except Error:  # the read that follows will report it
-            return
 
-    def _table_of(self, name: str) -> tuple[Table, str]:
-        stored = self.stored_names[list(self.columns).index(name)]
-        return next(table for table in self.tables if stored in table.columns), stored
-
-    def count_items(self, name: str) -> int:
-        """How many items a one-dimensional column of numbers has over all rows."""
-        table, stored = self._table_of(name)
-        return table.item_runs(stored).total
+    def _stored_name(self, name: str) -> str:
+        return self.stored_names[list(self.columns).index(name)]
 
     def only(self, name: str) -> Reader:
         """A reader of one of these columns."""
-        return Reader(self.root, self.manifest, [self._table_of(name)[1]], self._options[1])
+        return Reader(self.root, self.manifest, [self._stored_name(name)], self._options[1])
+
+    def _items_of(self, name: str) -> Items:
+        if (items := self._items.get(name)) is None:
+            stored = self._stored_name(name)
+            table = next(table for table in self.tables if stored in table.columns)
+            items = self._items[name] = Items(table, stored)
+        return items
+
+    def count_items(self, name: str) -> int:
+        """How many items a one-dimensional column of numbers has over all rows."""
+        return self._items_of(name).runs.total
 
     def item_spans(self, name: str, indices: Array) -> Array:
         """Where each of some rows starts and stops among the items that `count_items` counts."""
-        table, stored = self._table_of(name)
-        try:
-            return table.item_spans(stored, indices)
-        except NotFoundError as error:
-            raise self.explain(error) from None
+        return self.attempt(lambda: self._items_of(name).spans(indices))
 
     def announce_stretches(self, name: str, starts: Array, length: int) -> None:
         """`announce`, for `stretches`."""
-        table, stored = self._table_of(name)
         with suppress(Error):  # the read that follows will report it
-            table.announce_stretches(stored, starts, length)
+            self._items_of(name).announce(starts, length)
 
     def stretches(self, name: str, starts: Array, length: int) -> Array:
         """`length` items from each of `starts`, counting over all rows of a column end to end."""
-        table, stored = self._table_of(name)
-        try:
-            return table.stretches(stored, starts, length)
-        except NotFoundError as error:
-            raise self.explain(error) from None
+        return self.attempt(lambda: self._items_of(name).stretches(starts, length))
 
     def elements(self, run: int, known: dict[int, tuple[int, Rows]]) -> tuple[int, Rows]:
-        first = self.tables[0]
-        start = first.runs.starts.item(run)
-        try:
-            segments = first.segments(run)
-        except NotFoundError as error:
-            raise self.explain(error) from None
+        segments = self.attempt(lambda: self.tables[0].shards.segments(run))
+        if segments[0].shard.data is None:
+            return 0, self
         if len(known) >= _MAX_KNOWN:
             known.clear()
-        if segments[0].shard.data is None:
-            known[run] = (0, self)
-            return 0, self
+        start = self.tables[0].runs.starts.item(run)
         leaves: list[list[Rows]] = [[elements.leaf(segment) for segment in segments]]
         for table in self.tables[1:]:
-            leaves += [[_Elsewhere(self, table, at, start)] for at in range(len(table.columns))]
+            leaves.append([_Elsewhere(table, at, start) for at in range(len(table.columns))])
         bare = (start, elements.tree(self.spec, iter(self._in_order(leaves))))
         if segments[0].shard.clean or all(segment.stacked is None for segment in segments):
             known[run] = bare
@@ -151,37 +170,18 @@ class Reader(Source):
         known[run] = guarded
         return guarded
 
-    def chunks(self, start: int, stop: int) -> Iterator[list[Chunk]]:
-        try:
-            while start < stop:
-                covers = [next(table.cover(start, stop)) for table in self.tables]
-                count = min(last - first for _, first, last in covers)
-                if any(
-                    s.items is None or s.layout.column != s.column for c in covers for s in c[0]
-                ):
-                    count = min(count, self.step())
-                chunks = [
-                    [s.chunk(first, first + count) for s in found] for found, first, _ in covers
-                ]
-                pairs = zip(self._in_order(chunks), self.columns.values(), strict=True)
-                yield [fit.conform(chunk, column) for chunk, column in pairs]
-                start += count
-        except NotFoundError as error:
-            raise self.explain(error) from None
-
 
 class _Elsewhere:
     """A column that was added later, and so has shards of its own."""
 
-    def __init__(self, reader: Reader, table: Table, place: int, start: int) -> None:
-        self._explain, self._table, self._place, self._start = reader.explain, table, place, start
+    def __init__(self, table: Table, place: int, start: int) -> None:
+        self._shards, self._place = table.shards, place
+        self._ends, self._start = table.runs.ends.data, start
 
     def __getitem__(self, row: int) -> Any:
-        try:
-            segments, first, _ = next(self._table.cover(self._start + row, self._start + row + 1))
-            return segments[self._place][first]
-        except NotFoundError as error:
-            raise self._explain(error) from None
+        number = bisect_right(self._ends, index := self._start + row)
+        segment = self._shards.segments(number)[self._place]
+        return segment[index - self._ends[number] + segment.shard.rows]
 
 
 def _reopen(root: Location, version: int, fingerprint: str, columns: Any, mmap: bool) -> Reader:

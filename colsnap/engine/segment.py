@@ -14,6 +14,7 @@ from colsnap.codecs.column import Column
 from colsnap.codecs.compression import Decompressor
 from colsnap.codecs.tensors import Array
 from colsnap.engine.shard import Shard
+from colsnap.engine.storage import Span
 from colsnap.errors import CorruptError
 
 _PAIR: Any = struct.Struct("<2q")
@@ -126,6 +127,24 @@ class Segment:
         except ValueError as error:
             raise impossible(self.shard.file, self.name, error) from None
 
+    def spans(self, start: int, stop: int) -> list[Span]:
+        """Where the blocks lie that hold the values of some rows."""
+        layout = self.layout
+        if not layout.codec and layout.row_bytes is not None:
+            return self._blocks_under(start * layout.row_bytes, stop * layout.row_bytes)
+        index = self.parts["frames" if layout.codec else "offsets"]
+        size = 1 if layout.codec else layout.dtype.itemsize
+        first, last = (
+            self.shard.read(index, 8 * at, 8 * at + 8).view(np.int64).item() * size
+            for at in (start >> layout.page_shift, layout.entries(stop))
+        )
+        return self._blocks_under(first, last)
+
+    def _blocks_under(self, start: int, stop: int) -> list[Span]:
+        part = self.parts["values"]
+        start, stop = max(0, start - start % part.block), min(part.size, stop + -stop % part.block)
+        return [(part.offset + start, stop - start)] if start < stop else []
+
     def _pages(self, start: int, stop: int) -> Chunk:
         from colsnap.codecs import pages
 
@@ -167,6 +186,23 @@ class Segment:
         except ValueError as error:
             raise impossible(self.shard.file, self.name, error) from None
 
+    def _rows_under(self, start: int, stop: int) -> tuple[int, int, int]:
+        """The rows that hold some items, and how many items of the first come before those."""
+        if width := self.layout.column.row_items:
+            return start // width, -(-stop // width), start % width
+        first, last = self._offsets.searchsorted((start + 1, stop)).tolist()
+        return first - 1, last, start - self._offsets.item(first - 1)
+
+    def stretch_spans(self, start: int, stop: int) -> list[Span]:
+        """`spans`, for `stretch`."""
+        if not self.layout.codec:
+            size = self.layout.dtype.itemsize
+            return self._blocks_under(start * size, stop * size)
+        try:
+            return self.spans(*self._rows_under(start, stop)[:2])
+        except ValueError as error:
+            raise impossible(self.shard.file, self.name, error) from None
+
     def stretch(self, start: int, stop: int) -> Array:
         """Items of a column of numbers, counted over all rows end to end."""
         layout, size = self.layout, self.layout.dtype.itemsize
@@ -175,13 +211,7 @@ class Segment:
                 return self.as_items(
                     self.shard.read(self.parts["values"], start * size, stop * size)
                 )
-            if width := layout.column.row_items:
-                first, last = start // width, -(-stop // width)
-                skipped = start - first * width
-            else:
-                first, last = self._offsets.searchsorted((start + 1, stop)).tolist()
-                first -= 1
-                skipped = start - self._offsets.item(first)
+            first, last, skipped = self._rows_under(start, stop)
             items = self._entries(first, last)[0][skipped : skipped + stop - start]
             if len(items) != stop - start:
                 raise ValueError("it has fewer items than the manifest says")

@@ -17,7 +17,7 @@ from colsnap.codecs.tensors import Array
 from colsnap.engine import memory
 from colsnap.engine.manifest import ShardEntry
 from colsnap.engine.readahead import ReadAhead
-from colsnap.engine.storage import Location
+from colsnap.engine.storage import Location, Span
 from colsnap.errors import CorruptError
 
 ALIGNMENT = 64
@@ -103,16 +103,6 @@ def _layout(text: str, column: Column) -> Layout:
     return layout
 
 
-def checksum_error(
-    file: Location, part: Part, start: int, expected: int, found: int
-) -> CorruptError:
-    """The error for the block at byte `start` of a file."""
-    return CorruptError(
-        f"{file} is damaged in the {part.role} of column {part.column!r}, in the block at byte "
-        f"{start}: expected checksum {expected:016x}, found {found:016x}"
-    )
-
-
 class Shard:
     """An open shard. Safe to share between threads.
 
@@ -136,12 +126,11 @@ class Shard:
     ) -> None:
         self.file, self.entry, self.rows = file, entry, entry.rows
         self.ahead = ahead or ReadAhead()
-        self.data = file.map() if mapped else None
-        size = file.size() if self.data is None else len(self.data)
+        size = file.size()
         if size != entry.size:
             fault = "cut short" if size < entry.size else "damaged"
             raise CorruptError(f"{file} is {fault}: expected {entry.size} bytes, found {size}")
-        self.address = 0 if self.data is None else memory.address_of(self.data)
+        file.prefetch([(file, [entry.tail_span])])
         self.layouts: dict[str, Layout] = {}
         self.parts: dict[str, dict[str, Part]] = {}
         footer = self._read_footer()
@@ -150,7 +139,11 @@ class Shard:
         except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
             raise CorruptError(f"{file} has an impossible footer: {error!r:.300}") from None
         self.clean, self._on_clean = False, on_clean
+        self.data = file.map(self.spans) if mapped else None
+        self.address = 0 if self.data is None else memory.address_of(self.data)
         if self.data is not None:
+            if len(self.data) != size:
+                raise self.damaged("has just changed in size")
             self._view = self.data.data
             self._sums = self._view[self.sums_offset : self.sums_offset + 8 * count].cast("Q")
             self.seen = bytearray(b"\1") * count
@@ -162,13 +155,22 @@ class Shard:
             self.note_checked()
 
     def _tail(self, size: int) -> bytes:
-        start = max(0, self.entry.size - size)
-        if self.data is None:
-            return self.fetch([(start, self.entry.size - start)])[0].tobytes()
-        self.ahead.announce(
-            self.address + start, self.entry.size - start
-        )  # a fault would read far more
-        return self.data[start:].tobytes()
+        start = max(0, self.entry.size - size, min(self.entry.tail, self.entry.size - TRAILER.size))
+        return self.fetch([(start, self.entry.size - start)])[0].tobytes()
+
+    @property
+    def spans(self) -> list[Span]:
+        """All that reading the chosen columns needs."""
+        chosen = [
+            (part.offset, part.size) for parts in self.parts.values() for part in parts.values()
+        ]
+        return [*chosen, (self.sums_offset, 8 * self.blocks)]
+
+    def damaged(self, how: str) -> CorruptError:
+        """The error for bytes that are not what was written."""
+        error = CorruptError(f"{self.file} {how}")
+        error.file = self.file
+        return error
 
     def _read_footer(self) -> bytes:
         tail = self._tail(_TAIL_GUESS)
@@ -178,7 +180,7 @@ class Shard:
             footer = tail[-length:] if length <= len(tail) else self._tail(length)
             if xxh3_64_hexdigest(footer) == self.entry.checksum:
                 return footer[: -TRAILER.size]
-        raise CorruptError(f"{self.file} is damaged: its footer does not match its checksum")
+        raise self.damaged("is damaged: its footer does not match its checksum")
 
     def _parse(self, footer: dict[str, Any], columns: dict[str, Column], end: int) -> int:
         """Take in the footer, and prove that whatever it points to lies inside the file."""
@@ -209,20 +211,18 @@ class Shard:
                 self.part_ends.append(offset + size)
         return int(count)
 
-    def stretches(self, start: int, stop: int) -> list[Array]:
-        """Roughly where some rows lie in each long part, if the shard is mapped. Not checked."""
-        return [
-            self.data[part.offset :][part.size * start // self.rows : part.size * stop // self.rows]
-            for parts in self.parts.values()
-            for part in parts.values()
-            if self.data is not None and part.size > _SCAN_BLOCKS * part.block
-        ]
-
-    def fetch(self, ranges: list[tuple[int, int]]) -> list[Array]:
+    def fetch(self, ranges: list[Span]) -> list[Array]:
         """Unchecked copies of ranges of the file, each given as an offset and a size."""
         buffers = [np.empty(size, np.uint8) for _, size in ranges]
         self.file.read_into([(at, b.data) for (at, _), b in zip(ranges, buffers, strict=True)])
         return buffers
+
+    def mismatch(self, part: Part, start: int, expected: int, found: int) -> CorruptError:
+        """The error for the block at byte `start` of the file."""
+        return self.damaged(
+            f"is damaged in the {part.role} of column {part.column!r}, in the block at byte "
+            f"{start}: expected checksum {expected:016x}, found {found:016x}"
+        )
 
     def check(self, part: Part, start: int, stop: int) -> None:
         """Check the blocks under some bytes of a mapped part, unless that has been done."""
@@ -257,7 +257,7 @@ class Shard:
         ]
         if found != expected:
             bad = next(n for n, checksum in enumerate(found) if checksum != expected[n])
-            raise checksum_error(self.file, part, at + bad * block, expected[bad], found[bad])
+            raise self.mismatch(part, at + bad * block, expected[bad], found[bad])
 
     def read(self, part: Part, start: int, stop: int) -> Array:
         """Some bytes of a part, checked and read-only."""

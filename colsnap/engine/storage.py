@@ -1,4 +1,7 @@
-"""The one door to the disk. Every failure leaves it as one of colsnap's errors."""
+"""The one door to the disk, and through a subclass to buckets.
+
+Every failure leaves it as one of colsnap's errors.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,13 @@ import errno
 import fcntl
 import io
 import os
+import re
 import stat
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import IO, Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import IO, Any, ClassVar, Self, TypeAlias
 
 from colsnap.codecs.tensors import Array
 from colsnap.engine import memory
@@ -27,6 +31,8 @@ from colsnap.errors import (
 )
 
 PathLike: TypeAlias = "str | os.PathLike[str] | Location"
+StorageOptions: TypeAlias = Mapping[str, Any] | None
+Span: TypeAlias = tuple[int, int]  # an offset and a size
 Ranges: TypeAlias = Sequence[tuple[int, memoryview]]
 
 _MAX_PIECES = 1024  # IOV_MAX on Linux and macOS
@@ -36,14 +42,20 @@ _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
 _libc = ctypes.CDLL(None)
 
 
-def locate(path: PathLike) -> Location:
+def locate(path: PathLike, storage_options: StorageOptions = None) -> Location:
     """The location that a user's path names, fixed against later changes of directory."""
     if isinstance(path, Location):
         return path
     if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
         raise UsageError(f"expected a path, found {path!r:.80}")
     if "://" in text:
-        raise UsageError(f"only local paths are supported, found a {text.split('://')[0]!r} URL")
+        if not text.startswith("file:///"):
+            from colsnap.engine import bucket
+
+            return bucket.locate(text, storage_options)
+        text = text.removeprefix("file://")
+    if re.match(r"(s3|gs|az|https?):/", text):
+        raise UsageError("give a URL as a str, since pathlib drops one of its slashes")
     return Location(os.path.realpath(os.path.expanduser(text)))
 
 
@@ -58,8 +70,19 @@ class Location:
 
     path: str
 
+    is_remote: ClassVar[bool] = False
+
+    def at(self, path: str) -> Self:
+        """Another path in the same kind of storage, reached in the same way."""
+        return replace(self, path=path) if self.is_remote else type(self)(path)
+
     def __truediv__(self, name: str) -> Location:
-        return Location(f"{self.path.rstrip('/')}/{name}")
+        return self.at(f"{self.path.rstrip('/')}/{name}")
+
+    @property
+    def can_list(self) -> bool:
+        """Whether `names` works here."""
+        return True
 
     def __str__(self) -> str:
         return repr(self.path)  # quoted, so that control characters in a name stay text
@@ -72,7 +95,7 @@ class Location:
     @property
     def parent(self) -> Location:
         """The folder that holds this."""
-        return Location(os.path.dirname(self.path))
+        return self.at(os.path.dirname(self.path))
 
     def _failure(self, action: str, error: OSError) -> Error:
         message = f"cannot {action} {self}: {error.strerror or error}"
@@ -166,8 +189,27 @@ class Location:
         for location, ranges in requests:
             location.read_into(ranges)
 
-    def map(self) -> Array | None:
-        """The file as read-only bytes, or None if the process should map no more files."""
+    def can_map(self, size: int) -> bool:
+        """Whether it is wise to keep this many bytes of the files under here mapped."""
+        return True
+
+    def immutable(self, size: int, tag: str) -> Location:
+        """This file, known never to change, so that a remote one may be cached under `tag`."""
+        return self
+
+    @staticmethod
+    def prefetch(requests: Sequence[tuple[Any, Sequence[Span]]], *, wait: bool = True) -> None:
+        """Bring spans of remote files into the cache, all at once."""
+
+    def forget(self) -> bool:
+        """Drop any cached copy. Returns whether a new read may give something else."""
+        return False
+
+    def map(self, needed: Sequence[Span] = ()) -> Array | None:
+        """The file as read-only bytes, of which the caller will use only the `needed` spans.
+
+        None if it cannot be mapped, or if the process should map no more files.
+        """
         with self._descriptor("read") as descriptor:
             return memory.map_file(descriptor, os.fstat(descriptor).st_size)
 
@@ -296,11 +338,14 @@ class Location:
         except OSError as error:
             raise CommitUnknownError(f"{target} may or may not be there: {error}") from error
 
+    def _refuse_existing(self, overwrite: bool) -> None:
+        if not overwrite and self.exists() and not (self.is_folder() and not self.names()):
+            raise ExistsError(f"{self} exists; choose another path, or ask to overwrite it")
+
     @contextmanager
     def staged(self, *, overwrite: bool) -> Iterator[Location]:
         """Yield a place to build a file or folder, which moves here whole on a clean exit."""
-        if not overwrite and self.exists() and not (self.is_folder() and not self.names()):
-            raise ExistsError(f"{self} exists; choose another path, or ask to overwrite it")
+        self._refuse_existing(overwrite)
         self.parent.make_folder()
         draft, old = self._draft(), self._draft()
         try:

@@ -36,11 +36,26 @@ def writer_of(shard_name: str) -> str:
 
 def numbers(root: Location) -> list[int]:
     """Every version's number, oldest first, with those that were cleaned away."""
+    if not root.can_list:
+        return list(range(1, _probe(root) + 1))
     try:
         names = (root / "versions").names()
     except NotFoundError:
         return []
     return sorted(map(int, _VERSION_NAME.findall("\n".join(names))))
+
+
+def _probe(root: Location) -> int:
+    """The newest version's number, found by asking for names: none below it is ever free."""
+    low, high = 0, 1
+    while version_file(root, high).exists():
+        low, high = high, 2 * high
+        if high >> 40:
+            raise CorruptError(f"the server of {root} answers for every name, so it is no dataset")
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if version_file(root, middle).exists() else (low, middle)
+    return low
 
 
 def read(root: Location, version: int) -> Manifest | None:
@@ -79,6 +94,8 @@ def load(root: Location, version: int | None = None) -> Manifest:
             if known:
                 message = f"{root} has no version {version}; the newest is {known[-1]}"
                 raise NotFoundError(message) from None
+    if not root.can_list:
+        version_file(root, 1).read()  # says why
     if not root.exists():
         raise NotFoundError(f"there is no dataset at {root}: the path does not exist")
     if (root / "shards").exists():

@@ -16,7 +16,7 @@ from colsnap.engine.cleaning import mention_waste
 from colsnap.engine.intake import Intake
 from colsnap.engine.manifest import Manifest, WrittenShard
 from colsnap.engine.sink import SHARD_SIZE, Sink
-from colsnap.engine.storage import PathLike, locate, unique_name
+from colsnap.engine.storage import PathLike, StorageOptions, locate, unique_name
 from colsnap.errors import (
     ConflictError,
     Error,
@@ -45,6 +45,7 @@ class Writer:
         shard_size: about how many bytes go in each shard, before compression.
         spec: a nest of `Column` to enforce. By default it comes from the data.
         metadata: a dict that JSON can hold. An append adds its keys to those that are there.
+        storage_options: the endpoint, credentials and other settings for a bucket.
 
     Attributes:
         manifest: what the last commit published, or None before the first.
@@ -59,10 +60,12 @@ class Writer:
         shard_size: int = SHARD_SIZE,
         spec: Any = None,
         metadata: Mapping[str, Any] | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         if mode not in ("create", "overwrite", "append"):
             raise UsageError(f"mode must be 'create', 'overwrite' or 'append', found {mode!r}")
-        self.root, self._mode, self._metadata = locate(path), mode, _checked_metadata(metadata)
+        self.root = locate(path, storage_options)
+        self._mode, self._metadata = mode, _checked_metadata(metadata)
         self.manifest: Manifest | None = None
         if mode == "create" and versions.numbers(self.root):
             raise self._exists()

@@ -37,7 +37,7 @@ def as_indices(key: Any, count: int) -> Array:
             return key
     if isinstance(key, slice):
         key = as_range(key, count)
-        return np.arange(key.start, key.stop, key.step)
+        return np.arange(key.start, key.stop, key.step) if len(key) > 1 else np.array(key, _INT64)
     if isinstance(key, str):
         raise RangeError(f"{key!r} is no index; pick columns with open(path, columns=[{key!r}])")
     try:

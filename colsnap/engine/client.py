@@ -1,0 +1,200 @@
+"""Requests to a bucket, as plain values and colsnap's errors, with no secret in any message.
+
+obstore's runtime does not survive a fork, so a forked process sends its requests through a fresh
+interpreter of its own.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import pickle
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from multiprocessing.managers import BaseManager
+from typing import Any
+
+from colsnap.errors import Error, ExistsError, NotFoundError, StorageError, UsageError
+
+CONCURRENCY = 64
+
+_SECRET_NAME = re.compile("key|secret|token|password|sas|credential|auth|proxy_url", re.IGNORECASE)
+_QUERY_OR_USER = re.compile(r"(?<=\S)\?[^\s\"')]+|(?<=//)[^/\s]+@")
+
+
+class RefusedError(StorageError):
+    """The server answered that it will not do this, so it has certainly not been done."""
+
+
+def _secrets(options: Any) -> list[str]:
+    found: list[str] = []
+    for name, value in options.items():
+        if isinstance(value, dict):
+            found += map(str, value.values()) if "headers" in name else _secrets(value)
+        elif _SECRET_NAME.search(str(name)) and len(str(value)) > 3:
+            found.append(str(value))
+    return found
+
+
+def _scrubbed(error: Exception, options: dict[str, Any]) -> str:
+    """What went wrong, less the server's reply, which may quote the request's signature."""
+    text = str(error).partition("\n")[0]
+    code = re.search(r"<Code>(\w+)</Code>", str(error))
+    text = _QUERY_OR_USER.sub("", re.split(r"<\?xml|<Error|\{", text)[0]).rstrip(": ")
+    for secret in sorted(_secrets(options) + _secrets(os.environ), key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return ascii(f"{text[:400]}{f' ({code[1]})' if code else ''}")[1:-1]
+
+
+@cache
+def _store(base: str, pickled: bytes) -> Any:
+    from obstore.store import from_url
+
+    options = pickle.loads(pickled)
+    endpoint = options.get("endpoint") or options.get("endpoint_url") or base
+    if str(endpoint).startswith("http://"):  # the user has chosen that by naming it
+        options["client_options"] = {"allow_http": True, **options.get("client_options", {})}
+    if base.startswith("s3://") and _wants_aws_profile(options):
+        import boto3
+        from obstore.auth.boto3 import Boto3CredentialProvider
+
+        session = boto3.Session(profile_name=options.pop("profile", None))
+        options["credential_provider"] = Boto3CredentialProvider(session)
+    return from_url(base, **options)
+
+
+def _wants_aws_profile(options: dict[str, Any]) -> bool:
+    """obstore finds every usual AWS credential but those in ~/.aws."""
+    given = " ".join(options).lower()
+    if "profile" in options:
+        return True
+    if re.search("access_key|provider|skip_signature", given) or "AWS_ACCESS_KEY_ID" in os.environ:
+        return False
+    shared = os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
+    files = (shared, os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"))
+    return any(os.path.exists(os.path.expanduser(file)) for file in files)
+
+
+def _head(store: Any, key: str) -> tuple[int, float]:
+    found = store.head(key)
+    return found["size"], found["last_modified"].timestamp()
+
+
+def _names(store: Any, key: str) -> list[str]:
+    found = store.list_with_delimiter(key or None)
+    paths = [*found["common_prefixes"], *(entry["path"] for entry in found["objects"])]
+    return sorted({path.rpartition("/")[2] for path in paths if path != key})
+
+
+def _tree(store: Any, key: str, most: int | None = None) -> list[str]:
+    paths: list[str] = []
+    for page in store.list(key or None, chunk_size=most or 1000):
+        paths += (entry["path"] for entry in page if entry["path"] != key)
+        if most and paths:
+            break
+    return paths
+
+
+def _upload(store: Any, key: str, path: str) -> None:
+    with open(path, "rb") as file:
+        store.put(key, file)
+
+
+_REQUESTS: dict[str, Callable[..., Any]] = {
+    "head": _head,
+    "names": _names,
+    "tree": _tree,
+    "get": lambda store, key: bytes(store.get(key).bytes()),
+    "range": lambda store, key, start, end: bytes(store.get_range(key, start=start, end=end)),
+    "put": lambda store, key, data: store.put(key, data) and None,
+    "create": lambda store, key, data: store.put(key, data, mode="create") and None,
+    "upload": _upload,
+    "delete": lambda store, key: store.delete(key),
+}
+
+
+class _Direct:
+    def request(self, base: str, options: bytes, verb: str, key: str, *args: Any) -> Any:
+        try:
+            from obstore import exceptions
+        except ImportError:
+            raise UsageError("buckets need the extra: install colsnap[cloud]") from None
+        store = None
+        try:
+            store = _store(base, options)
+            return _REQUESTS[verb](store, key, *args)
+        except Exception as error:
+            kind: type[Error] = StorageError
+            if store is None:
+                kind = UsageError
+            elif isinstance(error, FileNotFoundError | exceptions.NotFoundError):
+                kind = NotFoundError
+            elif isinstance(error, exceptions.AlreadyExistsError | exceptions.PreconditionError):
+                kind = ExistsError
+            elif isinstance(
+                error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError
+            ):
+                kind = RefusedError
+            cause = _scrubbed(error, pickle.loads(options))
+        raise kind(cause)  # out here, so that the original is not even its context
+
+
+class _Relay(BaseManager):
+    pass
+
+
+_Relay.register("client", _Direct)
+
+
+def serve() -> None:
+    """Make the requests of the process that started this one, until that closes our input."""
+    server = _Relay(authkey=sys.stdin.buffer.read(32)).get_server()
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    print(server.address, flush=True)
+    sys.stdin.buffer.read()
+
+
+class _Process:
+    """What each process needs its own of."""
+
+    def __init__(self, forked: bool) -> None:
+        self.pool = ThreadPoolExecutor(CONCURRENCY, "colsnap-request")
+        self._client: Any = None if forked else _Direct()
+        self._lock = threading.Lock()
+
+    def client(self) -> Any:
+        with self._lock:
+            if self._client is None:
+                code = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as c; c.serve()"
+                pipe, key = subprocess.PIPE, os.urandom(32)
+                self._relay = subprocess.Popen(
+                    [sys.executable, "-c", code], 0, stdin=pipe, stdout=pipe, start_new_session=True
+                )
+                assert self._relay.stdin and self._relay.stdout
+                self._relay.stdin.write(key)
+                relay: Any = _Relay(self._relay.stdout.readline().decode().strip(), key)
+                relay.connect()
+                self._client = relay.client()
+            return self._client
+
+
+_processes = [_Process("obstore" in sys.modules and bool(multiprocessing.parent_process()))]
+os.register_at_fork(after_in_child=lambda: _processes.append(_Process("obstore" in sys.modules)))
+
+
+def pool() -> ThreadPoolExecutor:
+    """This process's threads for requests."""
+    return _processes[-1].pool
+
+
+def request(base: str, options: bytes, verb: str, key: str, *args: Any) -> Any:
+    """Make one request, with obstore's retries. `options` are pickled storage options."""
+    try:
+        return _processes[-1].client().request(base, options, verb, key, *args)
+    except (EOFError, ConnectionError):
+        raise StorageError("the process that makes this one's requests has ended") from None
