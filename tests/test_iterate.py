@@ -169,6 +169,9 @@ def test_a_state_fits_only_the_same_data_in_the_same_order(fifty, tmp_path):
     for broken in (None, {}, state | {"position": -1}, state | {"position": "5"}):
         with pytest.raises(colsnap.UsageError, match="state"):
             moved.load_state_dict(broken)
+    mixed = colsnap.mix([ds, other], [1, 1]).iterate().state_dict()
+    with pytest.raises(colsnap.UsageError, match="its mix is"):
+        colsnap.concat([ds, other]).iterate().load_state_dict(mixed)
     with pytest.raises(colsnap.UsageError, match="epoch 3, past the end"):
         moved.load_state_dict(state | {"position": 170})
     moved.load_state_dict(state)

@@ -234,30 +234,98 @@ def test_a_sampler_gives_new_orders_to_workers_that_persist_or_not(ds, persisten
     assert len(loader) == 13 and ids(loader) == epoch(ds, 0) != ids(loader) == epoch(ds, 1)
     seen = ids(islice(loader, 3))
     resumed = Sampler(ds, shuffle=True)
-    resumed.load_state_dict(sampler.state_dict(steps=3))
+    assert sampler.state_dict() == sampler.state_dict(steps=3)
+    resumed.load_state_dict(sampler.state_dict())
     assert seen + list(resumed) == epoch(ds, 2)
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(("workers", "size"), [(0, 8), (2, 8), (2, 40)])
 @pytest.mark.parametrize("batched", [False, True])
-def test_a_stateful_loader_resumes_with_the_sampler(ds, workers, batched):
+def test_a_stateful_loader_resumes_with_the_sampler(ds, workers, size, batched):
     def make():
         if batched:
-            options = {"batch_sampler": Sampler(ds, 8, shuffle=True)}
+            options = {"batch_sampler": Sampler(ds, size, shuffle=True)}
         else:
-            options = {"sampler": Sampler(ds, shuffle=True), "batch_size": 8}
+            options = {"sampler": Sampler(ds, shuffle=True), "batch_size": size}
         return stateful.StatefulDataLoader(ds, num_workers=workers, **options)
 
     loader = make()
     states = [loader.state_dict() for _ in loader]
     for state, rest in (
-        (states[4], epoch(ds, 0)[40:] + epoch(ds, 1)),
+        (states[40 // size - 1], epoch(ds, 0)[40:] + epoch(ds, 1)),
         (states[-1], epoch(ds, 1) + epoch(ds, 2)),
         (loader.state_dict(), epoch(ds, 1) + epoch(ds, 2)),
     ):
         resumed = make()
         resumed.load_state_dict(state)
         assert ids(resumed) + ids(resumed) == rest
+
+
+@pytest.mark.parametrize("size", [8, 40])  # more batches than the workers prefetch, and fewer
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_a_sampler_counts_only_the_batches_delivered(ds, size, workers, persistent):
+    sampler = Sampler(ds, size, shuffle=True)
+    loader = DataLoader(
+        ds, batch_sampler=sampler, num_workers=workers, persistent_workers=persistent
+    )
+    iter(loader)
+    assert ids(islice(loader, len(loader) - 1)) == epoch(ds, 0)[: 98 - 98 % size]
+    for number in range(2):
+        seen = []
+        for batch in loader:
+            seen += ids([batch])
+            assert sampler.state_dict()["position"] == 98 * number + len(seen)
+        assert seen == epoch(ds, number)
+
+
+def test_a_sampler_passes_over_a_restored_rest_that_has_no_batch(ds):
+    loader = DataLoader(ds, batch_sampler=Sampler(ds, 8, drop_last=True, start=95), num_workers=1)
+    assert [len(ids(loader)) for _ in range(2)] == [0, 96]
+
+
+def test_a_sampler_that_cannot_see_deliveries_asks_for_them(ds):
+    sampler = Sampler(ds, shuffle=True)
+    loader = DataLoader(ds, 8, sampler=sampler, num_workers=1)
+    next(iter(loader))
+    for arguments in ((), (1,)):
+        with pytest.raises(colsnap.UsageError, match="batch_size"):
+            sampler.state_dict(*arguments)
+    assert sampler.state_dict(1, 8)["position"] == 8
+    assert ids(loader) + ids(loader) == epoch(ds, 0) + epoch(ds, 1)
+
+
+@pytest.mark.parametrize("make", [Loader, Sampler])
+def test_set_epoch_never_discards_a_restored_position(ds, make):
+    made = make(ds, 8)
+    made.load_state_dict(ds.iterate(epoch=1, start=24).state_dict())
+    with pytest.raises(colsnap.UsageError, match="restored in epoch 1"):
+        made.set_epoch(0)
+    for number, steps in ((1, 10), (2, 13)):
+        loop = iter(made)  # trainers make the iterator first
+        made.set_epoch(number)
+        assert len(list(loop if make is Loader or number == 1 else made)) == steps
+
+
+def test_a_loader_goes_on_with_new_workers_after_one_has_died(ds, tmp_path):
+    def die_once(batch):
+        if batch["id"][0] == 16 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os._exit(0)
+        return batch
+
+    seen = []
+    with Loader(ds, 8, transform=die_once, num_workers=1, multiprocessing_context="fork") as loader:
+        with pytest.raises(RuntimeError, match="exited unexpectedly"):
+            seen.extend(loader)
+        assert ids(seen) + ids(loader) == list(range(98))
+
+
+def test_pin_memory_pins_every_tensor_if_there_is_cuda(ds, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor + 100)
+    for cuda in (False, True):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda cuda=cuda: cuda)
+        batch = next(iter(Loader(ds, 2, pin_memory=True)))
+        assert batch["id"][0] == batch["x"][0, 0] == 100 * cuda and batch["name"] == ["0", "1"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

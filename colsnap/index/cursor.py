@@ -215,8 +215,9 @@ class Cursor:
         """Go on from a state, whatever batch size and world size it was saved under."""
         if not isinstance(state, Mapping) or not {"data", "position"} <= state.keys():
             raise UsageError(f"expected a dict from state_dict(), found {state!r:.200}")
-        for key, mine in self._identity.items():
-            if (saved := state.get(key)) != mine:
+        # A key that only the state has counts too: it is a mix's, or a later release's.
+        for key in {**self._identity, **state}:
+            if key != "position" and (saved := state.get(key)) != (mine := self._identity.get(key)):
                 what = "other data" if key == "data" else "another order"
                 raise UsageError(
                     f"the state was saved for {what}: its {key} is {saved!r}, and here it is "

@@ -16,10 +16,11 @@ import numpy as np
 from colsnap.codecs.tensors import Array
 from colsnap.errors import UsageError
 from colsnap.index.runs import Runs, expand, group
-from colsnap.index.shuffle import Order
+from colsnap.index.shuffle import Order, noise
 
 _PERIOD = 1 << 16
 _MAX_PERIOD = 1 << 22
+_MIN_TABLE = 1 << 14
 _FEWEST_SLOTS = 128  # so that rounding moves no weight by more than 0.4% of itself
 _ENDLESS = 1 << 62
 
@@ -51,6 +52,9 @@ def slots_of(weights: Any, sources: int) -> list[int]:
 class Table:
     """One period, over which each source's `slots` are spread evenly.
 
+    A source's turn falls anywhere within its even share of the period, and a short period is laid
+    out many times. A regular pattern would beat with the ranks: of two, each would get one source.
+
     Attributes:
         sources: the source at each place.
         turns: how often that source has come before in the period.
@@ -58,13 +62,16 @@ class Table:
 
     def __init__(self, slots: Sequence[int]) -> None:
         self.slots = np.array(slots, np.int64)
+        self.slots *= -(-_MIN_TABLE // sum(slots)) | 1
+        self._given = list(slots)
         sources = np.arange(len(slots)).repeat(self.slots)
         turns = expand(np.zeros_like(self.slots), self.slots)
-        ranked = ((turns + 0.5) / self.slots[sources]).argsort(kind="stable")
+        within = noise("mix", len(turns), "<u2") / (1 << 16)
+        ranked = ((turns + within) / self.slots[sources]).argsort(kind="stable")
         self.sources, self.turns = sources[ranked], turns[ranked]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Table, (self.slots.tolist(),)
+        return Table, (self._given,)
 
 
 class Mixed(Order):

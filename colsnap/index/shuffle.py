@@ -33,14 +33,15 @@ def as_array(picks: Picks) -> Array:
     return np.arange(picks.start, picks.stop, picks.step) if isinstance(picks, range) else picks
 
 
-def _random(label: str, count: int, dtype: str) -> Array:
+def noise(label: str, count: int, dtype: str) -> Array:
+    """The random integers that `label` names."""
     size = count * np.dtype(dtype).itemsize
     return np.frombuffer(hashlib.shake_128(label.encode()).digest(size), dtype)
 
 
 @lru_cache(maxsize=64)
 def _sorted_order(label: str, count: int) -> Array:
-    return _random(label, count, "<u8").argsort(kind="stable")
+    return noise(label, count, "<u8").argsort(kind="stable")
 
 
 def _scramble(half: Array, key: Any, bits: int) -> Array:
@@ -75,7 +76,7 @@ def permute(label: str, count: int, offsets: Array) -> Array:
     if len(offsets) > _PIECE:
         pieces = range(0, len(offsets), _PIECE)
         return np.concatenate([permute(label, count, offsets[at : at + _PIECE]) for at in pieces])
-    keys = _random(label, _ROUNDS, "<u4")
+    keys = noise(label, _ROUNDS, "<u4")
     result = _feistel(keys, count, offsets)
     # Only part of the grid's last row lies outside. From there, walk on until back inside.
     while len(outside := np.flatnonzero(result >= count)):
@@ -138,7 +139,7 @@ class BlockShuffled(Order):
         full, short = divmod(self.count, block)
         if not full:
             return places
-        gap = _random(f"{label}/short", 1, "<u8").item() % (full + 1) * block  # for the short block
+        gap = noise(f"{label}/short", 1, "<u8").item() % (full + 1) * block  # for the short block
         moved = np.where(places < gap, places, np.maximum(places - short, 0))
         slots = moved // block
         first = int(slots.min())
