@@ -4,6 +4,7 @@ import datetime
 import functools
 import multiprocessing
 import pickle
+import shutil
 import traceback
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -58,6 +59,8 @@ def test_opening_and_one_element_take_four_rounds(bucket, stored):
 
 @pytest.mark.parametrize("shuffle", [False, True, "blocks"])
 def test_a_second_epoch_asks_for_nothing_and_is_mapped(bucket, stored, shuffle):
+    stored()[0]
+    shutil.rmtree(bucket.downloads)  # as users may, at any time
     assert_epoch(stored(), shuffle=shuffle)
     assert len(bucket.requests) < 100
     again = stored()
@@ -156,7 +159,6 @@ def test_credentials_reach_no_manifest_repr_log_or_error(bucket, stored, options
 
 
 def test_the_usual_aws_credentials_work(bucket, stored, tmp_path, monkeypatch):
-    monkeypatch.setenv("AWS_ALLOW_HTTP", "true")
     assert len(colsnap.open(bucket.url, storage_options={"region": "eu-west-1"})) == COUNT
     (file := tmp_path / "credentials").write_text(
         f"[default]\naws_access_key_id={s3.KEY}\naws_secret_access_key={s3.SECRET}\n"

@@ -23,6 +23,7 @@ from colsnap.errors import Error, ExistsError, NotFoundError, StorageError, Usag
 
 CONCURRENCY = 64
 
+_ENDPOINT_NAMES = ("endpoint", "endpoint_url", "aws_endpoint", "aws_endpoint_url")
 _SECRET_NAME = re.compile("key|secret|token|password|sas|credential|auth|proxy_url", re.IGNORECASE)
 _QUERY_OR_USER = re.compile(r"(?<=\S)\?[^\s\"')]+|(?<=//)[^/\s]+@")
 
@@ -56,8 +57,8 @@ def _store(base: str, pickled: bytes) -> Any:
     from obstore.store import from_url
 
     options = pickle.loads(pickled)
-    endpoint = options.get("endpoint") or options.get("endpoint_url") or base
-    if str(endpoint).startswith("http://"):  # the user has chosen that by naming it
+    named = [os.environ.get("AWS_ENDPOINT_URL"), base, *map(options.get, _ENDPOINT_NAMES)]
+    if any(str(endpoint).startswith("http://") for endpoint in named):  # the user has chosen that by naming it
         options["client_options"] = {"allow_http": True, **options.get("client_options", {})}
     if base.startswith("s3://") and _wants_aws_profile(options):
         import boto3

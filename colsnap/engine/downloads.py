@@ -67,6 +67,7 @@ class Downloads:
     def admit(self, size: int) -> bool:
         """Whether `size` more bytes may be stored, after dropping the copies least lately used."""
         usage = self.usage
+        os.makedirs(os.path.expanduser(self.folder), 0o700, exist_ok=True)  # users may delete it
         if usage.allowance < size:
             # Each process takes a small share of the free room at a time, so together they fit.
             usage.allowance = min(self._make_room(), max(size, self.limit // 256))
@@ -74,9 +75,8 @@ class Downloads:
         return usage.allowance >= 0
 
     def _make_room(self) -> int:
-        os.makedirs(folder := os.path.expanduser(self.folder), 0o700, exist_ok=True)
         files = []
-        for entry in os.scandir(folder):
+        for entry in os.scandir(os.path.expanduser(self.folder)):
             with suppress(FileNotFoundError):
                 if _OWN_FILE.fullmatch(entry.name):
                     files.append((entry.stat().st_mtime, entry.stat().st_blocks * 512, entry.path))
