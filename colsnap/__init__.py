@@ -4,6 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from colsnap.building import build as build
+    from colsnap.cache_entries import list_cache as list_cache
+    from colsnap.cache_entries import remove_cache as remove_cache
+    from colsnap.caching import cache as cache
     from colsnap.codecs.column import Column as Column
     from colsnap.codecs.tensors import Ragged as Ragged
     from colsnap.codecs.tensors import Sparse as Sparse
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
     from colsnap.errors import NotFoundError as NotFoundError
     from colsnap.errors import RangeError as RangeError
     from colsnap.errors import SpecError as SpecError
+    from colsnap.errors import SplitError as SplitError
     from colsnap.errors import StorageError as StorageError
     from colsnap.errors import UsageError as UsageError
     from colsnap.exporting import export as export
@@ -36,6 +41,9 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, so that a program pays only for what it calls.
 _NAMES = {
+    "building": ["build"],
+    "cache_entries": ["list_cache", "remove_cache"],
+    "caching": ["cache"],
     "codecs.column": ["Column"],
     "codecs.tensors": ["Ragged", "Sparse", "Variant"],
     "conversion": ["convert"],
@@ -53,6 +61,7 @@ _NAMES = {
         "NotFoundError",
         "RangeError",
         "SpecError",
+        "SplitError",
         "StorageError",
         "UsageError",
     ],

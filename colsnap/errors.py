@@ -52,5 +52,9 @@ class ConflictError(Error, RuntimeError):
     """Another writer changed the dataset first. Nothing was published."""
 
 
+class SplitError(Error, RuntimeError):
+    """A split of a build failed, or its worker died. The same call goes on from the others."""
+
+
 class CommitUnknownError(Error, OSError):
     """A commit may or may not have landed. Open the dataset to see before writing again."""

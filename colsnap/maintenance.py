@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any, NamedTuple
 
 from colsnap.codecs import nest
 from colsnap.dataset import Dataset
 from colsnap.engine import cleaning, compaction
 from colsnap.engine import versions as folder
-from colsnap.engine.intake import Intake
 from colsnap.engine.manifest import Manifest, WrittenShard
 from colsnap.engine.reader import Reader
+from colsnap.engine.receipts import Receipt, Recipe
 from colsnap.engine.sink import SHARD_SIZE, Sink
 from colsnap.engine.storage import PathLike, StorageOptions, locate
 from colsnap.engine.writer import Compression
 from colsnap.errors import ConflictError, ExistsError, SpecError, UsageError
+from colsnap.index.cursor import whole
 
 GRACE = timedelta(days=7)
 
@@ -54,6 +56,8 @@ def add_columns(
     spec: Any = None,
     compression: Compression = None,
     shard_size: int = SHARD_SIZE,
+    workers: int | None = None,
+    executor: Any = None,
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """Commit a version whose elements, which must be dicts, have more keys. Nothing is rewritten.
@@ -67,50 +71,73 @@ def add_columns(
         spec: a spec to enforce on what is added.
         compression: as for `Writer`.
         shard_size: as for `Writer`.
+        workers: as for `build`: compute in parallel, and resume after a failure.
+        executor: as for `build`.
     """
     root = locate(path, storage_options)
     start = folder.load(root)
     if not isinstance(start.spec, dict):
         raise UsageError(f"columns can be added only to elements that are dicts, unlike {root}'s")
     given = None if spec is None else nest.as_spec(spec)
-    with closing(Sink(root, shard_size)) as sink:
-        intake = Intake(sink, given, spec is not None, 0, compression)
-        if callable(new):
-            ds, step = (
-                Dataset(Reader(root, start, columns)),
-                1 if batch_size is None else batch_size,
-            )
-            write = intake.write if batch_size is None else intake.write_batch
-            for number, value in enumerate(ds.iterate(batch_size)):
-                write(new(value))
-                if intake.count != (expected := min((number + 1) * step, start.count)):
-                    raise SpecError(
-                        f"the function gave {intake.count} rows for {expected} elements"
-                    )
-                if not number:  # before hours are spent on the rest
-                    _check_keys(start, intake.spec, replace)
-        else:
-            intake.write_batch(new)
-        _check_keys(start, intake.spec, replace)
-        if intake.count != start.count:
-            raise SpecError(f"the new columns have {intake.count} rows, not {start.count}")
-        intake.drain()
+    recipe = Recipe(root, given, spec is not None, compression, shard_size)
+    ds, batched = Dataset(Reader(root, start, columns)), batch_size is not None
+    make = partial(_computed, new, batch_size, () if replace else tuple(start.spec))
 
-        def change(base: Manifest | None, written: list[WrittenShard]) -> Manifest:
-            if base is None or (base.lineage, base.count) != (start.lineage, start.count):
-                raise ConflictError(f"the elements of {root} changed while columns were computed")
-            _check_keys(base, intake.spec, replace)
-            return _with_columns(base, intake.spec, written)
+    def change(base: Manifest | None, added: Receipt) -> Manifest:
+        found: Any = given if added.spec is None else added.spec
+        if base is None or (base.lineage, base.count) != (start.lineage, start.count):
+            raise ConflictError(f"the elements of {root} changed while columns were computed")
+        _check_keys(() if replace else base.spec, found)
+        if added.count != start.count:
+            raise SpecError(f"the new columns have {added.count} rows, not {start.count}")
+        return _with_columns(base, found, added.shards)
 
-        return Dataset(Reader(root, sink.commit("add_columns", change)))
+    if workers is None and executor is None:
+        with closing(Sink(root, shard_size)) as sink:
+            added = recipe.fill(sink, *((make(ds), batched) if callable(new) else ([new], True)))
+            manifest = sink.commit("add_columns", lambda base, _: change(base, added))
+        return Dataset(Reader(root, manifest))
+    if not callable(new):
+        raise UsageError("workers need a function that computes the columns, not their values")
+    from colsnap.building import Job, ranges
+    from colsnap.workers import Workers
+
+    pool, step = Workers(workers, executor), whole("batch_size", batch_size or 1, 1)
+    splits = list(map(ds.select, ranges(len(ds), ds.nbytes, step)))
+    options = {"mode": "add_columns", "compression": compression, "shard_size": shard_size}
+    job = Job(root, make, splits, batched, None, options, storage_options, new)
+    manifest = job.finished_earlier() or job.run(recipe, pool, True, 0, change)
+    return Dataset(Reader(root, manifest))
 
 
-def _check_keys(base: Manifest, added: Any, replace: bool) -> None:
+def _computed(
+    function: Any, batch_size: int | None, taken: tuple[Any, ...], ds: Dataset
+) -> Iterator[Any]:
+    """What `function` gives for each element or batch of `ds`."""
+    for number, value in enumerate(ds.iterate(batch_size)):
+        result = function(value)
+        if not number and isinstance(result, Mapping):  # before hours are spent on the rest
+            _check_keys(taken, dict(result))
+        if batch_size is not None:
+            expected = min(batch_size, len(ds) - number * batch_size)
+            if (found := _rows(result)) not in (None, expected):
+                raise SpecError(f"the function gave {found} rows for {expected} elements")
+        yield result
+
+
+def _rows(batch: Any) -> int | None:
+    """How many rows a batch has. None if it is malformed, which the writer will explain."""
+    with suppress(TypeError, StopIteration):
+        return len(next(iter(nest.flatten(batch).values())))
+    return None
+
+
+def _check_keys(taken: Container[Any], added: Any) -> None:
     if not isinstance(added, dict):
         raise SpecError("new columns must come as a dict, with at least one row or a spec")
-    if not replace and (taken := [key for key in added if key in base.spec]):
+    if clashes := [key for key in added if key in taken]:
         raise ExistsError(
-            f"there is a column {taken[0]!r} already; pass replace=True to replace it"
+            f"there is a column {clashes[0]!r} already; pass replace=True to replace it"
         )
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from colsnap.engine import versions
+from colsnap.engine import leases, receipts, versions
 from colsnap.engine.manifest import Manifest, seal
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, Error, NotFoundError
@@ -51,22 +52,65 @@ def _is_newer(file: Location, moment: float) -> bool:
     return False
 
 
+def _may_live(root: Location, writer: str, names: Iterable[str], cutoff: float) -> bool:
+    return versions.lease_file(root, writer).is_held() or any(
+        _is_newer(root / f"shards/{name}", cutoff) for name in names
+    )
+
+
+def _is_building(root: Location, cutoff: float) -> bool:
+    """Whether a build is running, or stopped so lately that it may be resumed."""
+    return bool(leases.held(receipts.folder(root))) or any(
+        _is_newer(file, cutoff) for file in receipts.files(root)
+    )
+
+
+def _old_receipts(root: Location, cutoff: float) -> list[Location]:
+    return [file for file in receipts.files(root) if not _is_newer(file, cutoff)]
+
+
+def _clean_first_build(root: Location, cutoff: float, dry_run: bool) -> Cleaned:
+    """Remove a build that was abandoned before the dataset had any version."""
+    if _is_building(root, cutoff):
+        return Cleaned([], 0, 0)
+    shards = [
+        root / f"shards/{name}"
+        for writer, names in _files_by_writer(root).items()
+        if not _may_live(root, writer, names, cutoff)
+        for name in names
+    ]
+    doomed = _old_receipts(root, cutoff)
+    sizes = {file: _size(file) for file in doomed + shards}
+    for file in () if dry_run else doomed:
+        file.delete()
+    # No version can fence a writer out here. But a build takes its lease before it reads the
+    # receipts, so one that found them is seen now, or has committed.
+    if not leases.held(receipts.folder(root)) and not versions.numbers(root):
+        doomed += shards
+        for file in () if dry_run else shards:
+            file.delete()
+    return Cleaned([], len(doomed), sum(map(sizes.__getitem__, doomed)))
+
+
 def clean(root: Location, keep: int, grace: float, dry_run: bool) -> Cleaned:
     """Remove versions that were superseded, and files that were abandoned, `grace` seconds ago."""
-    cutoff, newest = time.time() - grace, versions.load(root).version
+    cutoff = time.time() - grace
+    if not versions.numbers(root) and receipts.files(root):
+        return _clean_first_build(root, cutoff, dry_run)
+    newest = versions.load(root).version
     # Files are listed before manifests are read, so any that was committed by then is known.
     by_writer = _files_by_writer(root)
+    # The tasks of a build come and go, so while one may go on, no writer counts as dead.
+    someone_lives = building = _is_building(root, cutoff)
+    abandoned = [] if building else _old_receipts(root, cutoff)
     known = versions.numbers(root)
     old, needed, freed = _sort_versions(root, known, newest - keep, cutoff)
 
     left: dict[str, set[str]] = {}
-    someone_lives = False
     for writer, names in by_writer.items():
         if not (unknown := set(names) - needed - freed):
             continue
-        if versions.lease_file(root, writer).is_held() or any(
-            _is_newer(root / f"shards/{name}", cutoff) for name in unknown
-        ):
+        if building or _may_live(root, writer, unknown, cutoff):
             someone_lives = True
         else:
             left[writer] = unknown
@@ -78,6 +122,7 @@ def clean(root: Location, keep: int, grace: float, dry_run: bool) -> Cleaned:
 
     present = {name for names in by_writer.values() for name in names}
     doomed = [root / f"shards/{n}" for n in sorted(freed.union(*left.values()) & present - needed)]
+    doomed = abandoned + doomed
     if not someone_lives:
         drafts = [
             root / f"versions/{n}" for n in (root / "versions").names() if _DRAFT.fullmatch(n)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from types import TracebackType
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias, cast
 
 from colsnap.codecs import nest
 from colsnap.codecs.column import UNTYPED
@@ -49,6 +49,7 @@ class Writer:
 
     Attributes:
         manifest: what the last commit published, or None before the first.
+        settings: what a task needs in order to write shards as this writer would.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class Writer:
         first = base.count if base and mode == "append" else 0
         self._sink = Sink(self.root, shard_size)
         self._intake = Intake(self._sink, start, spec is not None, first, compression)
+        self.settings = (start, spec is not None, compression, shard_size)
         self._made = self.root.make_folder()
         self._ended: str | None = None
 
@@ -111,6 +113,13 @@ class Writer:
             except BaseException as error:
                 self._fail(error)
                 raise
+
+    def write_through(self, elements: Iterable[Any]) -> Iterator[Any]:
+        """Add each of `elements`, and then yield it. For colsnap's use."""
+        write = self._intake.write
+        for element in elements:
+            write(element)
+            yield element
 
     def write_batch(self, batch: Any) -> None:
         """Add elements, nested as one is, with an array or a list of rows at each leaf."""
@@ -146,7 +155,13 @@ class Writer:
         self._mode, self._lineage, self._made = "append", self.manifest.lineage, []
 
     def _change(self, base: Manifest | None, written: list[WrittenShard]) -> Manifest:
-        spec = UNTYPED if self._intake.spec is None else self._intake.spec
+        return self.manifest_after(base, self._intake.spec, written)
+
+    def manifest_after(
+        self, base: Manifest | None, found: Any, written: list[WrittenShard]
+    ) -> Manifest:
+        """`base` with shards of the spec `found`, as this writer's mode says. For colsnap's use."""
+        spec = UNTYPED if found is None else found
         if base and self._mode == "create":
             raise self._exists()
         if self._lineage and (base is None or base.lineage != self._lineage):
@@ -160,7 +175,7 @@ class Writer:
         else:
             target = base
             try:
-                spec = base.spec if self._intake.spec is None else nest.join_specs(base.spec, spec)
+                spec = base.spec if found is None else nest.join_specs(base.spec, spec)
             except SpecError as error:
                 raise ConflictError(f"another writer changed {self.root} first: {error}") from None
         metadata = {**(base.metadata if base and appends else {}), **self._metadata}
@@ -199,6 +214,16 @@ class Writer:
 
 
 _CLOSED = "this writer is closed"
+
+
+def elements_of(result: Any) -> Iterable[Any]:
+    """What a user's function returned, once it is known to be a series of elements."""
+    if isinstance(result, Mapping | str | bytes) or not (
+        isinstance(result, Iterable) or hasattr(result, "__getitem__")
+    ):
+        found = "None" if result is None else f"a {type(result).__name__}"
+        raise UsageError(f"the function must yield its elements, but it returned {found}")
+    return cast(Iterable[Any], result)
 
 
 def _is_blank(manifest: Manifest) -> bool:

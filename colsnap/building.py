@@ -1,0 +1,279 @@
+"""Parallel, resumable writes: each split leaves a receipt, and one commit joins them."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import BrokenExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tqdm import tqdm
+
+from colsnap.codecs import nest
+from colsnap.dataset import Dataset
+from colsnap.engine import receipts, versions
+from colsnap.engine.leases import Lease
+from colsnap.engine.manifest import Manifest
+from colsnap.engine.reader import Reader
+from colsnap.engine.receipts import Join, Receipt, Recipe
+from colsnap.engine.storage import Location, PathLike, StorageOptions, locate, unique_name
+from colsnap.engine.writer import Writer, elements_of
+from colsnap.errors import Error, SplitError, UsageError
+from colsnap.fingerprint.parts import digest, show
+from colsnap.fingerprint.walk import Fingerprint, Unfingerprintable
+from colsnap.workers import Workers
+
+_log = logging.getLogger("colsnap")
+_MAX_RANGES = 64
+_RANGE_BYTES = 256 << 20
+
+
+def build(
+    path: PathLike,
+    make: Callable[[Any], Iterable[Any]],
+    splits: Iterable[Any],
+    *,
+    workers: int | None = None,
+    executor: Any = None,
+    batched: bool = False,
+    key: str | None = None,
+    progress: bool = True,
+    storage_options: StorageOptions = None,
+    **options: Any,
+) -> Dataset:
+    """Write the elements of every split, in parallel and in one commit, and return the dataset.
+
+    After a failure or a kill, the same call goes on where the last one stopped.
+
+    Args:
+        path: the dataset's folder, which every worker must be able to reach.
+        make: gives the elements of one split.
+        splits: the pieces of the work, such as input files. The elements follow their order.
+        workers: how many processes to start, by default one for each core. 0 works in this one.
+        executor: `"ray"`, or a `concurrent.futures` executor to use instead.
+        batched: whether `make` gives batches, as `Writer.write_batch` takes them.
+        key: stands for `make` in place of its fingerprint. Change it whenever `make` changes.
+        progress: whether to show progress, if stderr is a terminal.
+        storage_options: for a path in a bucket.
+        options: `Writer`'s `mode`, `compression`, `shard_size`, `spec` and `metadata`.
+    """
+    if not callable(make):
+        raise UsageError(f"make must be a function of one split, found a {type(make).__name__}")
+    if isinstance(splits, str | bytes | Mapping | set | frozenset) or not isinstance(
+        splits, Iterable
+    ):
+        raise UsageError(f"splits must be a list, in order; found a {type(splits).__name__}")
+    root, pool = locate(path, storage_options), Workers(workers, executor)
+    job = Job(root, make, list(splits), batched, key, options, storage_options)
+    return job.write(pool, progress)
+
+
+def ranges(count: int, nbytes: int, multiple: int = 1) -> list[range]:
+    """Splits of a dataset. They do not depend on the workers, so neither does what is made."""
+    pieces = max(_MAX_RANGES, nbytes // _RANGE_BYTES)
+    size = multiple * max(1, math.ceil(count / pieces / multiple))
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+@dataclass
+class Job:
+    """One parallel write. The fields are `build`'s arguments.
+
+    Attributes:
+        home: the user's own function, if `make` only wraps it.
+        output: the folder that counts as no input, if that is more than `root`.
+    """
+
+    root: Location
+    make: Callable[[Any], Iterable[Any]]
+    splits: Sequence[Any]
+    batched: bool
+    key: str | None
+    options: dict[str, Any]
+    storage_options: StorageOptions
+    home: Any = None
+    output: Location | None = None
+
+    def __post_init__(self) -> None:
+        self._reached = self._fingerprint()
+        try:
+            self._split_keys = self._identify()
+        except Unfingerprintable as error:
+            _log.warning("this build cannot be resumed without key=, as colsnap %s", error)
+            self._split_keys = [unique_name() for _ in self.splits]
+        self._action = self.options.get("mode", "create")
+        self._name = digest(f"{self._split_keys}{self._action}")
+
+    def _fingerprint(self) -> Fingerprint:
+        return Fingerprint(self.home or self.make, self.output or self.root, self.storage_options)
+
+    def _identify(self) -> list[str]:
+        """A key for each split that covers all that its shards depend on."""
+        try:
+            self._reached.add("the function", self.make)
+        except Unfingerprintable:
+            if self.key is None:
+                raise
+        code = self._reached.key if self.key is None else f"key {self.key}"
+        settings = self._fingerprint()
+        chosen = [self.options.get(name) for name in ("compression", "shard_size")]
+        settings.add("options", repr([self.batched, *chosen]), is_target=True)
+        keys, seen = [], Counter[str]()
+        for split in self.splits:
+            own = self._fingerprint()
+            own.add("a split", split)
+            self._reached.modules.update(own.modules)
+            seen[own.key] += 1  # a split that comes twice needs shards for each time
+            keys.append(digest(f"{code} {settings.key} {own.key} {seen[own.key]}"))
+        return keys
+
+    def title(self, number: int) -> str:
+        """A split in words."""
+        return f"split {number} ({show('', self.splits[number])})"
+
+    def write(self, workers: Workers, progress: bool) -> Dataset:
+        """Commit the splits as a `Writer` would their elements."""
+        if done := self.finished_earlier():
+            return Dataset(Reader(self.root, done))
+        writer = Writer(self.root, **self.options)
+        try:
+            manifest = self.run(
+                Recipe(self.root, *writer.settings),
+                workers,
+                progress,
+                len(writer),
+                lambda base, all_: writer.manifest_after(base, all_.spec, all_.shards),
+            )
+        finally:
+            writer.abort()
+        return Dataset(Reader(self.root, manifest))
+
+    def finished_earlier(self) -> Manifest | None:
+        """The dataset, if this very job was killed between its commit and its return."""
+        if (final := receipts.read(self.root, self._name)) and (now := versions.latest(self.root)):
+            shards = set(final.names)
+            if shards and shards <= now.shard_names:
+                ours = [
+                    file.name.partition(".")[0]
+                    for file in receipts.files(self.root)
+                    if file.name.endswith(".receipt")
+                ]
+                self._tidy(
+                    name
+                    for name in ours
+                    if (one := receipts.read(self.root, name)) and shards.issuperset(one.names)
+                )
+                return now
+        return None
+
+    def run(
+        self, recipe: Recipe, workers: Workers, progress: bool, first: int, join: Join
+    ) -> Manifest:
+        """Make the splits that have no receipt, then commit `join(newest version, all of them)`."""
+        start = None if recipe.spec is None else nest.to_json(recipe.spec)
+        names = [digest(f"{key} {start} {recipe.enforced}") for key in self._split_keys]
+        try:
+            with Lease.shared(receipts.folder(self.root)):
+                done = self._kept(names)
+                self._make(recipe, names, done, workers, progress)
+                ordered = [done[number] for number in range(len(names))]
+                whole = receipts.join(recipe.spec, ordered, first, self.title)
+                # From this record, a rerun can tell that the commit has landed.
+                receipts.receipt_file(self.root, self._name).replace(whole.encode())
+                receipts.folder(self.root).sync()
+                manifest = receipts.commit(self.root, self._action, whole, join)
+        finally:
+            with suppress(Error):
+                receipts.folder(self.root).delete()  # only if it is empty
+        self._tidy(names)
+        return manifest
+
+    def _kept(self, names: list[str]) -> dict[int, Receipt]:
+        """The receipts of earlier runs that can still be used. The others of this job go."""
+        present = {file.name for file in receipts.files(self.root) if file.name.endswith("receipt")}
+        base = versions.latest(self.root) if present else None
+        taken, condemned = (base.shard_names, base.condemned) if base else (set(), [])
+        kept = {}
+        for number, name in enumerate(names):
+            if (file := receipts.receipt_file(self.root, name)).name in present:
+                receipt = receipts.read(self.root, name)
+                if (
+                    receipt
+                    and receipts.is_intact(self.root, receipt)
+                    and not any(
+                        n in taken or versions.writer_of(n) in condemned for n in receipt.names
+                    )
+                ):
+                    kept[number] = receipt
+                else:
+                    file.delete()
+        if present:
+            level = logging.INFO if kept else logging.WARNING
+            message = (
+                "%s has %d receipts of earlier runs, of which %d fit this code and these splits"
+            )
+            _log.log(level, message, self.root, len(present), len(kept))
+        return kept
+
+    def _make(
+        self,
+        recipe: Recipe,
+        names: list[str],
+        done: dict[int, Receipt],
+        workers: Workers,
+        progress: bool,
+    ) -> None:
+        todo = [number for number in range(len(names)) if number not in done]
+        items = [(names[number], self.splits[number]) for number in todo]
+        task = partial(_write_split, recipe, self.make, self.batched)
+        hidden = None if progress else True
+        bar = tqdm(total=len(names), initial=len(done), unit=" splits", disable=hidden, leave=False)
+        spec = recipe.spec
+        with bar, workers.run(task, items, self._reached) as results:
+            for position, result in results:
+                number = todo[position]
+                done[number] = receipt = self._outcome(number, result)
+                bar.update()
+                try:  # so that a misfit is found before hours are spent on the rest
+                    spec = receipts.join(spec, [receipt], 0, str).spec
+                except Error:
+                    blank = Receipt([], [])
+                    so_far = [done.get(number, blank) for number in range(len(names))]
+                    receipts.join(recipe.spec, so_far, 0, self.title)
+                    raise
+
+    def _outcome(self, number: int, result: Callable[[], bytes]) -> Receipt:
+        try:
+            outcome = result()
+        except BrokenExecutor as error:
+            raise SplitError(
+                "a worker died, perhaps for lack of memory; the finished splits are kept, "
+                f"so the same call will go on from them. The executor said: {error}"
+            ) from error
+        except Exception as error:
+            cause = getattr(error, "cause", None) or error  # Ray wraps what a task raises
+            if isinstance(cause, Error):
+                raise type(cause)(f"{self.title(number)}: {cause}") from error
+            message = f"{self.title(number)} failed with {type(cause).__name__}: {cause}"
+            raise SplitError(message) from error
+        return Receipt.decode(outcome)
+
+    def _tidy(self, names: Iterable[str]) -> None:
+        with suppress(Error):  # the commit has landed, and a clean gets what is left
+            for name in [*(name for name in names if name != self._name), self._name]:
+                receipts.receipt_file(self.root, name).delete()
+            receipts.folder(self.root).delete()
+
+
+def _write_split(recipe: Recipe, make: Any, batched: bool, item: tuple[str, Any]) -> bytes:
+    name, split = item
+    if not (receipt := receipts.read(recipe.root, name)):  # a retry may find its work done
+        if not recipe.root.is_remote and not receipts.folder(recipe.root).exists():
+            raise UsageError(f"a worker cannot see {recipe.root}; all must share that folder")
+        receipt = recipe.write(elements_of(make(split)), batched, name)
+    return receipt.encode()

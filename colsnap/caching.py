@@ -1,0 +1,322 @@
+"""The pipeline cache: a function's elements are computed once, and opened afterwards."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import logging
+import sys
+import time
+import types
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias, get_args
+
+from colsnap import cache_entries
+from colsnap.dataset import Dataset
+from colsnap.engine import cleaning, receipts, versions
+from colsnap.engine.leases import EXPIRY, Lease
+from colsnap.engine.manifest import Manifest
+from colsnap.engine.reader import Reader
+from colsnap.engine.storage import Location, PathLike, StorageOptions, locate
+from colsnap.engine.writer import Writer, elements_of
+from colsnap.errors import ConflictError, Error, ExistsError, NotFoundError, UsageError
+from colsnap.fingerprint.parts import changes
+from colsnap.fingerprint.walk import Fingerprint, Unfingerprintable, write_targets
+
+Mode: TypeAlias = Literal["auto", "read", "write", "passthrough"]
+
+_log = logging.getLogger("colsnap")
+_WRITER_OPTIONS = ("compression", "shard_size", "spec", "metadata")
+
+
+def cache(
+    root: PathLike,
+    *,
+    key: str | Callable[..., Any] | None = None,
+    mode: Mode = "auto",
+    workers: int | None = None,
+    executor: Any = None,
+    expiry: float = EXPIRY,
+    storage_options: StorageOptions = None,
+    **options: Any,
+) -> Callable[[Callable[..., Iterable[Any]]], Cached]:
+    """Decorate a function that yields elements, so that a call returns them as a `Dataset`.
+
+    They are computed again only if the arguments, or anything that the function reaches, differ.
+
+    Args:
+        root: the cache's folder, which several functions and programs may share.
+        key: a string stands for the function's code, and the arguments still count. A function,
+            which is given the same arguments, returns what stands for both.
+        mode: `"read"` never computes, `"write"` always does, and `"passthrough"` only calls the
+            function and returns what it returns.
+        workers: compute with `build`, on this many processes. The first argument must be a list
+            or a dataset, and each task gets a piece of it.
+        executor: the same, on `"ray"` or a `concurrent.futures` executor.
+        expiry: the seconds after which a writer that has stalled is taken for dead.
+        storage_options: for a cache in a bucket, and for arguments that are addresses in one.
+        options: `Writer`'s `compression`, `shard_size`, `spec` and `metadata`.
+    """
+    if callable(root):
+        raise UsageError('cache needs a folder: write @colsnap.cache("cache/")')
+    if mode not in get_args(Mode):
+        raise UsageError(f"mode must be one of {get_args(Mode)}, found {mode!r}")
+    if not (key is None or isinstance(key, str) or callable(key)):
+        raise UsageError(f"key must be a string or a function, found a {type(key).__name__}")
+    if not isinstance(expiry, int | float) or not 0 < expiry < 1e9:
+        raise UsageError(f"expiry must be a positive number of seconds, found {expiry!r}")
+    if unknown := [name for name in options if name not in _WRITER_OPTIONS]:
+        raise UsageError(f"cache has no option {unknown[0]!r}")
+    pool = None
+    if workers is not None or executor is not None:
+        from colsnap.workers import Workers
+
+        pool = Workers(workers, executor)
+    place = locate(root, storage_options)
+    settings = _Settings(place, key, mode, pool, expiry, storage_options, options)
+    return lambda function: Cached(function, settings)
+
+
+@dataclass(frozen=True)
+class _Settings:
+    root: Location
+    key: Any
+    mode: Mode
+    workers: Any
+    expiry: float
+    storage_options: StorageOptions
+    options: dict[str, Any]
+
+
+class Cached:
+    """A function under `colsnap.cache`."""
+
+    def __init__(self, function: Callable[..., Iterable[Any]], settings: _Settings) -> None:
+        if not callable(function):
+            raise UsageError(f"cache decorates a function, found a {type(function).__name__}")
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._settings = function, settings
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The function's elements as a `Dataset`. Waits for anyone who is computing them."""
+        if self._settings.mode == "passthrough":
+            return self._function(*args, **kwargs)
+        return _Call(self._function, self._settings, args, kwargs).dataset()
+
+    def stream(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        """The elements one by one: read, or written as they pass. It never waits for a writer."""
+        if self._settings.mode == "passthrough":
+            return iter(elements_of(self._function(*args, **kwargs)))
+        return _Call(self._function, self._settings, args, kwargs).stream()
+
+    def __get__(self, instance: Any, owner: Any = None) -> Cached:
+        if instance is None:
+            return self
+        key = self._settings.key
+        settings = replace(
+            self._settings, key=types.MethodType(key, instance) if callable(key) else key
+        )
+        return Cached(types.MethodType(self._function, instance), settings)
+
+    def __colsnap_key__(self) -> Any:
+        settings = self._settings
+        code = self._function if settings.key is None else settings.key
+        return code, repr(settings.options), settings.workers is None
+
+
+class _Call:
+    """One call of a cached function, and its entry."""
+
+    def __init__(self, function: Any, settings: _Settings, args: Any, kwargs: Any) -> None:
+        self._function, self._settings = function, settings
+        self._bound = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
+        self._bound.apply_defaults()
+        named = function.func if isinstance(function, functools.partial) else function
+        self._title = getattr(named, "__qualname__", type(named).__qualname__)
+        self._fingerprint = self._take_fingerprint()
+        name = f"{cache_entries.stem(self._title)}-{self._fingerprint.key}"
+        self._folder = settings.root / name
+        self._outdated = None
+        if settings.mode == "write" and (found := versions.latest(self._folder)):
+            self._outdated = found.lineage
+
+    def _take_fingerprint(self) -> Fingerprint:
+        settings, function, bound = self._settings, self._function, self._bound
+        found = Fingerprint(function, settings.root, settings.storage_options)
+        hint = "key=, a function of the arguments that returns what the elements depend on"
+        try:
+            if callable(settings.key):
+                found.add("key", settings.key(*bound.args, **bound.kwargs))
+            else:
+                written = write_targets(function)
+                for name, value in bound.arguments.items():
+                    found.add(f"argument {name}", value, is_target=name in written)
+                if isinstance(function, types.MethodType):
+                    found.add("the instance", function.__self__)
+                hint = "key=, a string that you change whenever the function's elements change"
+                if settings.key is None:
+                    found.add("the function", function)
+                else:
+                    found.add("key", settings.key, is_target=True)
+        except Unfingerprintable as error:
+            raise UsageError(f"{self._title}: {error}. Give cache a {hint}") from error.__cause__
+        found.add("name", self._title, is_target=True)
+        if settings.options or settings.workers:
+            found.add("options", (settings.options, settings.workers is None), is_target=True)
+        return found
+
+    def _finished(self) -> Manifest | None:
+        try:
+            manifest = versions.latest(self._folder)
+        except NotFoundError:  # it is being removed
+            manifest = None
+        if manifest is None and self._settings.mode == "read":
+            why = self._difference() or "it has never been computed"
+            raise NotFoundError(f"{self._title} has no entry in {self._settings.root}: {why}")
+        return manifest if manifest and manifest.lineage != self._outdated else None
+
+    def _difference(self) -> str | None:
+        """How this call differs from the function's last, if there was one."""
+        with suppress(NotFoundError):
+            records = cache_entries.records(self._settings.root, cache_entries.stem(self._title))
+            others = [record for record in records if record["entry"] != self._folder.name]
+            if others := [record for record in others if record["function"] == self._title]:
+                since = changes(others[-1]["key"], self._fingerprint.description)
+                return f"since the last of its {len(others)} other entries, {since}"
+        return None
+
+    def _lease(self, from_self: bool) -> Lease | None:
+        settings = self._settings
+        return Lease.take(settings.root, self._folder.name, settings.expiry, from_self=from_self)
+
+    def dataset(self) -> Dataset:
+        """Open the entry, after computing it or waiting for it if need be."""
+        pause = 0.0
+        while not (manifest := self._finished()):
+            if lease := self._lease(from_self=True):
+                with lease:
+                    if not self._finished():
+                        with self._writing(lease), self._unless_overtaken(lease):
+                            self._compute()
+                        if changed := self._changed():
+                            message = "%s will be computed again next time, since as it ran, %s"
+                            _log.warning(message, self._title, changed)
+            else:
+                if not pause:
+                    _log.info("waiting for another writer of %s", self._folder)
+                time.sleep(pause := min(1.0, 1.5 * pause + 0.01))
+        return Dataset(Reader(self._folder, manifest))
+
+    def stream(self) -> Iterator[Any]:
+        """Read the entry, write it as its elements pass, or leave that to whoever is at it."""
+        manifest = self._finished()
+        return iter(Dataset(Reader(self._folder, manifest))) if manifest else self._first_pass()
+
+    def _first_pass(self) -> Iterator[Any]:
+        if not (lease := self._lease(from_self=False)):
+            yield from self._elements()
+            return
+        with lease:
+            try:
+                writer = None if self._finished() else self._writer()
+            except ExistsError:  # one that was taken for dead has finished after all
+                writer = None
+            if writer is not None:
+                with self._writing(lease), writer:
+                    lease.progress = writer.__len__  # the consumer may walk away
+                    yield from writer.write_through(self._elements())
+                    # The consumer ran in between, and may have changed what the function reads.
+                    if changed := self._changed():
+                        _log.warning("%s is not cached, since as it ran, %s", self._title, changed)
+                    else:
+                        with self._unless_overtaken(lease):
+                            writer.close()
+                    writer.abort()
+                return
+        yield from self.dataset()
+
+    def _changed(self) -> str:
+        try:
+            return changes(self._fingerprint.description, self._take_fingerprint().description)
+        except UsageError as error:
+            return f"colsnap lost track of {error}"
+
+    def _elements(self) -> Iterable[Any]:
+        if not self._settings.workers:
+            return elements_of(self._function(*self._bound.args, **self._bound.kwargs))
+        make, splits = self._in_splits()
+        return (element for split in splits for element in elements_of(make(split)))
+
+    def _in_splits(self) -> tuple[Any, list[Any]]:
+        from colsnap.building import ranges
+
+        whole, *rest = self._bound.args or [None]
+        splits: list[Any]
+        if isinstance(whole, Dataset):
+            splits = list(map(whole.select, ranges(len(whole), whole.nbytes)))
+        elif isinstance(whole, list | tuple | range):
+            splits = [whole[at : at + 1] for at in range(len(whole))]
+        else:
+            raise UsageError(
+                f"to run on workers, {self._title} needs a list or a dataset as its first "
+                f"argument; found a {type(whole).__name__}"
+            )
+        return functools.partial(_call_on, self._function, rest, self._bound.kwargs), splits
+
+    def _options(self) -> dict[str, Any]:
+        return {"mode": "overwrite" if self._outdated else "create", **self._settings.options}
+
+    def _writer(self) -> Writer:
+        return Writer(self._folder, **self._options())
+
+    def _compute(self) -> None:
+        settings = self._settings
+        if settings.workers:
+            from colsnap.building import Job
+
+            make, splits = self._in_splits()
+            key = None if settings.key is None else self._fingerprint.key
+            how = (False, key, self._options(), settings.storage_options, self._function)
+            Job(self._folder, make, splits, *how, output=settings.root).write(
+                settings.workers, True
+            )
+        else:
+            with self._writer() as writer:
+                writer.write_all(self._elements())
+
+    @contextmanager
+    def _writing(self, lease: Lease) -> Iterator[None]:
+        """Describe the entry, and afterwards remove whatever no finished entry needs."""
+        if difference := self._difference():
+            _log.warning("computing %s: %s", self._title, difference)
+        else:
+            _log.info("computing %s for the first time", self._title)
+        cache_entries.describe(self._folder, self._title, self._fingerprint.description)
+        try:
+            yield
+        finally:
+            with suppress(Error):
+                if lease.is_current():
+                    self._tidy(lease.inherited)
+
+    def _tidy(self, after_another: bool) -> None:
+        if not versions.numbers(self._folder):
+            if not receipts.files(self._folder):  # from which the next call goes on
+                cache_entries.erase(self._folder)
+        elif after_another:
+            cleaning.clean(self._folder, keep=sys.maxsize, grace=0, dry_run=False)
+
+    @contextmanager
+    def _unless_overtaken(self, lease: Lease) -> Iterator[None]:
+        """Lose quietly to another writer, where one of the two was wrongly taken for dead."""
+        try:
+            yield
+        except (ExistsError, ConflictError):
+            if lease.is_current() and not self._finished():
+                raise
+
+
+def _call_on(function: Any, rest: list[Any], kwargs: dict[str, Any], split: Any) -> Any:
+    return function(split, *rest, **kwargs)

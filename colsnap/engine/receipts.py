@@ -1,0 +1,224 @@
+"""Receipts: what one task of a parallel write has put on the disk, before the commit joins it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, TypeAlias, cast
+
+from colsnap.codecs import nest
+from colsnap.codecs.column import Column
+from colsnap.engine import leases, versions
+from colsnap.engine.intake import Intake
+from colsnap.engine.manifest import Manifest, ShardEntry, WrittenShard, seal, unseal
+from colsnap.engine.sink import Sink
+from colsnap.engine.storage import Location
+from colsnap.errors import ConflictError, CorruptError, ExistsError, NotFoundError, SpecError
+
+Join: TypeAlias = Callable[[Manifest | None, "Receipt"], Manifest]
+
+_RECEIPT_FILE = re.compile(r"[0-9a-f]{32}\.receipt|\.[0-9a-f]{20}\.tmp")
+_SHARD_NAME = re.compile(r"[0-9a-f]{20}-[0-9]{1,12}")
+
+
+def folder(root: Location) -> Location:
+    """Where a dataset keeps the receipts and leases of its unfinished builds."""
+    return root / "builds"
+
+
+def files(root: Location) -> list[Location]:
+    """Everything that builds have put in that folder."""
+    with suppress(NotFoundError):
+        return [
+            folder(root) / name
+            for name in folder(root).names()
+            if _RECEIPT_FILE.fullmatch(name) or leases.LEASE_FILE.fullmatch(name)
+        ]
+    return []
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """Shards that are synced, and that no manifest names yet.
+
+    Attributes:
+        specs: the spec after the first element or batch, and after the last. Empty without any.
+    """
+
+    specs: list[Any]
+    shards: list[WrittenShard]
+
+    @property
+    def spec(self) -> Any:
+        """The spec that holds all the elements, or None if nothing has fixed one."""
+        return self.specs[-1] if self.specs else None
+
+    @property
+    def count(self) -> int:
+        """The number of elements."""
+        return sum(shard.entry.rows for shard in self.shards)
+
+    @property
+    def names(self) -> list[str]:
+        """The shards' names."""
+        return [shard.entry.name for shard in self.shards]
+
+    def encode(self) -> bytes:
+        """The receipt's file."""
+        return seal({"specs": list(map(nest.to_json, self.specs)), "shards": self.shards})
+
+    @classmethod
+    def decode(cls, data: bytes) -> Receipt:
+        """The inverse of `encode`."""
+        stored = unseal(data, "a receipt")
+        try:
+            shards = [WrittenShard(ShardEntry(*entry), *rest) for entry, *rest in stored["shards"]]
+            if not all(_SHARD_NAME.fullmatch(shard.entry.name) for shard in shards):
+                raise ValueError("a shard's name is not one that colsnap gives")
+            return cls(list(map(nest.from_json, stored["specs"])), shards)
+        except (KeyError, TypeError, ValueError) as error:
+            raise CorruptError(f"a receipt is not valid: {error!r:.300}") from None
+
+
+def receipt_file(root: Location, name: str) -> Location:
+    """Where the receipt of this name is."""
+    return folder(root) / f"{name}.receipt"
+
+
+def read(root: Location, name: str) -> Receipt | None:
+    """A receipt, or None if it is missing or damaged."""
+    with suppress(NotFoundError, CorruptError):
+        return Receipt.decode(receipt_file(root, name).read())
+    return None
+
+
+def is_intact(root: Location, receipt: Receipt) -> bool:
+    """Whether a receipt's shards are all still there."""
+    with suppress(NotFoundError):
+        entries = [shard.entry for shard in receipt.shards]
+        return all(versions.shard_file(root, e.name).size() == e.size for e in entries)
+    return False
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How every task of one parallel write makes its shards. The fields are `Writer`'s."""
+
+    root: Location
+    spec: Any
+    enforced: bool
+    compression: Any
+    shard_size: int
+
+    def fill(self, sink: Sink, values: Iterable[Any], batched: bool) -> Receipt:
+        """Write elements or batches to a sink, which still owns the shards afterwards."""
+        intake = Intake(sink, self.spec, self.enforced, 0, self.compression)
+        write, rest = intake.write_batch if batched else intake.write, iter(values)
+        specs = []
+        for value in islice(rest, 1):
+            write(value)
+            specs.append(intake.spec)
+        for value in rest:
+            write(value)
+        intake.drain()
+        if not _fit(specs, intake.spec):  # Arrow input can make a column start over in pages
+            specs = [intake.spec]
+        return Receipt([*specs, intake.spec] if specs else [], sink.flush())
+
+    def write(self, values: Iterable[Any], batched: bool, name: str | None = None) -> Receipt:
+        """Write shards for a later commit. With a `name`, also publish their receipt.
+
+        Of two tasks that publish the same name, the later deletes its shards and takes the other's.
+        """
+        with closing(Sink(self.root, self.shard_size)) as sink:
+            receipt = self.fill(sink, values, batched)
+            if receipt.shards:
+                (self.root / "shards").sync()  # a receipt must not outlast its shards' names
+            sink.release()
+            return receipt if name is None else self._publish(receipt, name)
+
+    def _publish(self, receipt: Receipt, name: str) -> Receipt:
+        try:
+            receipt_file(self.root, name).publish(receipt.encode())
+        except ExistsError:
+            if (earlier := read(self.root, name)) and earlier.names != receipt.names:
+                for shard in receipt.names:
+                    versions.shard_file(self.root, shard).delete()
+                return earlier
+        except NotFoundError:  # the build has ended without this task
+            for shard in receipt.names:
+                versions.shard_file(self.root, shard).delete()
+            raise
+        return receipt
+
+
+def join(
+    spec: Any, receipts: Sequence[Receipt], first: int, title: Callable[[int], str]
+) -> Receipt:
+    """Receipts end to end, from element `first` on, under a spec that holds `spec` and them all.
+
+    Raises:
+        SpecError: two of them do not fit each other. `title` names each by its position.
+    """
+    for number, receipt in enumerate(receipts):
+        for own in receipt.specs:
+            try:
+                spec = _widened(spec, own, first)
+            except SpecError as error:
+                rivals = (n for n in range(number) if not _fit(receipts[n].specs[-1:], own))
+                rival = next(map(title, rivals), "the dataset")
+                raise SpecError(f"{title(number)} does not fit {rival}: {error}") from None
+        first += receipt.count
+    shards = [shard for receipt in receipts for shard in receipt.shards]
+    return Receipt([] if spec is None else [spec], shards)
+
+
+class _Landed(Exception):
+    pass
+
+
+def commit(root: Location, operation: str, whole: Receipt, change: Join) -> Manifest:
+    """Publish `change(newest version, whole)`, unless a twin of this job has done so."""
+
+    def once(base: Manifest | None) -> Manifest:
+        if base and (landed := base.shard_names.intersection(whole.names)):
+            if len(landed) == len(whole.shards):
+                raise _Landed(base)
+            raise ConflictError(f"another build has committed some of these splits to {root}")
+        return change(base, whole)
+
+    try:
+        return versions.commit(root, operation, once, whole.names)
+    except _Landed as landed:
+        return cast(Manifest, landed.args[0])
+
+
+def _fit(specs: list[Any], other: Any) -> bool:
+    with suppress(SpecError):
+        return all(nest.join_specs(spec, other) is not None for spec in specs)
+    return False
+
+
+def _widened(spec: Any, other: Any, first: int) -> Any:
+    """Join in the spec of a task, whose element 0 is element `first` of the dataset."""
+
+    def settle(was: Column | None, theirs: Column, now: Column) -> Column:
+        widened = {
+            "variable_since": was and was.dtype is not None and was.shape != now.shape,
+            "optional_since": was and was.optional != now.optional,
+        }
+        causes: dict[str, Any] = {}
+        for cause, is_wider in widened.items():
+            causes[cause] = getattr(was, cause, None)
+            if causes[cause] is None and (was is None or was != now):
+                own = getattr(theirs, cause)
+                causes[cause] = first + own if own is not None else first if is_wider else None
+        return replace(now, **causes)
+
+    joined = other if spec is None else nest.join_specs(spec, other)
+    after = list(nest.flatten(joined).values())
+    before = [None] * len(after) if spec is None else nest.match(joined, spec)
+    return nest.unflatten(joined, map(settle, before, nest.match(joined, other), after))

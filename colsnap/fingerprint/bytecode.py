@@ -1,0 +1,231 @@
+"""What a piece of code does and which names it reads, told from its bytecode alone.
+
+Patterns that are recognised here only ever narrow a read. Bytecode that fits none of them, as a
+later Python's may, counts as reading the whole value, which can cost a hit but is never stale.
+"""
+
+from __future__ import annotations
+
+import dis
+import re
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from types import CodeType
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from xxhash import xxh3_128_hexdigest
+
+Ops: TypeAlias = Sequence[dis.Instruction]
+Steps: TypeAlias = tuple[tuple[str, str], ...]
+Role: TypeAlias = Literal["input", "target", "tally"]
+
+_FILLER = ("EXTENDED_ARG", "NOP", "RESUME")
+_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+_CALL = ("PRECALL", "CALL", "CALL_KW", "KW_NAMES")
+_WRITES = ("write_text", "write_bytes", "touch", "mkdir")
+_WRITE_MODE = re.compile(r"[awx][bt]?")
+_NOT_PATHS = ("BINARY_SUBSCR", "STORE_SUBSCR", "BUILD_CONST_KEY_MAP", "CALL_KW", "IMPORT_NAME")
+_ADD_TO_ITEM = "COPY COPY BINARY_SUBSCR LOAD_CONST BINARY_OP SWAP SWAP STORE_SUBSCR"
+
+
+class Read(NamedTuple):
+    """One use of a name.
+
+    Attributes:
+        steps: what follows at once: `.name`, `["key"]`, `/ "part"`, or `("argument"`.
+        role: a `target` only says where a file is written. A `tally` is only added to.
+    """
+
+    is_global: bool
+    name: str
+    steps: Steps
+    role: Role
+
+
+class Import(NamedTuple):
+    """An import statement that binds `name` to some `attributes` of what it imports."""
+
+    name: str
+    module: str
+    level: int
+    wanted: tuple[str, ...]
+    attributes: Steps
+
+
+class Scan(NamedTuple):
+    """A code object, with all the code that is nested in it.
+
+    Attributes:
+        digest: leaves out file names and line numbers.
+        texts: the string constants that may name a file to read.
+        targets: the variables that only ever say where a file is written.
+    """
+
+    digest: str
+    reads: list[Read]
+    imports: list[Import]
+    texts: list[str]
+    targets: set[str]
+
+
+@lru_cache(4096)
+def scan(code: CodeType) -> Scan:
+    """What `code` does and reads."""
+    reads: list[Read] = []
+    imports: list[Import] = []
+    texts: list[str] = []
+    for inner in _nested(code):
+        ops = [op for op in dis.get_instructions(inner) if op.opname not in _FILLER]
+        written = _write_targets(ops)
+        for at, op in enumerate(ops):
+            if op.opname == "IMPORT_NAME":
+                imports += _imports(ops, at)
+            elif op.opname != "LOAD_CONST":
+                reads += _reads(ops, at, at in written)
+            elif at not in written:
+                texts += _texts(ops, at)
+    inputs = {read.name for read in reads if read.role != "target"}
+    targets = set() if inputs & {"locals", "vars"} else {read.name for read in reads} - inputs
+    digest = xxh3_128_hexdigest(_constant(code).encode())
+    return Scan(digest, list(dict.fromkeys(reads)), imports, list(dict.fromkeys(texts)), targets)
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _constant(value: Any) -> str:
+    if isinstance(value, CodeType):
+        names = (value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars)
+        counts = (value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount)
+        body = (value.co_code, value.co_exceptiontable, value.co_flags)
+        return f"code{names}{counts}{body}{_constant(value.co_consts)}"
+    if isinstance(value, tuple):
+        return f"({','.join(map(_constant, value))})"
+    if isinstance(value, frozenset):
+        return f"{{{','.join(sorted(map(_constant, value)))}}}"
+    return hex(value) if type(value) is int else ascii(value)
+
+
+def _reads(ops: Ops, at: int, is_written: bool) -> Iterator[Read]:
+    op = ops[at]
+    is_global = op.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+    if not is_global and not re.search(r"LOAD_(FAST|\w*DEREF)", op.opname):
+        return
+    if isinstance(op.argval, tuple):  # two instructions in one
+        yield from (Read(False, name, (), "input") for name in op.argval)
+    elif _is_tally(ops, at):
+        yield Read(is_global, op.argval, (), "tally")
+    else:
+        role: Role = "target" if is_written else "input"
+        yield Read(is_global, op.argval, tuple(_steps(ops, at)), role)
+
+
+def _is_tally(ops: Ops, at: int) -> bool:
+    """Whether this is `name.append(...)`, `name += 1`, `name["k"] += 1` or `name["k"] = ...`."""
+    first, *rest = ops[at + 1 : at + 10]
+    if first.opname in _ATTRIBUTE:
+        return first.argval in ("append", "add", "extend")
+    if first.opname != "LOAD_CONST" or len(rest) < 2:
+        return False
+    if rest[0].argrepr == "+=":
+        return (
+            rest[1].opname in ("STORE_GLOBAL", "STORE_DEREF") and rest[1].argval == ops[at].argval
+        )
+    return rest[0].opname == "STORE_SUBSCR" or " ".join(op.opname for op in rest) == _ADD_TO_ITEM
+
+
+def _steps(ops: Ops, at: int) -> Iterator[tuple[str, str]]:
+    if ops[at + 1].opname != "LOAD_CONST" and _is_text(ops[at - 1]):
+        after = ops[at + 2] if ops[at + 1].opname in _ATTRIBUTE else ops[at + 1]
+        if after.opname == "CONTAINS_OP":
+            yield from [(".", ops[at + 1].argval)] if after is not ops[at + 1] else []
+            yield "(", ops[at - 1].argval
+            return
+    while True:
+        op, at = ops[at + 1], at + 1
+        if op.opname in _ATTRIBUTE:
+            yield ".", op.argval
+        elif _is_text(op):
+            after, at = ops[at + 1], at + 1
+            if after.opname == "BINARY_SUBSCR" or after.argrepr == "[]":
+                yield "[", op.argval
+            elif after.opname == "BINARY_OP" and after.argrepr == "/":
+                yield "/", op.argval
+            else:
+                yield from [("(", op.argval)] if _is_whole_argument(ops, at) else []
+                return
+        elif op.opname != "PUSH_NULL":
+            return
+
+
+def _is_text(op: dis.Instruction) -> bool:
+    return op.opname == "LOAD_CONST" and isinstance(op.argval, str)
+
+
+def _effect(op: dis.Instruction) -> int:
+    return dis.stack_effect(op.opcode, op.arg, jump=False)
+
+
+def _is_whole_argument(ops: Ops, at: int) -> bool:
+    """Whether the value on top of the stack before `at` reaches a call as it is."""
+    depth = 1
+    for op in ops[at:]:
+        depth += _effect(op)
+        if depth <= 1:
+            return op.opname in _CALL
+    return False
+
+
+def _expression_before(ops: Ops, at: int) -> range:
+    """The instructions that made the value on top of the stack, unless they branch."""
+    depth = 0
+    for start in reversed(range(at)):
+        if ops[start + 1].is_jump_target:
+            break
+        if (depth := depth + _effect(ops[start])) >= 1:
+            return range(start, at) if depth == 1 else range(0)
+    return range(0)
+
+
+def _write_targets(ops: Ops) -> set[int]:
+    """The instructions that make `x` in `open(x, "w")`, `x.open("a")`, `x.touch()` and the like."""
+    found: set[int] = set()
+    for at, op in enumerate(ops):
+        if op.opname in _ATTRIBUTE and op.argval in _WRITES:
+            found.update(_expression_before(ops, at))
+        elif _is_text(op) and _WRITE_MODE.fullmatch(op.argval):
+            if ops[at - 1].opname in _ATTRIBUTE and ops[at - 1].argval == "open":
+                found.update(_expression_before(ops, at - 1))
+            elif (path := _expression_before(ops, at)) and ops[path[0] - 1].argval == "open":
+                found.update(path)
+    return found
+
+
+def _texts(ops: Ops, at: int) -> list[str]:
+    value, before, after = ops[at].argval, ops[max(0, at - 2) : at], ops[at + 1]
+    callee = [op.argval for op in before]
+    if after.opname in _NOT_PATHS or (callee[-1:] in (["glob"], ["rglob"]) and callee[0] != "glob"):
+        return []
+    if value in (".", "..", "./", "../"):  # far more often punctuation than a folder
+        return [value] if callee[-1:] in (["listdir"], ["scandir"], ["walk"], ["Path"]) else []
+    values = value if isinstance(value, tuple | frozenset) else [value]
+    return sorted(text for text in values if isinstance(text, str) and text.strip("./"))
+
+
+def _imports(ops: Ops, at: int) -> Iterator[Import]:
+    level, wanted = ops[at - 2].argval, ops[at - 1].argval or ()
+    attributes: Steps = ()
+    left = len(wanted) or 1
+    for op in ops[at + 1 :]:
+        if op.opname == "IMPORT_FROM":
+            attributes += ((".", op.argval),)
+        elif op.opname.startswith("STORE_"):
+            name = op.argval[0] if isinstance(op.argval, tuple) else op.argval
+            yield Import(name, ops[at].argval, level, wanted, attributes)
+            attributes, left = (), left - 1
+            if not left:
+                return

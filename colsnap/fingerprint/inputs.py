@@ -1,0 +1,80 @@
+"""The files that a path names, as their names, sizes and times."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import TypeAlias
+
+from colsnap.engine.storage import Location, StorageOptions, locate
+from colsnap.errors import NotFoundError, StorageError, UsageError
+
+Listing: TypeAlias = list[tuple[str, int, float]]
+
+MAX_FILES = 5_000_000
+_MAX_PATH = 4096
+_MANY = 256
+_BUCKETS = ("s3://", "gs://", "az://")
+_SYSTEM = re.compile(r"/*$|/+(dev|proc|sys)(/|$)")
+_PATTERN = re.compile(r"(?=.*[*?\[])(?:.*\w/|.*\.\w+$)")  # unlike most regular expressions
+_FILE_NAME = re.compile(r"\w[./]\w")
+
+
+def may_be_path(text: str) -> bool:
+    """Whether a string names something on the disk, or is a pattern or a bucket's address."""
+    if len(text) > _MAX_PATH or "\n" in text or "\0" in text or _SYSTEM.match(text):
+        return False
+    if "://" in text:
+        return text.startswith((*_BUCKETS, "file:///"))
+    with suppress(UnicodeError):
+        return os.access(os.path.expanduser(text), os.F_OK) or bool(_PATTERN.match(text))
+    return False
+
+
+def paths_among(texts: Collection[str]) -> list[str]:
+    """The strings of a collection that are paths.
+
+    A few words of a vocabulary will be the names of folders too, so among many strings that are
+    mostly no paths, only those count that look like a file's name.
+    """
+    found = list(filter(may_be_path, texts))
+    if len(texts) > _MANY and 2 * len(found) < len(texts):
+        return list(filter(_FILE_NAME.search, found))
+    return found
+
+
+def listing(path: str | Location, output: Location | None, options: StorageOptions) -> Listing:
+    """Every file at or under a path or pattern, but for those in the folder `output`."""
+    place = locate(path, options)
+    found = [place] if place.exists() else place.glob() if re.search(r"[*?\[]", place.path) else []
+    # What a pattern matches is named from its last fixed folder, so that data can be moved.
+    skip = len(place.path if found == [place] else re.split(r"[^/]*[*?\[]", place.path)[0])
+    files = (file for top in found for file in _files(top, top.path[skip:], output, ()))
+    listed = list(islice(files, MAX_FILES + 1))
+    if len(listed) > MAX_FILES:
+        raise UsageError(f"{place} holds more than {MAX_FILES:,} files")
+    return listed
+
+
+def _files(
+    place: Location, name: str, output: Location | None, above: tuple[Location, ...]
+) -> Iterator[tuple[str, int, float]]:
+    try:
+        if not place.is_folder():
+            yield name, place.size(), place.modified()
+            return
+        real = place if place.is_remote else locate(place.path)
+        if real == output or real in above or _SYSTEM.match(real.path):
+            return
+        names = place.names()
+    except (NotFoundError, StorageError):
+        if place.is_remote:
+            raise
+        yield name, -1, 0.0  # a broken link, or a file that the function cannot read either
+        return
+    for inner in names:
+        if inner != "__pycache__":
+            yield from _files(place / inner, f"{name}/{inner}", output, (*above, real))

@@ -1,0 +1,73 @@
+"""A fingerprint as named parts, which people can read and compare. No secret is shown."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from xxhash import xxh3_128_hexdigest
+
+Description: TypeAlias = Mapping[str, str]
+
+_SECRET_NAME = re.compile(
+    r"key|secret|passw|passphrase|pwd|auth|cred|cookie|session|sign|salt|private|dsn|environment"
+    r"|token(?!s|iz)|(?<![a-z])(pw|pass|pin)(?![a-z])",
+    re.IGNORECASE,
+)
+_PLAIN_TEXT = re.compile(r"[\w .,:*/-]{0,32}")
+_RANDOM_WORD = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{7}|[a-z\d]{16}", re.IGNORECASE)
+_MAX_CHANGES = 8
+
+
+class Part(NamedTuple):
+    """One thing that a fingerprint covers: what tells it apart, and what may be shown of it."""
+
+    token: str
+    shown: str
+
+
+def digest(text: str) -> str:
+    """128 bits that stand for `text`."""
+    return xxh3_128_hexdigest(text.encode(errors="surrogatepass"))
+
+
+def show(name: str, value: Any) -> str:
+    """A value if it is short and harmless, and otherwise only its kind."""
+    kind = type(value).__name__
+    if _SECRET_NAME.search(name):
+        return f"<{kind}>"
+    if value is None or type(value) in (bool, float) or (type(value) is int and abs(value) < 1e15):
+        return repr(value)
+    if isinstance(value, str | os.PathLike):
+        text = os.fsdecode(value)
+        plain = _PLAIN_TEXT.fullmatch(text) and not _RANDOM_WORD.search(text)
+        if plain or (len(text) < 300 and os.path.exists(text)):
+            return repr(str(text))
+    elif type(value) in (list, tuple, set, frozenset, dict):
+        return f"<{kind} of {len(value)}>"
+    return repr(value) if type(value) is range else f"<{kind}>"
+
+
+def describe(parts: Mapping[str, Part]) -> dict[str, str]:
+    """Each part in words, with a short hash wherever those do not tell it apart."""
+    return {
+        name: shown if shown == token else f"{shown} #{digest(token)[:10]}".lstrip()
+        for name, (token, shown) in sorted(parts.items())
+    }
+
+
+def changes(old: Description, new: Description) -> str:
+    """How two descriptions differ."""
+    found = [
+        f"{name} is new"
+        if name not in old
+        else f"{name} is no longer used"
+        if name not in new
+        else f"{name} was {old[name]} and is {new[name]}"
+        for name in sorted({*old, *new})
+        if old.get(name) != new.get(name)
+    ]
+    more = f"; and {len(found) - _MAX_CHANGES} more" if len(found) > _MAX_CHANGES else ""
+    return "; ".join(found[:_MAX_CHANGES]) + more

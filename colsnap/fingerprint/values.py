@@ -1,0 +1,163 @@
+"""Turns data into tokens: texts that are equal only where the values are, in every process."""
+
+from __future__ import annotations
+
+import copyreg
+import enum
+import logging
+import os
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128_hexdigest
+
+from colsnap.engine.source import Source
+from colsnap.engine.storage import Location
+from colsnap.fingerprint import inputs
+from colsnap.fingerprint.parts import digest
+
+LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_ATOMS = {type(None), bool, int, float, complex, str, type(...), type(NotImplemented)}
+_CONTAINERS = (list, tuple, set, frozenset, dict, MappingProxyType)
+_SHORT = 80
+
+
+class Opaque(Exception):
+    """Something cannot be fingerprinted. The message says what, and shows no value."""
+
+
+class Values(ABC):
+    """Walks data. Code is left to a subclass.
+
+    Attributes:
+        paths: every path that was met, in the form that it had.
+    """
+
+    def __init__(self) -> None:
+        self.paths: list[str | Location] = []
+        # Each value is kept with its token, so that no other can take its id.
+        self._known: dict[int, tuple[Any, str, list[str | Location]]] = {}
+
+    @abstractmethod
+    def code_token(self, value: Any) -> str | None:
+        """The token of a function, class or module. None for data."""
+
+    @abstractmethod
+    def rank(self, value: Any) -> str:
+        """What sorts the members of a set alike in every process."""
+
+    def token(self, value: Any) -> str:
+        """The token of any value."""
+        if type(value) in _ATOMS:
+            if type(value) is str and inputs.may_be_path(value):
+                self.paths.append(value)
+            return _atom(value)
+        if known := self._known.get(id(value)):
+            self.paths += known[2]
+            return known[1]
+        if (token := self.code_token(value)) is not None:
+            return token
+        self._known[id(value)] = (value, f"cycle {len(self._known)}", [])
+        first, token = len(self.paths), self._compound(value)
+        token = token if len(token) <= _SHORT else digest(token)
+        self._known[id(value)] = (value, token, self.paths[first:])
+        return token
+
+    def tokens(self, values: Iterable[Any]) -> str:
+        """The token of several values in order."""
+        return f"({','.join(map(self.token, values))})"
+
+    def _items(self, items: Collection[Any]) -> str:
+        kinds = set(map(type, items))
+        if not kinds <= _ATOMS:
+            return f"({','.join(map(self._item, items))})"
+        if str in kinds:
+            self.paths += inputs.paths_among([i for i in items if type(i) is str and i.strip("./")])
+        try:
+            return repr(list(items))
+        except ValueError:  # an integer with more digits than Python will print
+            return f"({','.join(map(_atom, items))})"
+
+    def _item(self, item: Any) -> str:
+        return _atom(item) if item in (".", "..") * (type(item) is str) else self.token(item)
+
+    def _compound(self, value: Any) -> str:
+        kind = type(value)
+        if kind in (bytes, bytearray):
+            return f"{kind.__name__} {xxh3_128_hexdigest(value)}"
+        if kind in _CONTAINERS:
+            return kind.__name__ + self._contents(value)
+        if kind in (np.ndarray, np.memmap):
+            return self._array(value)
+        if isinstance(value, Source):  # a choice of columns keeps its dataset's fingerprint
+            columns = [reader.stored_names for reader in value.readers()]
+            return f"dataset{value.fingerprint, columns, value.spec, value.metadata}"
+        if isinstance(value, Location):
+            self.paths.append(value)
+            return f"path {value}"
+        if isinstance(value, os.PathLike):
+            self.paths.append(os.fsdecode(value) or ".")
+            if kind.__module__.startswith("pathlib") or kind is os.DirEntry:
+                return f"path {os.fsdecode(value)!r}"
+        if (
+            isinstance(value, (*LOCKS, logging.Logger))
+            or value is sys.stdout
+            or value is sys.stderr
+        ):
+            return "no data"
+        if isinstance(value, enum.Enum):
+            return self.tokens([kind, value._name_, value._value_])
+        if isinstance(value, set | frozenset):
+            return self.tokens([kind, set(value), getattr(value, "__dict__", None)])
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+            plain = value.detach().cpu().to_dense()  # its pickle would hold an address
+            plain = plain.dequantize() if plain.is_quantized else plain.resolve_conj()
+            data = plain.contiguous().reshape(-1).view(torch.uint8).numpy()
+            return self.tokens([kind, str(value.dtype), tuple(value.shape), data])
+        return self._state(value)
+
+    def _contents(self, value: Any) -> str:
+        if isinstance(value, dict | MappingProxyType):  # their order can show in the elements
+            return self._items(value) + self._items(value.values())
+        if isinstance(value, set | frozenset):
+            plain = set(map(type, value)) <= _ATOMS
+            return self._items(sorted(value, key=_atom if plain else self.rank))
+        return self._items(value)
+
+    def _array(self, array: Any) -> str:
+        head = f"array {array.dtype} {array.shape} "
+        if array.dtype.hasobject or array.dtype.kind in "UT":
+            return head + self._items(array.ravel().tolist())
+        return head + xxh3_128_hexdigest(np.ascontiguousarray(array).reshape(-1).view("u1").data)
+
+    def _state(self, value: Any) -> str:
+        """An instance, by what it would hand to `pickle`."""
+        if isinstance(value, str) and inputs.may_be_path(value):
+            self.paths.append(str(value))
+        try:
+            reducer = copyreg.dispatch_table.get(type(value))
+            reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
+        except Exception as error:
+            raise Opaque(f"it holds a {type(value).__name__}, whose state is hidden") from error
+        if isinstance(reduced, str):  # a named object, such as a ufunc or a function under `cache`
+            module = sys.modules.get(getattr(value, "__module__", None) or type(value).__module__)
+            wrapped = getattr(value, "__wrapped__", None)
+            return (
+                f"{reduced!r}{self.tokens([type(value), module if wrapped is None else wrapped])}"
+            )
+        make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        rest = [list(items or ()), dict(pairs or ())]
+        return self.tokens([type(value), make, arguments, state, *rest])
+
+
+def _atom(value: Any) -> str:
+    if type(value) is int and value.bit_length() > 64:
+        return f"int {digest(hex(value))}"
+    if type(value) is str and len(value) > _SHORT:
+        return f"str {digest(value)}"
+    return repr(value)
