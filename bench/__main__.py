@@ -26,6 +26,7 @@ SUITES = [
     "cold",
     "growth",
     "tf_formats",
+    "arrow",
     "remote",
     "training",
 ]

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from colsnap.dataset import Dataset
 from colsnap.engine.reader import Reader
-from colsnap.engine.storage import PathLike
+from colsnap.engine.storage import PathLike, StorageOptions, locate
 from colsnap.engine.writer import Writer
 from colsnap.errors import UsageError
 from colsnap.formats.recognise import open_source
@@ -27,31 +27,37 @@ def convert(
     source: Any,
     path: PathLike,
     *,
+    columns: Any = None,
     spec: Any = None,
     metadata: Mapping[str, Any] | None = None,
     progress: bool = True,
+    storage_options: StorageOptions = None,
     **options: Any,
 ) -> Dataset:
     """Copy data in another format to a dataset at `path`, in one commit, and return the dataset.
 
     Args:
-        source: the folder of a tf.data snapshot, or TFRecord or BlockFormat files: one, a folder
-            of them, a pattern or a list. Format and compression are told from the contents.
+        source: an Arrow table, stream or data frame; the folder of a tf.data snapshot or of a
+            Hugging Face dataset; or Parquet, Arrow IPC, .npy, TFRecord or BlockFormat files: one,
+            a folder of them, a pattern or a list. The format is told from the contents.
         path: the dataset's folder.
+        columns: the columns to copy, by default all: top-level keys, or names such as `"a/b"`.
         spec: a spec that takes the place of the one that the source stores or implies.
         metadata: added to what the source says about itself.
         progress: whether to show progress, if stderr is a terminal.
+        storage_options: for the source and the dataset, where they are in a bucket.
         options: `Writer`'s `mode`, `compression` and `shard_size`.
     """
     if metadata is not None and not isinstance(metadata, Mapping):
         raise UsageError(f"metadata must be a dict, found a {type(metadata).__name__}")
-    found = open_source(source, spec)
+    root = locate(path, storage_options)
+    found = open_source(source, spec, columns, storage_options)
     metadata = {**found.metadata, **(metadata or {})}
     while True:
         with (
             suppress(Restart),
             progress_bar("convert", found.count, progress) as bar,
-            Writer(path, spec=found.spec, metadata=metadata, **options) as writer,
+            Writer(root, spec=found.spec, metadata=metadata, **options) as writer,
         ):
             for batch in found.batches():
                 before = len(writer)

@@ -175,6 +175,34 @@ class Dataset:
             steps.load_state_dict(state)
         return from_iterator(steps).prefetch(prefetch) if prefetch else from_iterator(steps)
 
+    def to_arrow(self, columns: Any = None, *, extension_types: bool = True) -> Any:
+        """A `pyarrow.Table` whose buffers are the checked shards, wherever the layouts agree.
+
+        `columns` is as for `open`. Without `extension_types`, tensors are plain lists and structs.
+        """
+        from colsnap.engine import arrow
+
+        return arrow.table(self.source, columns, extension_types)
+
+    def to_arrow_reader(
+        self, columns: Any = None, batch_size: int | None = None, *, extension_types: bool = True
+    ) -> Any:
+        """`to_arrow` as a lazy `pyarrow.RecordBatchReader`, of at most `batch_size` rows a step."""
+        from colsnap.engine import arrow
+
+        return arrow.reader(self.source, columns, batch_size, extension_types)
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        return self.to_arrow_reader().__arrow_c_stream__(requested_schema)
+
+    def __arrow_c_schema__(self) -> Any:
+        return self.to_arrow_reader().schema.__arrow_c_schema__()
+
+    def _repr_html_(self) -> str | None:
+        from colsnap import preview
+
+        return None if self._source is None else preview.of_source(self._source)
+
     def select(self, indices: Any) -> Dataset:
         """A view of the elements that a slice, integers or a boolean mask pick, in that order."""
         from colsnap.engine.views import Select

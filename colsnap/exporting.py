@@ -15,11 +15,11 @@ from colsnap.codecs.fit import fit
 from colsnap.conversion import progress_bar
 from colsnap.dataset import Dataset
 from colsnap.engine import versions
-from colsnap.engine.storage import Location, PathLike, locate
+from colsnap.engine.storage import Location, PathLike, StorageOptions, locate
 from colsnap.errors import ExistsError, UsageError
 from colsnap.formats import blockformat, snapshot_export, streams, tfrecord_export
 from colsnap.formats.framing import BATCH_BYTES
-from colsnap.formats.target import Target
+from colsnap.formats.target import TableTarget, Target
 
 # Each format, with the compressions that its readers know.
 FORMATS = {
@@ -27,7 +27,10 @@ FORMATS = {
     "tf-v1": ("gzip", "snappy"),
     "tfrecord": ("gzip", "zlib"),
     "blockformat": ("gzip",),
+    "parquet": ("snappy", "zstd", "gzip", "none"),
+    "arrow": ("zstd", "lz4"),
 }
+_SUFFIXES = {"parquet": "parquet", "arrow": "arrow", "feather": "arrow", "tfrecord": "tfrecord"}
 MAX_SHARDS = 100_000
 
 # Every path that an export, or `Dataset.save`, makes inside its folder.
@@ -40,51 +43,60 @@ _EXPORTED = re.compile(
 def export(
     ds: Dataset | PathLike,
     target: PathLike,
-    format: str,
+    format: str | None = None,
     *,
     compression: str | None = None,
     shards: int = 1,
     overwrite: bool = False,
     float32: bool = False,
     progress: bool = True,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Write a dataset in another format. The export appears whole, or not at all.
 
     Args:
         ds: a dataset, or the path of one.
         target: the folder of a snapshot or of several files, or else the one file.
-        format: `"tf-v2"`, `"tf-v1"`, `"tfrecord"` or `"blockformat"`.
-        compression: None or `"gzip"`; also `"snappy"` for snapshots, and `"zlib"` for TFRecord.
+        format: one of `FORMATS`. By default, the one that the target's suffix names.
+        compression: one that `FORMATS` lists for it. By default none, but Snappy for Parquet.
         shards: how many data files to write.
         overwrite: whether to replace a file, or the folder of an earlier export.
         float32: for TFRecord, round floats that float32 cannot hold, instead of refusing them.
         progress: whether to show progress, if stderr is a terminal.
+        storage_options: for the dataset and the target, where they are in a bucket.
 
     Raises:
         SpecError: the format cannot hold a column exactly, or its reader would crash on it.
     """
     if not isinstance(ds, Dataset):
-        ds = dataset.open(ds)
-    place = locate(target)
+        ds = dataset.open(ds, storage_options=storage_options)
+    place = locate(target, storage_options)
+    if format is None and not (format := _SUFFIXES.get(place.name.rpartition(".")[2].lower())):
+        raise UsageError(f"the name of {place} implies no format; give one of {', '.join(FORMATS)}")
     plan = _plan(ds, format, compression, shards, float32)
     _check_place(ds, place, format, overwrite)
-    cuts = [0, *_cuts(ds)] if plan.in_turns and shards > 1 else []
+    cuts = [0, *_cuts(ds)] if isinstance(plan, Target) and plan.in_turns and shards > 1 else []
     with (
         progress_bar("export", len(ds), progress) as bar,
         place.staged(overwrite=overwrite) as draft,
     ):
         for index, name in enumerate(plan.shards):
-            if cuts:
-                runs = _dealt(ds, cuts, index, shards)
-            else:
-                runs = _runs(ds, len(ds) * index // shards, len(ds) * (index + 1) // shards)
-            pieces = _encoded(runs, plan, bar.update)
-            _write(draft / name if name else draft, streams.compress(pieces, plan.compression))
-        for name, data in plan.extras.items():
-            _write(draft / name, iter([data]))
+            file = draft / name if name else draft
+            file.parent.make_folder()
+            start, stop = len(ds) * index // shards, len(ds) * (index + 1) // shards
+            if isinstance(plan, TableTarget):
+                plan.write(file, start, stop, bar.update)
+                continue
+            runs = _dealt(ds, cuts, index, shards) if cuts else _runs(ds, start, stop)
+            file.write(streams.compress(_encoded(runs, plan, bar.update), plan.compression))
+        for name, data in plan.extras.items() if isinstance(plan, Target) else ():
+            (draft / name).parent.make_folder()
+            (draft / name).write([data])
 
 
-def _plan(ds: Dataset, format: str, compression: Any, shards: Any, float32: bool) -> Target:
+def _plan(
+    ds: Dataset, format: str, compression: Any, shards: Any, float32: bool
+) -> Target | TableTarget:
     if not isinstance(format, str) or format not in FORMATS:
         raise UsageError(f"format must be one of {', '.join(FORMATS)}; found {format!r}")
     compression = compression.lower() if isinstance(compression, str) else compression
@@ -96,6 +108,10 @@ def _plan(ds: Dataset, format: str, compression: Any, shards: Any, float32: bool
     shards = operator.index(shards)
     if float32 and format != "tfrecord":
         raise UsageError("float32 applies only to the tfrecord format")
+    if format in ("parquet", "arrow"):
+        from colsnap.formats import table_export
+
+        return table_export.target(ds.source, format, compression, shards)
     if format == "tfrecord":
         return tfrecord_export.target(ds.spec, compression, shards, float32)
     if format == "blockformat":
@@ -177,8 +193,3 @@ def _encoded(
     for chunks in runs:
         yield plan.encode(chunks)
         advance(chunks[0].count)
-
-
-def _write(file: Location, pieces: Iterator[Any]) -> None:
-    file.parent.make_folder()
-    file.write(pieces)

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from colsnap.codecs import compression, fit, nest, values
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import UNTYPED, Column
 from colsnap.codecs.stage import Misfit, Put, Stage, lone_putter, putter
-from colsnap.engine.sink import Sink
+from colsnap.engine.sink import Mark, Sink
 from colsnap.errors import SpecError
+
+Moment: TypeAlias = tuple[int, Any, Mark]  # how many elements, their spec, and the sink's mark
 
 _STAGE_BYTES = 1 << 20  # small enough that staged rows are still in the CPU's cache when joined
 _ROW_COST = 48  # of the Python object that holds a staged row
@@ -70,9 +74,15 @@ class Intake:
 
     def write_batch(self, batch: Any) -> None:
         """Add elements, given as a column of rows for each leaf."""
+        if type(batch) is not dict and speaks_arrow(batch):
+            from colsnap.engine import arrow
+
+            arrow.write(self, batch, self._enforced)
+            return
         spec, leaves = self._match(batch, f"the batch at element {self.count}")
-        names = list(self._columns if spec is self.spec else nest.flatten(spec))
-        leaves = [_as_rows(name, leaf) for name, leaf in zip(names, leaves, strict=True)]
+        names = self._columns if spec is self.spec else nest.flatten(spec)
+        pairs = zip(names.items(), leaves, strict=True)
+        leaves = [_as_rows(name, leaf, column, self._enforced) for (name, column), leaf in pairs]
         if len(lengths := dict(zip(map(len, leaves), names, strict=True))) > 1:
             found = ", ".join(f"{name!r} has {length}" for length, name in lengths.items())
             raise SpecError(f"the columns of a batch must have as many rows each, but {found}")
@@ -116,6 +126,19 @@ class Intake:
         if spec is not self.spec or columns != list(before.values()):
             self._adopt(nest.unflatten(spec, columns))
 
+    def mark(self) -> Moment:
+        """The present moment, for `rewind`."""
+        self.drain()
+        return self._first, self.spec, self.sink.mark()
+
+    def rewind(self, moment: Moment) -> None:
+        """Forget the batches that were added since `moment`, and what they did to the spec."""
+        self._first, spec, mark = moment
+        self.sink.rewind(mark)
+        self.spec, self._put, self._stages = None, _refuse, []
+        if spec is not None:
+            self._adopt(spec)
+
     def drain(self) -> None:
         """Hand the staged elements to the sink."""
         if self._staged:
@@ -148,10 +171,24 @@ def _putter(spec: Any, stages: Iterator[Stage]) -> Put:
     return putter(parts, dict if keyed else None if hasattr(spec, "_fields") else tuple, unusual)
 
 
-def _as_rows(name: str, leaf: Any) -> Any:
+def speaks_arrow(value: Any) -> bool:
+    """Whether this is a table, a stream or an array that should be taken in as Arrow."""
+    kind = type(value)
+    if kind.__module__.startswith("pandas"):  # a Series would give its NaNs to Arrow as nulls
+        return hasattr(kind, "columns")
+    if kind.__module__ == "datasets.arrow_dataset":
+        return True
+    return hasattr(kind, "__arrow_c_stream__") or hasattr(kind, "__arrow_c_array__")
+
+
+def _as_rows(name: str, leaf: Any, column: Column, enforced: bool) -> Any:
     """A leaf of a batch as a list, an array or a chunk."""
     if isinstance(leaf, list | Chunk):
         return leaf
+    if type(leaf) is not np.ndarray and speaks_arrow(leaf) and not hasattr(leaf, "columns"):
+        from colsnap.codecs import arrow_batches, arrow_in
+
+        return arrow_in.chunk_of(arrow_batches.one_array(leaf), column, enforced, name)
     if values.is_array(leaf) and (array := values.to_array(leaf)).ndim:
         return array
     if isinstance(leaf, Sequence) and not isinstance(leaf, str | bytes | bytearray):

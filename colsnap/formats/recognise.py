@@ -2,95 +2,102 @@
 
 from __future__ import annotations
 
-import glob
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from colsnap.codecs import nest
-from colsnap.engine.storage import Location, locate
-from colsnap.errors import FormatError, NotFoundError, UsageError
-from colsnap.formats import blockformat, snapshot, snapshot_layout, tf_spec, tfrecord
+from colsnap.engine import versions
+from colsnap.engine.intake import speaks_arrow
+from colsnap.engine.storage import Location, StorageOptions, locate
+from colsnap.errors import FormatError, UsageError
+from colsnap.formats import (
+    blockformat,
+    folders,
+    huggingface,
+    npy,
+    snapshot,
+    snapshot_layout,
+    tf_spec,
+    tfrecord,
+)
 from colsnap.formats.framing import TFRECORD
-from colsnap.formats.source import Source
+from colsnap.formats.source import Source, listed, selected
 
 
-class FileFormat(NamedTuple):
-    """A format of single files, of which a source may have many."""
-
-    name: str
-    recognises: Callable[[Location], bool]
-    open: Callable[[Sequence[Location], Any], Source]
+def _starts_with(*magic: bytes) -> Callable[[Location], bool]:
+    return lambda file: file.read(0, 8).startswith(magic)
 
 
-FILE_FORMATS = [
-    FileFormat("TFRecord", tfrecord.recognises, tfrecord.open_records),
-    FileFormat("BlockFormat", blockformat.recognises, blockformat.open_blocks),
-]
+# The formats of single files. A TFRecord's header has a CRC, so nothing else passes for one.
+_FORMATS: dict[str, Callable[[Location], bool]] = {
+    "TFRecord": tfrecord.recognises,
+    "Parquet": _starts_with(b"PAR1", b"PARE"),
+    "Arrow IPC": _starts_with(b"ARROW1", b"\xff\xff\xff\xff"),
+    "NumPy .npy": _starts_with(b"\x93NUMPY"),
+    "BlockFormat": blockformat.recognises,
+}
+_READERS = {
+    "TFRecord": tfrecord.open_records,
+    "NumPy .npy": npy.open_arrays,
+    "BlockFormat": blockformat.open_blocks,
+}
 
 
-def open_source(source: Any, spec: Any = None) -> Source:
-    """What a path, a pattern or a list of them holds. `spec` overrides what the files imply."""
+def open_source(
+    source: Any, spec: Any = None, columns: Any = None, storage_options: StorageOptions = None
+) -> Source:
+    """What an Arrow object, a path, a pattern or a list of paths holds.
+
+    `spec` overrides what the source implies, and `columns` picks some of them as `open` does.
+    """
     if spec is not None:
         spec = nest.as_spec(nest.map_leaves(tf_spec.from_tensorflow, spec))
+    columns = None if columns is None else listed(columns)
+    if speaks_arrow(source):
+        from colsnap.formats import tables
+
+        return tables.open_object(source, spec, columns)
     paths = source if isinstance(source, list | tuple) else [source]
-    places = [place for path in paths for place in _expand(locate(path))]
-    if not places:
+    if not paths:
         raise UsageError("the list of files to convert is empty")
+    named = [locate(path, storage_options) for path in paths]
+    places = [place for path in named for place in folders.expand(path)]
     files = []
     for place in places:
         if not place.is_folder():
             files.append(place)
+        elif versions.numbers(place):
+            raise UsageError(f"{place} is a colsnap dataset already")
         elif (layout := snapshot_layout.find(place)) is None:
-            files += _files_in(place)
+            files += huggingface.files_in(place) or folders.files_in(place)
         elif len(places) == 1:
-            return snapshot.open_snapshot(layout, spec)
+            return _with_columns(snapshot.open_snapshot(layout, spec), columns)
         else:
             raise UsageError(f"{place} is a snapshot, which must be converted on its own")
-    return _file_format(files).open(files, spec)
+    if (format := _format_of(files)) in _READERS:
+        return _with_columns(_READERS[format](files, spec), columns)
+    from colsnap.formats import tables
+
+    return tables.open_files(format, files, folders.partitions(files, named), spec, columns)
 
 
-def _is_clutter(name: str) -> bool:
-    """Whether this names one of the files that systems leave beside data, such as `_SUCCESS`."""
-    return name.startswith((".", "_")) or name in ("Thumbs.db", "desktop.ini")
+def _with_columns(source: Source, columns: list[Any] | None) -> Source:
+    return source if columns is None else selected(source, columns)
 
 
-def _expand(place: Location) -> list[Location]:
-    """The path itself if it exists, and otherwise what it matches as a pattern."""
-    known = place
-    while not known.exists():
-        known = known.parent
-    if known == place:
-        return [place]
-    pattern = glob.escape(known.path) + place.path[len(known.path) :]
-    found = [match for match in Location(pattern).glob() if not _is_clutter(match.name)]
-    if not found:
-        raise NotFoundError(f"there is no file or folder {place}")
-    return found
-
-
-def _files_in(folder: Location) -> list[Location]:
-    files = [folder / name for name in folder.names() if not _is_clutter(name)]
-    if not files:
-        raise FormatError(f"{folder} holds no data files")
-    if inner := next((file for file in files if file.is_folder()), None):
-        raise FormatError(
-            f"{folder} is no snapshot, and holds the folder {inner.name!r}; "
-            "name the files to convert with a pattern"
-        )
-    return files
-
-
-def _file_format(files: list[Location]) -> FileFormat:
-    found: dict[FileFormat, Location] = {}
+def _format_of(files: list[Location]) -> str:
+    found: dict[str, Location] = {}
     for file in files:
-        kind = next((kind for kind in FILE_FORMATS if kind.recognises(file)), None)
-        if kind is None:
-            names = " or ".join(kind.name for kind in FILE_FORMATS)
+        format = next((name for name, recognises in _FORMATS.items() if recognises(file)), None)
+        if format is None:
+            *names, last = _FORMATS
             hint = "; choose the data files with a pattern" if len(files) > 1 else ""
-            raise FormatError(f"{file} is no {names} file, or is damaged at offset 0{hint}")
-        if kind not in found and TFRECORD.open(file).head(1):  # an empty file suits any format
-            found[kind] = file
+            raise FormatError(
+                f"{file} is no {', '.join(names)} or {last} file, or is damaged at offset 0{hint}"
+            )
+        if format not in found and TFRECORD.open(file).head(1):  # an empty file suits any format
+            found[format] = file
     if len(found) > 1:
-        mix = " and ".join(f"{file} is {kind.name}" for kind, file in found.items())
+        mix = " and ".join(f"{file} is {format}" for format, file in found.items())
         raise FormatError(f"the files are of different formats: {mix}")
-    return next(iter(found), FILE_FORMATS[0])
+    return next(iter(found), "TFRecord")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from colsnap.codecs import nest
@@ -28,6 +28,22 @@ class Source:
     spec: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)
     count: int | None = None
+
+
+def listed(columns: Any) -> list[Any]:
+    """A user's `columns`, which may be just one."""
+    many = isinstance(columns, Iterable) and not isinstance(columns, str)
+    return list(columns) if many else [columns]
+
+
+def selected(source: Source, columns: list[Any]) -> Source:
+    """Only some columns of a source whose batches are nests."""
+
+    def select(whole: Any) -> Any:
+        return nest.select(whole, nest.names_under(whole, columns))
+
+    spec = None if source.spec is None else select(source.spec)
+    return replace(source, batches=lambda: map(select, source.batches()), spec=spec)
 
 
 class Restart(Exception):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from colsnap.codecs.chunk import Chunk
+from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
 from colsnap.formats import wire
 
@@ -30,6 +31,19 @@ class Target:
     compression: str | None
     in_turns: bool = False
     extras: dict[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TableTarget:
+    """An outside format whose library writes each file itself.
+
+    Attributes:
+        write: makes a file of the elements from a start to a stop, and reports each step's count.
+        shards: as for `Target`.
+    """
+
+    write: Callable[[Location, int, int, Callable[[int], Any]], None]
+    shards: list[str]
 
 
 def part_names(shards: int, suffix: str) -> list[str]:

@@ -1,0 +1,156 @@
+"""The commands that copy data in and out."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+import click
+
+import colsnap
+from colsnap.cli.group import (
+    columns_option,
+    examples,
+    json_option,
+    main,
+    say,
+    say_json,
+    version_option,
+)
+
+_SIZE = re.compile(r"([0-9]{1,18}) ?(?:([KMG])(I?))?B?")
+_COLUMN = re.compile(
+    r"(?P<optional>optional )?(?:(?P<kind>ragged|sparse) )?(?P<dtype>\w+)"
+    r"(?:\[(?P<shape>\.\.\.|(?:\d+|\?)(?:, ?(?:\d+|\?))*)\])?"
+    r"(?: of ragged rank (?P<rank>\d+))?(?: with (?P<splits>int32) splits)?"
+)
+
+
+def _parse_spec(node: Any) -> Any:
+    """A spec from JSON whose leaves are column types as `info` prints them."""
+    if isinstance(node, dict):
+        return {key: _parse_spec(item) for key, item in node.items()}
+    if isinstance(node, list):
+        return tuple(map(_parse_spec, node))
+    if node is None or node == "None":
+        return None
+    if not isinstance(node, str) or not (match := _COLUMN.fullmatch(node.strip())):
+        raise ValueError(f"{node!r} is not a column type such as 'optional float32[?, 3]'")
+    sizes = [
+        None if size == "?" else int(size) for size in re.findall(r"\d+|\?", match["shape"] or "")
+    ]
+    kind: Any = match["kind"] or "dense"
+    return colsnap.Column(
+        match["dtype"],
+        None if match["shape"] == "..." else tuple(sizes),
+        optional=bool(match["optional"]),
+        kind=kind,
+        ragged_rank=int(match["rank"] or 0),
+        splits_dtype=match["splits"] or "int64",
+    )
+
+
+def _spec_option(_: click.Context, __: click.Parameter, text: str | None) -> Any:
+    if text is None:
+        return None
+    try:
+        return _parse_spec(json.loads(text) if text.lstrip()[:1] in "{[" else text)
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _size_option(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not (match := _SIZE.fullmatch(text.upper())):
+        raise click.BadParameter(f"{text!r} is not a size such as 64MiB or 500MB")
+    return int(int(match[1]) * (1024 if match[3] else 1000) ** " KMG".index(match[2] or " "))
+
+
+def _report(path: str, count: int, as_json: bool) -> None:
+    from colsnap.display import counted
+
+    if as_json:
+        say_json({"path": path, "elements": count})
+    else:
+        say(f"{path}: {counted(count, 'element')}")
+
+
+@main.command(
+    short_help="Copy data in another format to a dataset.",
+    epilog=examples(
+        "convert 'train-*.parquet' train --columns image,label",
+        "convert saved_snapshot train --compression zstd",
+        "convert more.tfrecord train --mode append",
+    ),
+)
+@click.argument("sources", nargs=-1, required=True)
+@click.argument("path")
+@columns_option
+@click.option(
+    "--spec",
+    callback=_spec_option,
+    help='Column types, nested as JSON: {"image": "uint8[28, 28]", "label": "int64"}. '
+    "Just bytes keeps records unparsed.",
+)
+@click.option(
+    "--mode",
+    type=click.Choice(["create", "overwrite", "append"]),
+    help="What to do with a dataset that is at PATH already. By default it is an error.",
+)
+@click.option("--overwrite", is_flag=True, help="The same as --mode overwrite.")
+@click.option("--compression", help="How to compress the dataset: zstd, zstd:LEVEL or snappy.")
+@click.option(
+    "--shard-size",
+    callback=_size_option,
+    metavar="SIZE",
+    help="About how large each shard is. By default 128MiB.",
+)
+@json_option
+def convert(
+    sources: tuple[str, ...], path: str, overwrite: bool, as_json: bool, **options: Any
+) -> None:
+    """Copy SOURCES to a dataset at PATH.
+
+    They are Parquet, Arrow IPC, .npy, TFRecord or BlockFormat files, folders or patterns of
+    these, or the folder of a tf.data snapshot or of a Hugging Face dataset.
+    """
+    given = {name: value for name, value in options.items() if value is not None}
+    if overwrite and given.setdefault("mode", "overwrite") != "overwrite":
+        raise click.UsageError(f"--overwrite contradicts --mode {given['mode']}")
+    _report(path, len(colsnap.convert(sources, path, **given)), as_json)
+
+
+@main.command(
+    short_help="Write a dataset in another format.",
+    epilog=examples(
+        "export train train.parquet --compression zstd",
+        "export train parts --format arrow --shards 8",
+        "export train snapshot --format tf-v2",
+    ),
+)
+@click.argument("path")
+@click.argument("target")
+@click.option(
+    "--format",
+    help="parquet, arrow, tf-v2, tf-v1, tfrecord or blockformat. By default, TARGET's suffix.",
+)
+@columns_option
+@version_option
+@click.option(
+    "--compression",
+    help="Parquet: snappy (default), zstd, gzip, none. Arrow: zstd, lz4. "
+    "Others: gzip; also snappy for snapshots, and zlib for tfrecord.",
+)
+@click.option("--shards", type=int, default=1, help="How many data files to write.")
+@click.option("--overwrite", is_flag=True, help="Replace a file or an earlier export at TARGET.")
+@click.option("--float32", is_flag=True, help="For tfrecord: round floats to float32.")
+@json_option
+def export(
+    path: str, target: str, columns: Any, version: int | None, as_json: bool, **options: Any
+) -> None:
+    """Write the dataset at PATH to TARGET in another format."""
+    ds = colsnap.open(path, columns, version)
+    colsnap.export(ds, target, **options)
+    _report(target, len(ds), as_json)

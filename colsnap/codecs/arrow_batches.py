@@ -1,0 +1,140 @@
+"""Whatever speaks Arrow, as record batches of a size that suits the writer."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from colsnap.codecs import arrow_items, arrow_out, arrow_plain
+from colsnap.errors import SpecError
+
+_BATCH_BYTES = 4 << 20
+_COLUMN_BYTES = 64 << 10  # less of each column, and Python's work on it outweighs the copying
+_MAX_JOINED = 1 << 16  # arrays; each small one costs far more memory than its values
+_HUGGING_FACE_ROWS = 1000
+
+
+def batch_bytes(columns: Sized) -> int:
+    """About how large a batch of these columns should be."""
+    return min(max(_BATCH_BYTES, _COLUMN_BYTES * len(columns)), 16 * _BATCH_BYTES)
+
+
+def _is_instance(data: Any, module: str, name: str) -> bool:
+    return module in sys.modules and isinstance(data, getattr(sys.modules[module], name, ()))
+
+
+def open_stream(data: Any) -> tuple[Any, Iterator[Any], int | None]:
+    """The schema, the batches and, if it is known, the number of rows."""
+    try:
+        if _is_instance(data, "datasets", "Dataset"):
+            tables = data.with_format("arrow").iter(_HUGGING_FACE_ROWS)  # in its shuffled order
+            return data.data.schema, (b for t in tables for b in t.to_batches()), len(data)
+        if _is_instance(data, "pandas", "DataFrame"):
+            data = _from_pandas(data)
+        elif isinstance(data, pa.RecordBatch):
+            data = pa.Table.from_batches([data])
+        elif not isinstance(data, pa.Table | pa.RecordBatchReader):
+            data = _from_protocol(data)
+    except (pa.ArrowException, ValueError, TypeError) as error:
+        reason = "; ".join(map(str, error.args))
+        raise SpecError(
+            f"this {type(data).__name__} does not convert to Arrow: {reason}"
+        ) from error
+    if not isinstance(data, pa.Table):
+        return data.schema, iter(data), None
+    return *with_pandas_index(data.schema, data.to_reader(), len(data)), len(data)
+
+
+def _from_protocol(data: Any) -> Any:
+    if not hasattr(data, "__arrow_c_stream__"):
+        return arrow_out.lone_table(one_array(data))
+    if not isinstance(data, pa.ChunkedArray):
+        try:
+            return pa.RecordBatchReader.from_stream(data)
+        except pa.ArrowInvalid:  # a stream of something other than structs: one column
+            data = pa.chunked_array(data)
+    return arrow_out.lone_table(data)
+
+
+def _from_pandas(frame: Any) -> Any:
+    table = pa.Table.from_pandas(frame)
+    for at, dtype in enumerate(frame.dtypes):
+        if isinstance(dtype, np.dtype) and dtype.kind == "f" and table.column(at).null_count:
+            with_nans = pa.array(frame.iloc[:, at].to_numpy(), from_pandas=False)
+            table = table.set_column(at, table.field(at), with_nans)
+    return table
+
+
+def with_pandas_index(
+    schema: Any, batches: Iterable[Any], count: int | None
+) -> tuple[Any, Iterator[Any]]:
+    """Add the column for a named index that pandas recorded only as a range."""
+    try:
+        (index,) = json.loads(schema.metadata[b"pandas"])["index_columns"]
+        name, numbers = index["name"], range(index["start"], index["stop"], index["step"])
+    except (TypeError, ValueError, LookupError):
+        name = None
+    if name is None or str(name) in schema.names or len(numbers) != count:
+        return schema, iter(batches)
+
+    def extended() -> Iterator[Any]:
+        left = numbers
+        for batch in batches:
+            mine, left = left[: len(batch)], left[len(batch) :]
+            column = arrow_items.encode(np.arange(mine.start, mine.stop, mine.step), "int64")
+            yield batch.append_column(str(name), column)
+
+    return schema.append(pa.field(str(name), pa.int64())), extended()
+
+
+def one_array(data: Any) -> Any:
+    """An array, chunked or not, or one column of another library's, as one pyarrow array."""
+    if not hasattr(data, "__arrow_c_stream__"):
+        return data if isinstance(data, pa.Array) else pa.array(data)
+    chunked = data if isinstance(data, pa.ChunkedArray) else pa.chunked_array(data)
+    if chunked.num_chunks < 2:
+        return chunked.chunk(0) if chunked.num_chunks else pa.nulls(0, chunked.type)
+    try:
+        encoded = "dictionary<" in str(chunked.type)  # joined, their indices could overflow
+        return pa.concat_arrays(
+            map(arrow_plain.plain, chunked.chunks) if encoded else chunked.chunks
+        )
+    except pa.ArrowException as error:
+        raise SpecError(f"cannot join the chunks of a column ({error}); pass a table") from None
+
+
+def resized(schema: Any, batches: Iterable[Any], size: int | None = None) -> Iterator[Any]:
+    """The same rows in batches of about `size` bytes. There is at least one."""
+    size = size or batch_bytes(schema)
+    held: list[Any] = []
+    total, most, empty = 0, max(64, _MAX_JOINED // max(1, len(schema))), True
+    for batch in batches:
+        if not (count := batch.num_rows):
+            continue
+        nbytes, empty = batch.nbytes, False
+        if nbytes >= size // 2:
+            yield from _joined(held)
+            held, total = [], 0
+            step = count if nbytes < 8 * size else max(1, 4 * size * count // nbytes)
+            yield from (batch.slice(start, step) for start in range(0, count, step))
+            continue
+        held.append(batch)
+        total += nbytes
+        if total >= size or len(held) >= most:
+            yield from _joined(held)
+            held, total = [], 0
+    yield from _joined(held)
+    if empty:
+        yield pa.RecordBatch.from_arrays([pa.nulls(0, t) for t in schema.types], schema=schema)
+
+
+def _joined(batches: list[Any]) -> list[Any]:
+    try:
+        return [pa.concat_batches(batches)] if len(batches) > 1 else batches
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # dictionaries that do not merge
+        return batches

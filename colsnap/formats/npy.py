@@ -1,0 +1,97 @@
+"""Reads .npy files, with an element for each entry of the first axis. Nothing is unpickled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from tokenize import TokenError
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from colsnap.codecs import nest
+from colsnap.codecs.tensors import Array
+from colsnap.engine.storage import Location
+from colsnap.errors import CorruptError, FormatError, SpecError
+from colsnap.formats.source import Source
+
+_BATCH_BYTES = 16 << 20
+_MAX_HEADER = 1 << 20
+
+
+class _Header(NamedTuple):
+    file: Location
+    start: int
+    shape: tuple[int, ...]
+    fortran_order: bool
+    dtype: np.dtype[Any]
+
+
+def open_arrays(files: Sequence[Location], spec: Any) -> Source:
+    """Arrays end to end. The fields of a structured one make a dict."""
+    headers = list(map(_header, files))
+    for header in headers:
+        if _family(header) != _family(first := headers[0]):
+            found = (f"{h.file} has {h.dtype} of shape {h.shape}" for h in (first, header))
+            raise SpecError(f"the arrays do not make one column: {' but '.join(found)}")
+
+    def batches() -> Iterator[Any]:
+        for header in headers:
+            for rows in _rows(header):
+                named = len(nest.flatten(spec)) == 1 and not rows.dtype.names
+                yield nest.unflatten(spec, [rows]) if named else _by_field(rows)
+
+    return Source("NumPy .npy", batches, spec, count=sum(header.shape[0] for header in headers))
+
+
+def _family(header: _Header) -> tuple[Any, ...]:
+    dtype = header.dtype
+    kind = dtype.names or (dtype.kind if dtype.kind in "SU" else dtype.name)
+    return kind, len(header.shape)
+
+
+def _header(file: Location) -> _Header:
+    with file.stream() as stream:
+        try:
+            version = np.lib.format.read_magic(stream)
+            readers = {
+                1: np.lib.format.read_array_header_1_0,
+                2: np.lib.format.read_array_header_2_0,
+            }
+            read = readers.get(version[0], readers[2])
+            shape, fortran_order, dtype = read(stream, _MAX_HEADER)
+        except (ValueError, TypeError, SyntaxError, TokenError, RecursionError) as error:
+            raise CorruptError(f"{file} has a damaged header: {error}") from None
+        start = stream.tell()
+    if version[0] not in readers:
+        raise FormatError(f"{file} is .npy version {version[0]}; give its fields Latin-1 names")
+    if dtype.hasobject:
+        raise FormatError(f"{file} holds pickled Python objects, which are never loaded")
+    if not shape:
+        raise FormatError(f"{file} holds one value, and has no axis of elements")
+    expected, size = start + math.prod(shape) * dtype.itemsize, file.size()
+    if min(shape) < 0 or size < expected:
+        raise CorruptError(f"{file} is cut short: expected {expected} bytes, found {size}")
+    if size > expected:
+        raise FormatError(f"{file} has {size - expected} bytes after its array; save one a file")
+    return _Header(file, start, shape, fortran_order, dtype)
+
+
+def _rows(header: _Header) -> Iterator[Array]:
+    (count, *dims), size = header.shape, header.dtype.itemsize
+    width = math.prod(dims)
+    step = _BATCH_BYTES // max(1, width * size) + 1
+    # In Fortran's order, each position within an element has a run of its own over all elements.
+    runs, row_bytes = (width, size) if header.fortran_order else (1, width * size)
+    for first in range(0, max(1, count), step):
+        taken = min(step, count - first)
+        data = np.empty((runs, taken * row_bytes), np.uint8)
+        starts = (header.start + (run * count + first) * row_bytes for run in range(runs))
+        header.file.read_into([(at, run.data) for at, run in zip(starts, data, strict=True)])
+        yield np.ndarray(
+            (taken, *dims), header.dtype, data, order="F" if header.fortran_order else "C"
+        )
+
+
+def _by_field(rows: Array) -> Any:
+    return {name: _by_field(rows[name]) for name in rows.dtype.names} if rows.dtype.names else rows

@@ -1,0 +1,58 @@
+"""Writes Parquet and Arrow IPC files."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+
+from colsnap.codecs import arrow_batches, arrow_out
+from colsnap.engine import arrow
+from colsnap.engine.source import Source
+from colsnap.engine.storage import Location
+from colsnap.errors import SpecError
+from colsnap.formats.target import TableTarget, part_names
+
+_ROW_GROUP_BYTES = 64 << 20
+
+
+def target(source: Source, format: str, compression: str | None, shards: int) -> TableTarget:
+    """The plan for `"parquet"` or `"arrow"`."""
+    schema = arrow_out.schema_of(source.spec, source.metadata)
+
+    def write(file: Location, start: int, stop: int, advance: Callable[[int], Any]) -> None:
+        batches = arrow.batches(source, schema, start, stop, source.step())
+        try:
+            with file.create() as stream, _writer(stream, schema, format, compression) as writer:
+                batches = arrow_batches.resized(schema, batches)  # shards may be tiny
+                for group in _groups(batches):
+                    writer.write_table(table := pa.Table.from_batches(group, schema))
+                    advance(len(table))
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowCapacityError) as error:
+            raise SpecError(f"cannot export as {format}: {error}") from None
+
+    return TableTarget(write, part_names(shards, f".{format}"))
+
+
+def _writer(stream: IO[bytes], schema: Any, format: str, compression: str | None) -> Any:
+    if format == "arrow":
+        return pa.ipc.new_file(
+            stream, schema, options=pa.ipc.IpcWriteOptions(compression=compression)
+        )
+    from pyarrow import parquet
+
+    return parquet.ParquetWriter(
+        stream, schema, compression=compression or "snappy", write_page_checksum=True
+    )
+
+
+def _groups(batches: Iterator[Any]) -> Iterator[list[Any]]:
+    group, size = [], 0
+    for batch in batches:
+        group.append(batch)
+        if (size := size + batch.nbytes) >= _ROW_GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group

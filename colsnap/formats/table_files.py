@@ -1,0 +1,140 @@
+"""Reads one Parquet or Arrow IPC file, a few megabytes at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from colsnap.codecs import arrow_batches, arrow_in, arrow_items, arrow_plain
+from colsnap.engine.storage import Location
+from colsnap.errors import CorruptError, Error, FormatError, SpecError, StorageError
+
+_FIRST_ROWS = 1024
+_READ_BUFFER = 1 << 16  # for each column; without one, its whole row group is read at once
+
+
+class Opened(NamedTuple):
+    """An open file. `batches` takes the names of the top-level columns that are needed."""
+
+    schema: Any
+    rows: int | None
+    batches: Callable[[list[str]], Iterator[Any]]
+
+
+@contextmanager
+def opened(format: str, file: Location, columns: list[Any] | None) -> Iterator[Opened]:
+    """Open a file. Whatever pyarrow raises within leaves as an error that names it."""
+    try:
+        with file.stream() as stream:
+            yield _parquet(stream, columns) if format == "Parquet" else _ipc(stream)
+    except (Error, MemoryError):
+        raise
+    except pa.ArrowNotImplementedError as error:
+        raise FormatError(f"pyarrow cannot read {file}: {error}") from None
+    except (pa.ArrowException, OSError, ValueError) as error:
+        if getattr(error, "errno", None):
+            raise StorageError(f"cannot read {file}: {error}") from error
+        raise CorruptError(f"{file} is damaged, cut short or encrypted: {error}") from None
+
+
+def _ipc(stream: IO[bytes]) -> Opened:
+    has_footer = stream.read(6) == b"ARROW1"
+    stream.seek(0)
+    reader = pa.ipc.open_file(stream) if has_footer else pa.ipc.open_stream(stream)
+
+    def batches(names: list[str]) -> Iterator[Any]:
+        wanted = set(names)
+        places = [at for at, name in enumerate(reader.schema.names) if name in wanted]
+        for batch in (
+            map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader
+        ):
+            batch = batch if len(places) == batch.num_columns else batch.select(places)
+            batch.validate(full=True)  # the reader trusts the file's offsets
+            yield batch
+
+    return Opened(reader.schema, _ipc_count(stream, reader.schema) if has_footer else None, batches)
+
+
+def _ipc_count(stream: IO[bytes], schema: Any) -> int | None:
+    """The number of rows, if pandas may have left an index that depends on it."""
+    if b"pandas" not in (schema.metadata or {}) or not len(schema):
+        return None
+    reader = pa.ipc.open_file(stream, options=pa.ipc.IpcReadOptions(included_fields=[0]))
+    return sum(len(reader.get_batch(at)) for at in range(reader.num_record_batches))
+
+
+def _parquet(stream: IO[bytes], columns: list[Any] | None) -> Opened:
+    from pyarrow import parquet
+
+    def reopen(unit: str, metadata: Any = None) -> Any:
+        return parquet.ParquetFile(
+            stream,
+            metadata=metadata,
+            buffer_size=_READ_BUFFER,
+            pre_buffer=False,
+            coerce_int96_timestamp_unit=unit,
+            page_checksum_verification=True,
+        )
+
+    file = reopen("us")
+    old = _int96_columns(file, columns)
+    if old and _needs_nanoseconds(file, fine := reopen("ns", file.metadata), old):
+        file = fine
+
+    def batches(names: list[str]) -> Iterator[Any]:
+        budget, count = 2 * arrow_batches.batch_bytes(names), 0
+        # The file states only encoded sizes, so each batch sets the length of the next.
+        for batch in file.reader.iter_batches(
+            _first_rows(file, budget), range(file.num_row_groups), _leaves(file, names)
+        ):
+            count += len(batch)
+            rows = budget * len(batch) // max(len(batch), batch.nbytes, 1)
+            file.reader.set_batch_size(max(1, min(rows, 64 * len(batch))))
+            yield batch
+        if count != file.metadata.num_rows:
+            raise ValueError(f"it has {count} rows, and should have {file.metadata.num_rows}")
+
+    return Opened(file.schema_arrow, file.metadata.num_rows, batches)
+
+
+def _first_rows(file: Any, budget: int) -> int:
+    group = file.metadata.row_group(0) if file.num_row_groups else None
+    rows = budget * group.num_rows // max(1, group.total_byte_size) if group else 1
+    return max(1, min(_FIRST_ROWS, rows))
+
+
+def _leaves(file: Any, names: list[str]) -> list[int]:
+    """The stored columns under these names. pyarrow's own look-up splits a name at its dots."""
+    wanted = set(names)
+    return [at for at, path in enumerate(file.reader.column_paths) if path[0] in wanted]
+
+
+def _int96_columns(file: Any, columns: list[Any] | None) -> list[str]:
+    paths, schema = file.reader.column_paths, file.schema
+    names = [path[0] for at, path in enumerate(paths) if schema.column(at).physical_type == "INT96"]
+    wanted = [f"{key[0] if isinstance(key, tuple) else key}/" for key in columns or ()]
+    return [n for n in names if not columns or any(key.startswith(f"{n}/") for key in wanted)]
+
+
+def _needs_nanoseconds(coarse: Any, fine: Any, names: list[str]) -> bool:
+    """Spark's INT96 times have any year and nanoseconds, and each of Arrow's units loses one."""
+    leaves, groups = _leaves(coarse, names), range(coarse.num_row_groups)
+    precise = distant = False
+    streams = (file.reader.iter_batches(1 << 16, groups, leaves) for file in (coarse, fine))
+    for batches in zip(*streams, strict=True):
+        parts = (arrow_plain.parts(batch.to_struct_array()) for batch in batches)
+        for pair in zip(*parts, strict=True):
+            if pair[0].type != pair[1].type and pa.types.is_timestamp(pair[0].type):
+                us, ns = (arrow_items.decode(times.drop_null(), "int64") for times in pair)
+                precise |= bool(np.count_nonzero(us * 1000 != ns))  # both wrap alike
+                distant |= bool(np.count_nonzero(us != ns // 1000))
+    if precise and distant:
+        raise SpecError(
+            f"the INT96 times in {names} have both nanoseconds and years outside "
+            f"1678 to 2261, which no Arrow type holds; {arrow_in.LEAVE_OUT}"
+        )
+    return precise

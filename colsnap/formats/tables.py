@@ -1,0 +1,211 @@
+"""Arrow objects, and sets of Parquet or Arrow IPC files, as one stream of record batches."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import types
+
+from colsnap.codecs import arrow_batches, arrow_in, arrow_out, arrow_plain, nest
+from colsnap.engine.storage import Location
+from colsnap.errors import SpecError
+from colsnap.formats import table_files
+from colsnap.formats.source import Source
+
+_FAMILIES = (types.is_integer, types.is_floating, types.is_decimal, types.is_temporal)
+
+
+def open_object(data: Any, spec: Any, columns: list[Any] | None) -> Source:
+    """A table, stream or data frame. Its batches can be read once."""
+    whole, stream, count = arrow_batches.open_stream(data)
+    picks, spec = _picks([whole], spec, columns)
+    schema = pa.schema(_picked(whole, picks), whole.metadata)
+
+    def batches() -> Iterator[Any]:
+        return arrow_batches.resized(schema, _conformed(whole, stream, schema, {}))
+
+    return Source(type(data).__name__, batches, spec, _metadata(schema), count)
+
+
+def open_files(
+    format: str,
+    files: list[Location],
+    partitions: list[dict[str, Any]],
+    spec: Any,
+    columns: list[Any] | None,
+) -> Source:
+    """Files end to end, with the values that each has from its folders."""
+    schemas: list[tuple[Location, Any]] = []
+    counts = []
+    for file in files:
+        with table_files.opened(format, file, columns) as found:
+            schema = arrow_batches.with_pandas_index(found.schema, (), found.rows)[0]
+            counts.append(found.rows)
+        if not schemas or schema != schemas[-1][1]:
+            schemas.append((file, schema))
+    stored = {name for _, schema in schemas for name in schema.names}
+    keys = dict.fromkeys(key for values in partitions for key in values if key not in stored)
+    if keys:
+        added = [(key, pa.array([values.get(key) for values in partitions]).type) for key in keys]
+        schemas.append((files[0].parent, pa.schema(added)))
+    picks, spec = _picks([schema for _, schema in schemas], spec, columns)
+    schema = pa.schema(_unified(schemas, picks), schemas[0][1].metadata)
+
+    def stream() -> Iterator[Any]:
+        for file, values in zip(files, partitions, strict=True):
+            with table_files.opened(format, file, columns) as found:
+                # With no column at all, a batch would not know its length.
+                fields = [f for f in found.schema if f.name in picks] or list(found.schema)[:1]
+                read = pa.schema(fields, found.schema.metadata)
+                own, batches = arrow_batches.with_pandas_index(
+                    read, found.batches(read.names), found.rows
+                )
+                try:
+                    yield from _conformed(own, batches, schema, values)
+                except SpecError as error:
+                    raise SpecError(f"{file}: {error}") from None
+
+    count = None if None in counts else sum(filter(None, counts))
+    kind = format if len(files) == 1 else f"{format}, {len(files):,} files"
+    return Source(
+        kind, lambda: arrow_batches.resized(schema, stream()), spec, _metadata(schema), count
+    )
+
+
+def _metadata(schema: Any) -> dict[str, Any]:
+    """What a schema's writers noted in text. pandas's note is about types that are gone."""
+    found: dict[str, Any] = {}
+    for key, value in (schema.metadata or {}).items():
+        if key not in (arrow_out.MARK, b"pandas", b"ARROW:schema"):
+            with suppress(ValueError):
+                found[key.decode()] = json.loads(value) if key == b"huggingface" else value.decode()
+    return found | dict(arrow_in.mark_of(schema).get("metadata", {}))
+
+
+def _outline(fields: Iterable[Any]) -> dict[str, Any]:
+    """Fields as a nest, with True at each leaf."""
+    return {f.name: (types.is_struct(f.type) and _outline(f.type)) or True for f in fields}
+
+
+def _picks(schemas: list[Any], spec: Any, columns: list[Any] | None) -> tuple[dict[str, Any], Any]:
+    """The fields to read, as a nest with True for each that is read whole; and their spec."""
+    every = _outline(field for schema in schemas for field in schema)
+    if not every:
+        raise SpecError("the source has no columns")
+    if columns is not None and spec is not None:
+        spec = nest.select(spec, nest.names_under(spec, columns))
+    elif isinstance(spec, dict):
+        columns = list(spec)
+    if columns is None:
+        return dict.fromkeys(every, True), spec
+
+    def simplest(picked: Any, whole: Any) -> Any:
+        if picked == whole:
+            return True
+        return {key: simplest(part, whole[key]) for key, part in picked.items()}
+
+    picked = nest.select(every, nest.names_under(every, columns))
+    return {key: simplest(part, every[key]) for key, part in picked.items()}, spec
+
+
+def _picked(fields: Iterable[Any], picks: dict[str, Any]) -> list[Any]:
+    kept = [field for field in fields if field.name in picks]
+    arrow_in.refuse_duplicates([field.name for field in kept])
+    return [
+        field
+        if picks[field.name] is True or not types.is_struct(field.type)
+        else field.with_type(pa.struct(_picked(field.type, picks[field.name])))
+        for field in kept
+    ]
+
+
+def _unified(schemas: list[tuple[Location, Any]], picks: dict[str, Any]) -> list[Any]:
+    """Fields that hold the values of every file."""
+    fields: dict[str, tuple[Location, Any]] = {}
+    for file, schema in schemas:
+        for field in _picked(schema, picks):
+            origin, known = fields.setdefault(field.name, (file, field))
+            if (wider := _wider(known, field)) is None:
+                raise SpecError(
+                    f"column {field.name!r} is {known.type} in {origin}, but {field.type} in "
+                    f"{file}; {arrow_in.LEAVE_OUT}"
+                )
+            if wider is not known:
+                fields[field.name] = (file, wider)
+    return [field for _, field in fields.values()]
+
+
+def _wider(first: Any, second: Any) -> Any:
+    """A field for the values of both, or None. Integers never become floats, nor text bytes."""
+    if types.is_null(first.type):
+        return second
+    if types.is_null(second.type):
+        return first
+    if _claims(first) != _claims(second):
+        return None
+    if first.type == second.type:
+        return first
+    if types.is_struct(first.type) and types.is_struct(second.type):
+        children = {child.name: child for child in first.type}
+        for child in second.type:
+            children[child.name] = _wider(children.get(child.name, child), child)
+        if any(child is None for child in children.values()):
+            return None
+        return first.with_type(pa.struct([c.with_nullable(True) for c in children.values()]))
+    one, other = (arrow_plain.plain_type(field.type) for field in (first, second))
+    if arrow_plain.is_list(one) and arrow_plain.is_list(other):
+        item = _wider(one.value_field, other.value_field)
+        return None if item is None else first.with_type(pa.large_list(item.type))
+    if arrow_plain.alike(one, other) or any(is_a(one) and is_a(other) for is_a in _FAMILIES):
+        with suppress(pa.ArrowException):
+            pair = [pa.schema({"": one}), pa.schema({"": other})]
+            return first.with_type(pa.unify_schemas(pair, promote_options="permissive").types[0])
+    return None
+
+
+def _claims(field: Any) -> tuple[Any, ...]:
+    """What the values mean beyond their type, so that float8 of two kinds is never mixed."""
+    marked = arrow_in.mark_of(field).get("column")
+    opaque = marked and marked.form == "numbers" and marked.item_dtype.kind not in "biufmM"
+    return arrow_plain.extension_of(field), marked.dtype if marked and opaque else None
+
+
+def _conformed(
+    own: Any, batches: Iterable[Any], schema: Any, constants: dict[str, Any]
+) -> Iterator[Any]:
+    """Batches with the fields of `schema`. One that they lack is a constant, or else null."""
+    if own == schema:
+        yield from (batch.replace_schema_metadata(schema.metadata) for batch in batches)
+        return
+    places = {name: at for at, name in enumerate(own.names)}
+    for batch in arrow_batches.resized(own, batches):
+        arrays = [
+            _as_field(batch.column(places[field.name]), field)
+            if field.name in places
+            else pa.repeat(pa.scalar(constants[field.name]), len(batch)).cast(field.type)
+            if constants.get(field.name) is not None
+            else pa.nulls(len(batch), field.type)
+            for field in schema
+        ]
+        yield pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+
+def _as_field(array: Any, field: Any) -> Any:
+    type = field.type
+    if array.type == type:
+        return array
+    if types.is_null(array.type):
+        return pa.nulls(len(array), type)
+    if types.is_struct(type) and types.is_struct(array.type):
+        own = dict(zip(array.type.names, array.flatten(), strict=True))
+        children = [_as_field(own.get(child.name, pa.nulls(len(array))), child) for child in type]
+        mask = array.is_null() if array.null_count else None
+        return pa.StructArray.from_arrays(children, fields=list(type), mask=mask)
+    try:
+        return arrow_plain.plain(array).cast(type)
+    except pa.ArrowException as error:
+        raise SpecError(f"column {field.name!r} does not fit {type}: {error}") from None
