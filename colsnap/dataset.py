@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
@@ -69,7 +70,16 @@ class Dataset:
         return self.source.nbytes
 
     def __len__(self) -> int:
+        # DataLoader(batch_size=None) makes tensors of what `ds[i]` gives, without a copy, and an
+        # edit to one in a read-only mapping kills the process. Its samplers come here first.
+        caller = sys._getframe().f_back
+        if caller and caller.f_globals.get("__name__", "").startswith("torch.utils.data"):
+            self._copy_elements()
         return self._count
+
+    def _copy_elements(self) -> None:
+        if self._source is not None and not isinstance(self._known, _Copies):
+            self._known = _Copies(Dataset(self._source))
 
     def __getitem__(self, key: Any) -> Any:
         """One element for an integer. A batch for a slice, integers or a boolean mask.
@@ -162,7 +172,13 @@ class Dataset:
         stream = Stream.of(
             self.source, whole("size", size, 1), rank=rank, world_size=world_size, uneven="allow"
         )
-        return Splits(stream.schedule, stream.identity)
+        # Ranks move at their own pace here, so one's state means nothing to another.
+        share = (
+            {"rank": int(rank), "world_size": int(world_size), "size": int(size)}
+            if world_size > 1
+            else {}
+        )
+        return Splits(stream.schedule, {**stream.identity, **share})
 
     def to_tf(
         self, *args: Any, state: Mapping[str, Any] | None = None, prefetch: int = 0, **options: Any
@@ -246,6 +262,7 @@ class Dataset:
         """Let go of the files. Arrays, views and iterators that came from here stay valid."""
         self._source = None
         self._known.clear()
+        self._known = {}
 
     def __del__(self) -> None:
         self._known.clear()  # a cycle, which would hold the mappings until a collection
@@ -257,7 +274,10 @@ class Dataset:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (self.source,)
+        return Dataset, (self.source,), isinstance(self._known, _Copies) or None
+
+    def __setstate__(self, _: bool) -> None:
+        self._copy_elements()
 
     def __repr__(self) -> str:
         # Grain compares this when it restores, so it names the data and not where that lies.
@@ -267,6 +287,19 @@ class Dataset:
         return (
             f"<colsnap.Dataset {self._source.fingerprint}: {self._count} elements of {{{columns}}}>"
         )
+
+
+class _Copies(dict[int, Any]):
+    """Takes the place of a dataset's known runs, and gives elements that may be written to."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+
+    def get(self, run: int, default: Any = None) -> tuple[int, Rows]:
+        return 0, self
+
+    def __getitem__(self, index: int) -> Any:
+        return nest.map_leaves(writable, self._dataset[index])
 
 
 def _reshape(batch: Any, shape: tuple[int, ...]) -> Any:

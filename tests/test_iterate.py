@@ -364,3 +364,9 @@ def test_splits_reset_save_and_restore_on_the_iterators_cursor():
     )
     splits.reset()
     assert next(splits) == range(10)
+
+
+def test_splits_refuse_the_state_of_another_rank():
+    first, second = (numbers(25).splits(10, rank=rank, world_size=2) for rank in range(2))
+    with pytest.raises(colsnap.Error, match="rank"):
+        second.load_state_dict(first.state_dict())

@@ -368,3 +368,15 @@ def test_two_ranks_over_gloo_stay_in_step(path, tmp_path):
     first, second = (json.loads(rank.communicate(timeout=120)[0]) for rank in ranks)
     assert sorted(first[0] + second[0]) == list(range(97))
     assert first[1:] == second[1:] and first[1] == 97 and "init_process_group" in first[3]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "multiprocessing_context": "spawn"}])
+def test_unbatched_tensors_from_a_plain_loader_may_be_edited(tmp_path, options):
+    ds = colsnap.write(tmp_path, [{"x": np.arange(3), "y": np.arange(n)} for n in (1, 2)])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for element in DataLoader(ds, batch_size=None, **options):
+            element["x"] += 1
+            element["y"] += 1
+    assert element["x"].tolist() == [1, 2, 3] and ds[1]["x"].tolist() == [0, 1, 2]
+    assert pickle.loads(pickle.dumps(ds))[0]["x"].flags.writeable

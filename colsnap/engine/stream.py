@@ -130,16 +130,22 @@ class Stream:
         source, blocks = self.source, deque[range](maxlen=_REMEMBERED_BLOCKS)
         if type(self.order) is Order:  # the kernel reads ahead by itself
             yield from plan
+
+        def announce(picks: Picks, whole_blocks_only: bool = False) -> None:
+            needed = self.order.blocks(indices := as_array(picks))
+            if not needed and not whole_blocks_only:
+                source.announce(indices)
+            for block in needed:
+                if block not in blocks:
+                    blocks.append(block)
+                    source.announce(as_array(block))
+
         # The first read goes out at once, and tells whether the source is cold.
         for number, current in enumerate(plan):
+            if not number and any(reader.root.is_remote for reader in source.readers()):
+                announce(current[1], whole_blocks_only=True)  # or it would be a request a row
             while number and source.is_cold() and (following := next(plan, None)):
-                indices = as_array(following[1])
-                if not (needed := self.order.blocks(indices)):
-                    source.announce(indices)
-                for block in needed:
-                    if block not in blocks:
-                        blocks.append(block)
-                        source.announce(as_array(block))
+                announce(following[1])
                 yield current
                 current = following
             yield current
