@@ -223,3 +223,10 @@ def test_a_web_server_is_read_without_listing(tmp_path, monkeypatch):
 def test_a_malformed_url_is_refused(path):
     with pytest.raises(colsnap.UsageError, match="URL"):
         colsnap.open(path)
+
+
+def test_the_manuals_example_runs(bucket, tmp_path):
+    page = (Path(__file__).parent.parent / "docs" / "buckets.md").read_text()
+    (tmp_path / "example.py").write_text(page.split("```py\n")[1].split("```")[0])
+    printed = subprocess.check_output([sys.executable, tmp_path / "example.py"])
+    assert sum(map(int, printed.split())) == sum(n * n for n in range(1000))
