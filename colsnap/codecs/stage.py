@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,7 @@ class Stage:
         self.rows: list[Any] = []
         self._shapes: list[tuple[int, ...]] = []
         self.slot = (column.row_items or 0) * column.item_dtype.itemsize
+        self._packing = _packing(column)
         self.put = self._quick_put() or self._put
 
     def _put(self, value: Any) -> int:
@@ -48,6 +50,9 @@ class Stage:
         if value is None and column.optional and not column.stores_shapes:
             self.rows.append(None)
             return self.slot
+        if type(value) is list and (row := self._packed(value)):
+            self.rows.append(row)
+            return len(row)
         found, value = values.describe(value, column)
         if found is NONE or found is EMPTY:
             if column.join(found) != column:
@@ -61,10 +66,20 @@ class Stage:
         self.rows.append(row)
         return self.slot if row is None else int(getattr(row, "nbytes", 0)) or len(row)
 
+    def _packed(self, items: list[Any]) -> bytes | None:
+        """A flat list of the column's own kind of Python number as a row, if it fits."""
+        if self._packing and self.column.shape in ((None,), (len(items),)):
+            native, mode, code = self._packing
+            if set(map(type, items)) == {native}:
+                with suppress(struct.error, OverflowError):
+                    return struct.pack(f"{mode}{len(items)}{code}", *items)
+        return None
+
     def _quick_put(self) -> Put | None:
         """A shortcut past `describe` for the usual rows of a column of variable size."""
         append, general = self.rows.append, self._put
         dtype, ndarray = self.column.item_dtype, np.ndarray
+        allows = lru_cache(1024)(self.column.allows)
 
         def put_bytes(value: Any) -> int:
             if type(value) is not bytes:
@@ -87,6 +102,15 @@ class Stage:
                 return len(row)
             return general(value)
 
+        def put_tensor(value: Any) -> int:
+            if type(value) is ndarray and value.dtype is dtype and allows(value.shape):
+                self._shapes.append(value.shape)
+                append(row := value.tobytes())
+                return len(row)
+            return general(value)
+
+        if self.column.stores_shapes:
+            return put_tensor
         if self.column.form == "numbers":
             return put_vector if self.column.shape == (None,) else None
         return {"bytes": put_bytes, "str": put_text}.get(self.column.form)
@@ -120,8 +144,9 @@ def putter(
             others.append((key, stage.put))
         else:
             dtype, shape, fixed = stage.column.item_dtype, stage.column.shape, fixed + stage.slot
-            if not shape and dtype.kind in _PACKED and dtype.isbuiltin == 1:
-                scalars.append((key, dtype.type, stage.rows.append, (*_packer(dtype), stage.put)))
+            if not shape and (packing := _packing(stage.column)):
+                slower = (packing[0], struct.Struct("".join(packing[1:])).pack, stage.put)
+                scalars.append((key, dtype.type, stage.rows.append, slower))
             else:
                 arrays.append((key, dtype, shape, stage.rows.append, stage.put))
     width, ndarray = len(stages), np.ndarray
@@ -163,11 +188,13 @@ def lone_putter(stage: Stage) -> Put:
     return lambda value: put((value,))
 
 
-def _packer(dtype: np.dtype[Any]) -> tuple[type, Callable[[Any], bytes]]:
-    """The Python numbers that a scalar column takes as they are, and what gives their bytes."""
-    native = _PACKED[dtype.kind]
-    # Floats take struct's standard mode, which alone reports overflow.
-    return native, struct.Struct(f"={dtype.char}" if native is float else dtype.char).pack
+def _packing(column: Column) -> tuple[type, str, str] | None:
+    """The Python numbers that a column takes as they are, with `struct`'s mode and code for it."""
+    dtype = column.item_dtype
+    if column.form != "numbers" or dtype.kind not in _PACKED or dtype.isbuiltin != 1:
+        return None
+    # Floats take the standard mode, which alone reports overflow.
+    return _PACKED[dtype.kind], "=" if dtype.kind == "f" else "@", dtype.char
 
 
 def _encode(value: Any, column: Column) -> Any:

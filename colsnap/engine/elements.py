@@ -6,7 +6,9 @@ it, so reading one costs what NumPy's own indexing does.
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any, Protocol
 
 from colsnap.codecs import nest
@@ -65,12 +67,14 @@ def leaf(segment: Segment) -> Rows:
     if segment.stacked is not None:
         return segment.stacked
     own = segment.layout.column
-    if own.form in ("untyped", "arrow") or own.stores_shapes:
+    if own.form in ("untyped", "arrow"):
         return segment
     if segment.items is not None and own.row_items is None:
         present: Rows = _Spans(segment)
     else:
         present = _Decoded(segment)
+    if own.stores_shapes:
+        present = _Shaped(segment, present)
     return _Optional(segment, present) if own.optional else present
 
 
@@ -183,6 +187,31 @@ class _Decoded:
             return items if shape is None else items.reshape(shape) if shape else items[0]
         except ValueError as error:
             raise impossible(segment.shard.file, segment.name, error) from None
+
+
+class _Shaped:
+    """Rows whose length is too little to tell their shape."""
+
+    __slots__ = ("_allows", "_flat", "_part", "_shapes", "_shard", "_unpack")
+
+    def __init__(self, segment: Segment, flat: Rows) -> None:
+        own = segment.layout.column
+        self._shard, self._part, self._flat = segment.shard, segment.parts["shapes"], flat
+        self._shapes = _unchecked(self._shard, self._part, "B")
+        self._unpack = struct.Struct(f"<{len(own.dims)}Q")
+        self._allows = lru_cache(1024)(own.allows)
+
+    def __getitem__(self, row: int) -> Any:
+        start = row * self._unpack.size
+        if not self._shard.clean:
+            self._shard.check(self._part, start, start + self._unpack.size)
+        shape, flat = self._unpack.unpack_from(self._shapes, start), self._flat[row]
+        try:
+            if not self._allows(shape):
+                raise ValueError(f"a row has the shape {shape}")
+            return flat.reshape(shape)
+        except ValueError as error:
+            raise impossible(self._shard.file, self._part.column, error) from None
 
 
 class _Optional:

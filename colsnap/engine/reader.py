@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import numpy as np
+
 from colsnap.codecs import fit, nest
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.tensors import Array
@@ -21,6 +23,7 @@ from colsnap.errors import CorruptError, Error, NotFoundError
 
 T = TypeVar("T")
 
+_WIDE = 12
 _MAX_KNOWN = 1 << 15
 
 
@@ -102,6 +105,16 @@ class Reader(Source):
 
     def range(self, start: int, stop: int) -> list[Any]:
         return self.attempt(self._each, Table.range, start, stop)
+
+    def __getitem__(self, index: int) -> Any:
+        if len(self.columns) < _WIDE or self.root.is_remote:
+            return super().__getitem__(index)
+        # A gather opens an unmapped shard once for all of its columns.
+        batches = self.take(np.array([index]))
+        for batch in batches:
+            if isinstance(batch, np.ndarray):
+                batch.setflags(write=False)
+        return self.nest(batch[0] for batch in batches)
 
     def chunks(self, start: int, stop: int) -> Iterator[list[Chunk]]:
         def reach() -> int:
