@@ -5,6 +5,8 @@ import functools
 import multiprocessing
 import pickle
 import shutil
+import subprocess
+import sys
 import traceback
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
