@@ -29,6 +29,8 @@ SUITES = [
     "arrow",
     "remote",
     "training",
+    "cache",
+    "parallel",
 ]
 
 

@@ -142,13 +142,8 @@ class Job:
             return Dataset(Reader(self.root, done))
         writer = Writer(self.root, **self.options)
         try:
-            manifest = self.run(
-                Recipe(self.root, *writer.settings),
-                workers,
-                progress,
-                len(writer),
-                lambda base, all_: writer.manifest_after(base, all_.spec, all_.shards),
-            )
+            recipe = Recipe(self.root, *writer.settings)
+            manifest = self.run(recipe, workers, progress, len(writer), writer.manifest_after)
         finally:
             writer.abort()
         return Dataset(Reader(self.root, manifest))
@@ -174,7 +169,7 @@ class Job:
     def run(
         self, recipe: Recipe, workers: Workers, progress: bool, first: int, join: Join
     ) -> Manifest:
-        """Make the splits that have no receipt, then commit `join(newest version, all of them)`."""
+        """Make the splits that have no receipt, then commit `join(newest version, spec, shards)`."""
         start = None if recipe.spec is None else nest.to_json(recipe.spec)
         names = [digest(f"{key} {start} {recipe.enforced}") for key in self._split_keys]
         try:
@@ -214,9 +209,7 @@ class Job:
                     file.delete()
         if present:
             level = logging.INFO if kept else logging.WARNING
-            message = (
-                "%s has %d receipts of earlier runs, of which %d fit this code and these splits"
-            )
+            message = "%s has %d receipts of earlier runs; %d fit this code and these splits"
             _log.log(level, message, self.root, len(present), len(kept))
         return kept
 
@@ -273,7 +266,6 @@ class Job:
 def _write_split(recipe: Recipe, make: Any, batched: bool, item: tuple[str, Any]) -> bytes:
     name, split = item
     if not (receipt := receipts.read(recipe.root, name)):  # a retry may find its work done
-        if not recipe.root.is_remote and not receipts.folder(recipe.root).exists():
-            raise UsageError(f"a worker cannot see {recipe.root}; all must share that folder")
+        recipe.check_shared()
         receipt = recipe.write(elements_of(make(split)), batched, name)
     return receipt.encode()

@@ -83,19 +83,19 @@ def add_columns(
     ds, batched = Dataset(Reader(root, start, columns)), batch_size is not None
     make = partial(_computed, new, batch_size, () if replace else tuple(start.spec))
 
-    def change(base: Manifest | None, added: Receipt) -> Manifest:
-        found: Any = given if added.spec is None else added.spec
+    def change(base: Manifest | None, found: Any, written: list[WrittenShard]) -> Manifest:
+        found, count = given if found is None else found, Receipt([], written).count
         if base is None or (base.lineage, base.count) != (start.lineage, start.count):
             raise ConflictError(f"the elements of {root} changed while columns were computed")
         _check_keys(() if replace else base.spec, found)
-        if added.count != start.count:
-            raise SpecError(f"the new columns have {added.count} rows, not {start.count}")
-        return _with_columns(base, found, added.shards)
+        if count != start.count:
+            raise SpecError(f"the new columns have {count} rows, not {start.count}")
+        return _with_columns(base, found, written)
 
     if workers is None and executor is None:
         with closing(Sink(root, shard_size)) as sink:
             added = recipe.fill(sink, *((make(ds), batched) if callable(new) else ([new], True)))
-            manifest = sink.commit("add_columns", lambda base, _: change(base, added))
+            manifest = sink.commit("add_columns", lambda base, done: change(base, added.spec, done))
         return Dataset(Reader(root, manifest))
     if not callable(new):
         raise UsageError("workers need a function that computes the columns, not their values")

@@ -20,7 +20,7 @@ from typing import Any
 import cloudpickle
 
 from colsnap.errors import UsageError
-from colsnap.fingerprint.values import LOCKS, Opaque
+from colsnap.fingerprint.values import LOCKS
 from colsnap.fingerprint.walk import Fingerprint, Outline
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS")
@@ -194,7 +194,7 @@ def _pack(task: Any, items: Sequence[Any], reached: Fingerprint) -> tuple[_Parce
 
 
 def _outline(value: Any) -> str:
-    with suppress(Opaque, RecursionError):
+    with suppress(Exception):
         return Outline().token(value)
     return ""
 

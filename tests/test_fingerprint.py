@@ -102,6 +102,7 @@ MATTERS = {
     "mask": "A = np.ma.array([0, 0], mask=[$ == 1, 0])\ndef f(): return A",
     "random generator": "R = np.random.default_rng($)\ndef f(): return R.random()",
     "huge integer": "N = [10**5000 + $]\ndef f(): return N",
+    "keys of a dict": "K = {$: 0}.keys()\ndef f(): return K",
     "order of a dict": "D = dict.fromkeys([$, 3 - $])\ndef f(): return list(D)",
     "list that is also read": "L = [$]\ndef f():\n L.append(0)\n return L[0]",
     "counter that is also read": "n = $\ndef f():\n global n\n n += 1\n return n",
@@ -116,6 +117,9 @@ MATTERS = {
 DOES_NOT_MATTER = {
     "training loop": "def f(): return 0\ndef train(): return $",
     "line numbers and comments": "exec('\\n' * $ + 'def f(): return 0  # $')",
+    "beside a generic class": """
+        T, RATE = typing.TypeVar("T"), $
+        class f(typing.Generic[T]): pass""",
     "unused global": "RATE = $\ndef f(): return 0",
     "other option": "args = argparse.Namespace(n=0, rate=$)\ndef f(): return args.n",
     "other item": "C = {'n': 0, 'rate': $}\ndef f(): return C['n']",
@@ -158,6 +162,7 @@ def test_an_edit_that_cannot_matter_keeps_the_key(load, name):
         "def f(): return open('books/a/1.txt')",
         "def f(n): return open(f'books/a/{n}.txt', 'r')",
         "def f(): return os.listdir('.')",
+        "def f(store): return store.open('books', 'a')",
         "def f(p='books'): return p",
         "P = Path('books/a/1.txt')\ndef f(): Path('out').write_text(P.read_text())",
     ],

@@ -16,9 +16,16 @@ from colsnap.engine.intake import Intake
 from colsnap.engine.manifest import Manifest, ShardEntry, WrittenShard, seal, unseal
 from colsnap.engine.sink import Sink
 from colsnap.engine.storage import Location
-from colsnap.errors import ConflictError, CorruptError, ExistsError, NotFoundError, SpecError
+from colsnap.errors import (
+    ConflictError,
+    CorruptError,
+    ExistsError,
+    NotFoundError,
+    SpecError,
+    UsageError,
+)
 
-Join: TypeAlias = Callable[[Manifest | None, "Receipt"], Manifest]
+Join: TypeAlias = Callable[[Manifest | None, Any, list[WrittenShard]], Manifest]
 
 _RECEIPT_FILE = re.compile(r"[0-9a-f]{32}\.receipt|\.[0-9a-f]{20}\.tmp")
 _SHARD_NAME = re.compile(r"[0-9a-f]{20}-[0-9]{1,12}")
@@ -113,6 +120,11 @@ class Recipe:
     compression: Any
     shard_size: int
 
+    def check_shared(self) -> None:
+        """Refuse to work on a machine whose folder of this name is not the driver's."""
+        if not self.root.is_remote and not folder(self.root).exists():
+            raise UsageError(f"a worker cannot see {self.root}; use a shared volume or a bucket")
+
     def fill(self, sink: Sink, values: Iterable[Any], batched: bool) -> Receipt:
         """Write elements or batches to a sink, which still owns the shards afterwards."""
         intake = Intake(sink, self.spec, self.enforced, 0, self.compression)
@@ -181,14 +193,14 @@ class _Landed(Exception):
 
 
 def commit(root: Location, operation: str, whole: Receipt, change: Join) -> Manifest:
-    """Publish `change(newest version, whole)`, unless a twin of this job has done so."""
+    """Publish `change(newest version, spec, shards)`, unless a twin of this job has done so."""
 
     def once(base: Manifest | None) -> Manifest:
         if base and (landed := base.shard_names.intersection(whole.names)):
             if len(landed) == len(whole.shards):
                 raise _Landed(base)
             raise ConflictError(f"another build has committed some of these splits to {root}")
-        return change(base, whole)
+        return change(base, whole.spec, whole.shards)
 
     try:
         return versions.commit(root, operation, once, whole.names)

@@ -200,8 +200,10 @@ def _write_targets(ops: Ops) -> set[int]:
         elif _is_text(op) and _WRITE_MODE.fullmatch(op.argval):
             if ops[at - 1].opname in _ATTRIBUTE and ops[at - 1].argval == "open":
                 found.update(_expression_before(ops, at - 1))
-            elif (path := _expression_before(ops, at)) and ops[path[0] - 1].argval == "open":
-                found.update(path)
+            elif path := _expression_before(ops, at):
+                callee = ops[path[0] - 1]  # a library's `open` may read in these modes too
+                if (callee.opname, callee.argval) == ("LOAD_GLOBAL", "open"):
+                    found.update(path)
     return found
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+import stat
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from itertools import islice
 from typing import TypeAlias
 
 from colsnap.engine.storage import Location, StorageOptions, locate
-from colsnap.errors import NotFoundError, StorageError, UsageError
+from colsnap.errors import Error, NotFoundError, StorageError, UsageError
 
 Listing: TypeAlias = list[tuple[str, int, float]]
 
@@ -29,9 +29,15 @@ def may_be_path(text: str) -> bool:
         return False
     if "://" in text:
         return text.startswith((*_BUCKETS, "file:///"))
-    with suppress(UnicodeError):
-        return os.access(os.path.expanduser(text), os.F_OK) or bool(_PATTERN.match(text))
-    return False
+    return exists(text) or bool(_PATTERN.match(text))
+
+
+def exists(text: str) -> bool:
+    """Whether any string at all happens to name something on the local disk."""
+    try:
+        return Location(os.path.expanduser(text)).exists()
+    except (Error, ValueError):
+        return False
 
 
 def paths_among(texts: Collection[str]) -> list[str]:
@@ -40,10 +46,11 @@ def paths_among(texts: Collection[str]) -> list[str]:
     A few words of a vocabulary will be the names of folders too, so among many strings that are
     mostly no paths, only those count that look like a file's name.
     """
-    found = list(filter(may_be_path, texts))
-    if len(texts) > _MANY and 2 * len(found) < len(texts):
-        return list(filter(_FILE_NAME.search, found))
-    return found
+    if len(texts) <= _MANY:
+        return list(filter(may_be_path, texts))
+    here = set(Location(".").names())  # one call, in place of one for each word
+    found = [text for text in texts if (text in here or "/" in text) and may_be_path(text)]
+    return found if 2 * len(found) >= len(texts) else list(filter(_FILE_NAME.search, found))
 
 
 def listing(path: str | Location, output: Location | None, options: StorageOptions) -> Listing:
@@ -59,12 +66,20 @@ def listing(path: str | Location, output: Location | None, options: StorageOptio
     return listed
 
 
+def _size_and_time(place: Location) -> tuple[int, float] | None:
+    """None for a folder."""
+    if place.is_remote:
+        return None if place.is_folder() else (place.size(), place.modified())
+    status = place._status()  # one call for each of what may be a million files
+    return None if stat.S_ISDIR(status.st_mode) else (status.st_size, status.st_mtime)
+
+
 def _files(
     place: Location, name: str, output: Location | None, above: tuple[Location, ...]
 ) -> Iterator[tuple[str, int, float]]:
     try:
-        if not place.is_folder():
-            yield name, place.size(), place.modified()
+        if found := _size_and_time(place):
+            yield name, *found
             return
         real = place if place.is_remote else locate(place.path)
         if real == output or real in above or _SYSTEM.match(real.path):
@@ -75,6 +90,7 @@ def _files(
             raise
         yield name, -1, 0.0  # a broken link, or a file that the function cannot read either
         return
+    above += (real,)
     for inner in names:
         if inner != "__pycache__":
-            yield from _files(place / inner, f"{name}/{inner}", output, (*above, real))
+            yield from _files(place / inner, f"{name}/{inner}", output, above)

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from xxhash import xxh3_128_hexdigest
 
+from colsnap.fingerprint.inputs import exists
+
 Description: TypeAlias = Mapping[str, str]
 
 _SECRET_NAME = re.compile(
@@ -43,7 +45,7 @@ def show(name: str, value: Any) -> str:
     if isinstance(value, str | os.PathLike):
         text = os.fsdecode(value)
         plain = _PLAIN_TEXT.fullmatch(text) and not _RANDOM_WORD.search(text)
-        if plain or (len(text) < 300 and os.path.exists(text)):
+        if plain or (len(text) < 300 and exists(text)):
             return repr(str(text))
     elif type(value) in (list, tuple, set, frozenset, dict):
         return f"<{kind} of {len(value)}>"

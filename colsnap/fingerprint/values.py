@@ -24,6 +24,7 @@ from colsnap.fingerprint.parts import digest
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _ATOMS = {type(None), bool, int, float, complex, str, type(...), type(NotImplemented)}
 _CONTAINERS = (list, tuple, set, frozenset, dict, MappingProxyType)
+_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
 _SHORT = 80
 
 
@@ -73,27 +74,29 @@ class Values(ABC):
         return f"({','.join(map(self.token, values))})"
 
     def _items(self, items: Collection[Any]) -> str:
+        items = list(items)  # a walk may load modules, which add to dicts
         kinds = set(map(type, items))
         if not kinds <= _ATOMS:
             return f"({','.join(map(self._item, items))})"
         if str in kinds:
             self.paths += inputs.paths_among([i for i in items if type(i) is str and i.strip("./")])
         try:
-            return repr(list(items))
+            return repr(items)
         except ValueError:  # an integer with more digits than Python will print
             return f"({','.join(map(_atom, items))})"
 
     def _item(self, item: Any) -> str:
-        return _atom(item) if item in (".", "..") * (type(item) is str) else self.token(item)
+        is_punctuation = type(item) is str and not item.strip("./")
+        return _atom(item) if is_punctuation else self.token(item)
 
     def _compound(self, value: Any) -> str:
         kind = type(value)
         if kind in (bytes, bytearray):
             return f"{kind.__name__} {xxh3_128_hexdigest(value)}"
-        if kind in _CONTAINERS:
+        if kind in _CONTAINERS or kind in _VIEWS:
             return kind.__name__ + self._contents(value)
-        if kind in (np.ndarray, np.memmap):
-            return self._array(value)
+        if kind in (np.ndarray, np.memmap, memoryview):
+            return self._array(np.asarray(value))
         if isinstance(value, Source):  # a choice of columns keeps its dataset's fingerprint
             columns = [reader.stored_names for reader in value.readers()]
             return f"dataset{value.fingerprint, columns, value.spec, value.metadata}"
@@ -144,6 +147,8 @@ class Values(ABC):
             reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception as error:
             raise Opaque(f"it holds a {type(value).__name__}, whose state is hidden") from error
+        if isinstance(reduced, str) and type(value).__module__.startswith("typing"):
+            return reduced
         if isinstance(reduced, str):  # a named object, such as a ufunc or a function under `cache`
             module = sys.modules.get(getattr(value, "__module__", None) or type(value).__module__)
             wrapped = getattr(value, "__wrapped__", None)

@@ -18,7 +18,7 @@ from pathlib import PurePath
 from typing import Any
 
 from colsnap.engine.storage import Location, StorageOptions
-from colsnap.errors import Error, UsageError
+from colsnap.errors import UsageError
 from colsnap.fingerprint import bytecode, inputs, origins
 from colsnap.fingerprint.bytecode import Import, Read, Steps
 from colsnap.fingerprint.parts import Part, describe, digest, show
@@ -93,7 +93,7 @@ class Fingerprint(Values):
         """Cover a value, and unless it `is_target` of a write, the files that it names."""
         try:
             self._variable(name, name, value, is_target)
-        except (Opaque, Error, RecursionError) as error:
+        except Exception as error:  # looking at an object can run its code
             why = "it is nested too deeply" if isinstance(error, RecursionError) else error
             route = f" (through {', '.join(self._trail[1:-1][:6])})" if self._trail[2:] else ""
             raise Unfingerprintable(

@@ -1,0 +1,39 @@
+"""Ray, on a real cluster of two nodes.
+
+Ray probes outside addresses as it starts, so the cases in `ray_cases.py` run in a network
+namespace that has only loopback.
+"""
+
+import re
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+# The process namespace ends every process of the cluster with the tests, even on a timeout.
+ISOLATE = ["--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+LOOPBACK_UP = ["sh", "-c", 'ip link set lo up && "$@"; exit $?', "sh"]
+
+
+def isolation():
+    if shutil.which("unshare") and shutil.which("ip"):
+        for user in [], ["--map-root-user"]:
+            command = ["unshare", *user, *ISOLATE, *LOOPBACK_UP]
+            if not subprocess.run([*command, "true"], capture_output=True).returncode:
+                return command
+    pytest.skip("cannot make a network namespace, and Ray is not started outside one")
+
+
+def test_ray_in_a_network_namespace(tmp_path):
+    if not find_spec("ray"):
+        pytest.skip("needs ray")
+    cases = Path(__file__).with_name("ray_cases.py")
+    run = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", cases]
+    run.append(f"--basetemp={tmp_path}/cases")
+    done = subprocess.run([*isolation(), *run], capture_output=True, text=True, timeout=600)
+    assert not done.returncode and not re.search(r"\d+ skipped", done.stdout), (
+        done.stdout + done.stderr
+    )
