@@ -21,7 +21,7 @@ from bench import system, timing
 from bench.harness import QUICK_DIVISOR, Bench
 from bench.report import Row, faster, within
 
-WIDE_ROWS, WIDE_COLUMNS = 2_000_000, 20
+WIDE_ROWS, WIDE_COLUMNS = 5_000_000, 16
 TWO_STEPS = "read+write_batch"
 
 
@@ -88,31 +88,37 @@ def _allocated(path: Path) -> Row:
 
 
 def _sums(bench: Bench, table: pa.Table, path: Path) -> Iterator[Row]:
-    """Each sample opens its files anew, so colsnap checks every block each time."""
+    """A first query opens the files and checks every block. Later ones reuse the open dataset."""
     import duckdb
 
     db = duckdb.connect(config={"autoinstall_known_extensions": False})
     pq.write_table(table, parquet := bench.scratch())
-    opens: dict[str, Callable[[str], Any]] = {
-        "colsnap": lambda column: db.from_arrow(colsnap.open(path, columns=[column])),
-        "parquet": lambda column: db.read_parquet(str(parquet)),
-    }
     if "lance" in bench.store_names:
         import lance
 
         lance.write_dataset(table, folder := bench.scratch())
-        opens["lance"] = lambda c: db.from_arrow(lance.dataset(folder).scanner([c]).to_reader())
 
-    for column, kind in (("c0", "floats"), ("c1", "integers")):
-        expected = table[column].to_numpy().sum()
+    def compare(column: str, kind: str) -> Iterator[Row]:
+        def query(relation: Callable[[], Any]) -> None:
+            assert np.isclose(float(relation().sum(column).fetchall()[0][0]), expected)
 
-        def query(
-            open: Callable[[str], Any], column: str = column, expected: Any = expected
-        ) -> None:
-            assert np.isclose(float(open(column).sum(column).fetchall()[0][0]), expected)
+        expected, opened = table[column].to_numpy().sum(), colsnap.open(path, [column])
+        relations = {
+            "colsnap": lambda: db.from_arrow(colsnap.open(path, [column])),
+            "again": lambda: db.from_arrow(opened),
+            "floor": lambda: db.from_arrow(table.select([column])),  # Arrow in memory
+            "parquet": lambda: db.read_parquet(str(parquet)),
+        }
+        if "lance" in bench.store_names:
+            theirs = lance.dataset(folder)
+            relations["lance"] = lambda: db.from_arrow(theirs.scanner([column]).to_reader())
+        found = bench.race({n: partial(timing.seconds, query, r) for n, r in relations.items()}, 21)
+        again = found.pop("again")
+        yield Row("DuckDB sum, first query", kind, found, [faster(2)])
+        yield Row("DuckDB sum, later queries", kind, found | {"colsnap": again}, [faster(2)])
 
-        samplers = {name: partial(timing.seconds, query, open) for name, open in opens.items()}
-        yield Row("DuckDB sum of one column", kind, bench.race(samplers, 21), [faster(2)])
+    yield from compare("c0", "floats")
+    yield from compare("c1", "integers")
 
 
 def _import(bench: Bench, name: str, table: pa.Table) -> Row:

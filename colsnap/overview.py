@@ -102,9 +102,9 @@ def _chunks(batch: Any, spec: Any, first: int) -> Any:
     from colsnap.engine.intake import speaks_arrow
 
     if speaks_arrow(batch):
-        from colsnap.codecs import arrow_in
+        from colsnap.codecs import arrow_batches, arrow_in
 
-        return arrow_in.chunks_of(batch, None, False)
+        return arrow_in.chunks_of(next(arrow_batches.open_stream(batch)[1]), None, False)
     spec = nest.map_leaves(lambda _: UNTYPED, batch) if spec is None else spec
     pairs = zip(nest.flatten(spec).items(), nest.match(spec, batch), strict=True)
     chunks = [fit(name, leaf, column, first, False) for (name, column), leaf in pairs]

@@ -87,6 +87,18 @@ def test_files_whose_schemas_differ():
     assert [row["s"] for row in converted("in", columns=["s"])] == ["a", "b", None, "c"]
 
 
+def test_exports_of_different_datasets_keep_their_meanings_apart():
+    day = np.datetime64("2020-01-01")
+    for name, unit, times in (("a", "h", [day, day]), ("b", "m", [day, None])):
+        rows = ({"s": {"d": np.timedelta64(1, unit), "t": time}} for time in times)
+        colsnap.export(colsnap.write(name, rows), f"{name}.parquet")
+    refused("*.parquet", colsnap.SpecError, "column 's' is")
+    assert [row["s"]["t"] for row in colsnap.convert("*.parquet", "ds", columns="s/t")][2:] == [
+        day,
+        None,
+    ]
+
+
 def test_duplicate_and_dotted_names():
     pq.write_table(pa.table([[1], [2], [3], [{"b": 4, "c": 5}]], ["x", "x", "a.b", "a"]), "f")
     refused("f", colsnap.SpecError, "2 columns are named 'x'")

@@ -60,8 +60,8 @@ def test_info_shows_what_widened_each_column_and_escapes_control_characters():
     assert re.fullmatch(r"4 elements, \d+ B in 1 shard, version 1", first)
     assert [" ".join(re.sub(r"\S+Z", "TIME", line).split()) for line in rest] == [
         "columns:",
-        r"a\x1b[2J\n int64[?] 96 B variable since element 3",
-        "b optional int64 33 B optional since element 3",
+        r"a\x1b[2J\n 96 B int64[?] (variable since element 3)",
+        "b 33 B optional int64 (optional since element 3)",
         "versions:",
         "1 TIME create 4 elements",
         "metadata:",

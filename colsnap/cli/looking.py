@@ -80,7 +80,7 @@ def info(path: str, version: int | None, count: bool, as_json: bool) -> None:
     _table(
         f"columns, as of the first {display.counted(guessed, 'element')}" if guessed else "columns",
         [
-            [display.column_name(name), str(c), _size(sizes.get(name)), display.causes(c)]
+            [display.column_name(name), *_size(sizes.get(name)), _type(c)]
             for name, c in columns.items()
         ],
     )
@@ -135,13 +135,20 @@ def _described(column: colsnap.Column) -> dict[str, Any]:
     return {"type": str(column), "dtype": dtype, **{key: getattr(column, key) for key in details}}
 
 
-def _size(sizes: dict[str, int] | None) -> str:
+def _type(column: colsnap.Column) -> str:
+    from colsnap.display import causes
+
+    return f"{column}  ({causes(column)})" if causes(column) else str(column)
+
+
+def _size(sizes: dict[str, int] | None) -> list[str]:
     from colsnap.display import size
 
     if sizes is None:
-        return ""
+        return []
     shrunk = sizes["bytes"] < 0.95 * sizes["raw_bytes"]
-    return f"{size(sizes['bytes']):>8}" + (f" of {size(sizes['raw_bytes'])}" if shrunk else "")
+    raw = f" of {size(sizes['raw_bytes'])}" if shrunk else ""
+    return [f"{size(sizes['bytes']):>8}{raw}"]
 
 
 def _version_row(version: dict[str, Any]) -> list[str]:

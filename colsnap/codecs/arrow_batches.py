@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Iterable, Iterator, Sized
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,16 @@ _MAX_JOINED = 1 << 16  # arrays; each small one costs far more memory than its v
 _HUGGING_FACE_ROWS = 1000
 
 
+@dataclass(frozen=True)
+class Owned:
+    """A batch whose memory nobody else has, so that the writer need not take a copy."""
+
+    batch: Any
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        return self.batch.__arrow_c_stream__(requested_schema)
+
+
 def batch_bytes(columns: Sized) -> int:
     """About how large a batch of these columns should be."""
     return min(max(_BATCH_BYTES, _COLUMN_BYTES * len(columns)), 16 * _BATCH_BYTES)
@@ -30,6 +41,8 @@ def _is_instance(data: Any, module: str, name: str) -> bool:
 
 def open_stream(data: Any) -> tuple[Any, Iterator[Any], int | None]:
     """The schema, the batches and, if it is known, the number of rows."""
+    if isinstance(data, Owned):
+        return data.batch.schema, iter([data.batch]), len(data.batch)
     try:
         if _is_instance(data, "datasets", "Dataset"):
             tables = data.with_format("arrow").iter(_HUGGING_FACE_ROWS)  # in its shuffled order
@@ -116,7 +129,9 @@ def resized(schema: Any, batches: Iterable[Any], size: int | None = None) -> Ite
     for batch in batches:
         if not (count := batch.num_rows):
             continue
-        nbytes, empty = batch.nbytes, False
+        nbytes, empty = batch.get_total_buffer_size(), False
+        if nbytes > size >> 8:  # it may be a slice; `nbytes` can tell, but is far slower
+            nbytes = batch.nbytes
         if nbytes >= size // 2:
             yield from _joined(held)
             held, total = [], 0

@@ -72,8 +72,8 @@ class Intake:
         spec, leaves = self._match(element, f"element {self.count}")
         self._add(spec, [[leaf] for leaf in leaves], 1)
 
-    def write_batch(self, batch: Any) -> None:
-        """Add elements, given as a column of rows for each leaf."""
+    def write_batch(self, batch: Any, owned: bool = False) -> None:
+        """Add elements, given as a column of rows for each leaf. `owned` ones are not copied."""
         if type(batch) is not dict and speaks_arrow(batch):
             from colsnap.engine import arrow
 
@@ -86,7 +86,7 @@ class Intake:
         if len(lengths := dict(zip(map(len, leaves), names, strict=True))) > 1:
             found = ", ".join(f"{name!r} has {length}" for length, name in lengths.items())
             raise SpecError(f"the columns of a batch must have as many rows each, but {found}")
-        self._add(spec, leaves, len(leaves[0]))
+        self._add(spec, leaves, len(leaves[0]), owned)
 
     def _match(self, value: Any, what: str) -> tuple[Any, list[Any]]:
         try:
@@ -99,7 +99,7 @@ class Intake:
             raise SpecError(f"{what}: {error}") from None
         return spec, leaves
 
-    def _add(self, spec: Any, leaves: list[Any], count: int) -> None:
+    def _add(self, spec: Any, leaves: list[Any], count: int, owned: bool = False) -> None:
         self.drain()
         before = self._columns if spec is self.spec else nest.flatten(spec)
         sink = self.sink
@@ -118,7 +118,7 @@ class Intake:
                     for name, leaf, column in zip(before, leaves, columns, strict=True)
                 ]
                 columns = [chunk.column for chunk in chunks]
-                sink.add(chunks, borrowed)
+                sink.add(chunks, () if owned else borrowed)
         except BaseException:
             sink.rewind(mark)
             raise

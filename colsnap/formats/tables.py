@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
-from colsnap.codecs import arrow_batches, arrow_in, arrow_out, arrow_plain, nest
+from colsnap.codecs import arrow_batches, arrow_in, arrow_items, arrow_out, arrow_plain, nest
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
 from colsnap.formats import table_files
@@ -45,7 +45,10 @@ def open_files(
         with table_files.opened(format, file, columns) as found:
             schema = arrow_batches.with_pandas_index(found.schema, (), found.rows)[0]
             counts.append(found.rows)
-        if not schemas or schema != schemas[-1][1]:
+        if not schemas:
+            noted = schema.metadata
+        schema = schema.remove_metadata()
+        if not schemas or not schema.equals(schemas[-1][1], check_metadata=True):
             schemas.append((file, schema))
     stored = {name for _, schema in schemas for name in schema.names}
     keys = dict.fromkeys(key for values in partitions for key in values if key not in stored)
@@ -53,7 +56,7 @@ def open_files(
         added = [(key, pa.array([values.get(key) for values in partitions]).type) for key in keys]
         schemas.append((files[0].parent, pa.schema(added)))
     picks, spec = _picks([schema for _, schema in schemas], spec, columns)
-    schema = pa.schema(_unified(schemas, picks), schemas[0][1].metadata)
+    schema = pa.schema(_unified(schemas, picks), noted)
 
     def stream() -> Iterator[Any]:
         for file, values in zip(files, partitions, strict=True):
@@ -69,11 +72,14 @@ def open_files(
                 except SpecError as error:
                     raise SpecError(f"{file}: {error}") from None
 
+    def batches() -> Iterator[Any]:
+        found = arrow_batches.resized(schema, stream())
+        # An IPC column shares a buffer with those that were left out, and would keep them alive.
+        return map(arrow_batches.Owned, found) if format == "Parquet" else found
+
     count = None if None in counts else sum(filter(None, counts))
     kind = format if len(files) == 1 else f"{format}, {len(files):,} files"
-    return Source(
-        kind, lambda: arrow_batches.resized(schema, stream()), spec, _metadata(schema), count
-    )
+    return Source(kind, batches, spec, _metadata(schema), count)
 
 
 def _metadata(schema: Any) -> dict[str, Any]:
@@ -147,7 +153,13 @@ def _wider(first: Any, second: Any) -> Any:
         return first
     if _claims(first) != _claims(second):
         return None
-    if first.type == second.type:
+    if first.equals(second, check_metadata=True):
+        return first
+    if second.nullable and arrow_in.mark_of(first) != arrow_in.mark_of(second):
+        marked = arrow_in.mark_of(first).get("column")
+        if marked and arrow_out.nat_is_null(marked):  # or the second's None would become NaT
+            first = first.remove_metadata()
+    if first.type == second.type and not types.is_struct(first.type):
         return first
     if types.is_struct(first.type) and types.is_struct(second.type):
         children = {child.name: child for child in first.type}
@@ -170,16 +182,17 @@ def _wider(first: Any, second: Any) -> Any:
 def _claims(field: Any) -> tuple[Any, ...]:
     """What the values mean beyond their type, so that float8 of two kinds is never mixed."""
     marked = arrow_in.mark_of(field).get("column")
-    opaque = marked and marked.form == "numbers" and marked.item_dtype.kind not in "biufmM"
-    return arrow_plain.extension_of(field), marked.dtype if marked and opaque else None
+    dtype = marked.dtype if marked and marked.kind != "arrow" else None
+    evident = dtype is None or arrow_items.dtype_of(arrow_items.item_type(dtype)) == dtype
+    return arrow_plain.extension_of(field), None if evident else dtype
 
 
 def _conformed(
     own: Any, batches: Iterable[Any], schema: Any, constants: dict[str, Any]
 ) -> Iterator[Any]:
     """Batches with the fields of `schema`. One that they lack is a constant, or else null."""
-    if own == schema:
-        yield from (batch.replace_schema_metadata(schema.metadata) for batch in batches)
+    if own.equals(schema, check_metadata=True):
+        yield from batches
         return
     places = {name: at for at, name in enumerate(own.names)}
     for batch in arrow_batches.resized(own, batches):
