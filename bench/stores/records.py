@@ -185,6 +185,33 @@ class Bagz(RecordStore):
         )
 
 
+class Mosaic(RecordStore):
+    """MDS shards of one column of bytes, through the dataset class for files that are local."""
+
+    name, module = "mosaic", "streaming"
+
+    def write_records(self, path: Path, records: Iterator[bytes]) -> None:
+        from streaming import MDSWriter
+
+        with MDSWriter(out=str(path), columns={"r": "bytes"}) as writer:
+            for record in records:
+                writer.write({"r": record})
+
+    def open(self, path: Path, access: Access) -> Reader:
+        from streaming import LocalDataset
+
+        ds, one, many = LocalDataset(str(path)), self.packing.one, self.packing.many
+
+        def take(rows: Iterable[int]) -> Any:
+            return many([ds.get_item(row)["r"] for row in rows])
+
+        return Reader(
+            lambda i: one(ds.get_item(i)["r"]),
+            lambda rows: take(rows.tolist()),
+            lambda: (take(range(*span)) for span in spans(len(ds))),
+        )
+
+
 class ArrayRecord(RecordStore):
     """Groups of one record, and for random reads no readahead, as its documentation advises."""
 

@@ -1,4 +1,4 @@
-"""Peers that keep Arrow tables: Arrow IPC, Lance and Hugging Face datasets."""
+"""Peers that keep Arrow tables: Arrow IPC, Vortex, Lance and Hugging Face datasets."""
 
 from __future__ import annotations
 
@@ -64,6 +64,13 @@ class TableStore(Store):
         columns = map(self._to_numpy, self.workload.leaves, table.columns)
         return self.workload.nest([column[0] for column in columns])
 
+    def reader(self, table: Any) -> Reader:
+        return Reader(
+            lambda i: self.one(table.slice(i, 1)),
+            lambda rows: self.many(table.take(rows)),
+            lambda: (self.many(table.slice(a, b - a)) for a, b in spans(len(table))),
+        )
+
 
 class ArrowIpc(TableStore):
     """A mapped file with a single record batch, so that a random batch is one `take`."""
@@ -76,12 +83,57 @@ class ArrowIpc(TableStore):
             writer.write_table(table)
 
     def open(self, path: Path, access: Access) -> Reader:
-        table = pa.ipc.open_file(pa.memory_map(str(path / "data"))).get_batch(0)
-        return Reader(
-            lambda i: self.one(table.slice(i, 1)),
-            lambda rows: self.many(table.take(rows)),
-            lambda: (self.many(table.slice(a, b - a)) for a, b in spans(len(table))),
-        )
+        return self.reader(pa.ipc.open_file(pa.memory_map(str(path / "data"))).get_batch(0))
+
+
+class ArrowBatches(TableStore):
+    """A mapped file with a record batch for each that was written, as a streaming writer makes."""
+
+    name, module = "arrow-many", "pyarrow"
+
+    def write_batches(self, path: Path, batches: Iterable[Columns]) -> None:
+        rest = self.record_batches(batches)
+        first = next(rest)
+        with pa.ipc.new_file(str(path / "data"), first.schema) as writer:
+            for batch in chain([first], rest):
+                writer.write_batch(batch)
+
+    def open(self, path: Path, access: Access) -> Reader:
+        return self.reader(pa.ipc.open_file(pa.memory_map(str(path / "data"))).read_all())
+
+
+class Vortex(TableStore):
+    """Its default encodings, mapped. It takes only sorted rows, so a batch is put back in order."""
+
+    name = module = "vortex"
+    fixed_size_binary = False
+
+    def write_batches(self, path: Path, batches: Iterable[Columns]) -> None:
+        import vortex
+
+        vortex.io.write(pa.Table.from_batches(self.record_batches(batches)), str(path / "data"))
+
+    def open(self, path: Path, access: Access) -> Reader:
+        import vortex
+
+        file = vortex.open(str(path / "data"), memory_map=access != "cold")
+        repeated = file.to_repeated_scan()
+        one_row = [column[:1] for column in self.workload.generate(np.random.default_rng(0), 2)]
+        schema = next(self.record_batches([one_row])).schema
+
+        def table(arrays: Any) -> pa.Table:
+            return arrays.to_arrow().read_all().cast(schema)
+
+        def take(rows: np.ndarray) -> Any:
+            wanted, places = np.unique(rows.astype(np.uint64), return_inverse=True)
+            return self.many(table(file.scan(indices=vortex.array(pa.array(wanted)))).take(places))
+
+        def scan() -> Iterator[Any]:
+            for start in range(0, len(file), step := 64 * BATCH):
+                some = table(repeated.execute(row_range=(start, min(len(file), start + step))))
+                yield from (self.many(some.slice(a, b - a)) for a, b in spans(len(some)))
+
+        return Reader(lambda i: self.one(table(repeated.execute(row_range=(i, i + 1)))), take, scan)
 
 
 class Lance(TableStore):
