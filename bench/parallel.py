@@ -28,7 +28,7 @@ def _discard(count: int, split: int) -> int:
 
 
 def run(bench: Bench) -> Iterator[Row]:
-    count = 50 if bench.quick else 4000
+    count = 50 if bench.quick else 9000
 
     def build(workers: int) -> float:
         path, make = bench.scratch(), partial(_make, count)
@@ -45,6 +45,6 @@ def run(bench: Bench) -> Iterator[Row]:
 
     # The floor is two processes that only compute: it shows whether two cores were to be had.
     samplers = {"colsnap": partial(build, 2), "one worker": partial(build, 1), "floor": bare}
-    times = bench.race(samplers, 3, 15)
+    times = bench.race(samplers, 3, 10)
     one = {"one worker": times.pop("one worker")}
     yield Row("build on two workers", "", times, [faster(1.8, "one worker")], one)

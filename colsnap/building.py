@@ -169,7 +169,7 @@ class Job:
     def run(
         self, recipe: Recipe, workers: Workers, progress: bool, first: int, join: Join
     ) -> Manifest:
-        """Make the splits that have no receipt, then commit `join(newest version, spec, shards)`."""
+        """Make the splits without a receipt, then commit `join(newest version, spec, shards)`."""
         start = None if recipe.spec is None else nest.to_json(recipe.spec)
         names = [digest(f"{key} {start} {recipe.enforced}") for key in self._split_keys]
         try:

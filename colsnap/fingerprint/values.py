@@ -24,7 +24,7 @@ from colsnap.fingerprint.parts import digest
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _ATOMS = {type(None), bool, int, float, complex, str, type(...), type(NotImplemented)}
 _CONTAINERS = (list, tuple, set, frozenset, dict, MappingProxyType)
-_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _SHORT = 80
 
 
