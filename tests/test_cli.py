@@ -234,3 +234,18 @@ def test_the_shell_examples_of_the_manual_run():
     script = f'colsnap() {{ "{sys.executable}" -m colsnap "$@"; }}\n{"".join(blocks)}'
     done = subprocess.run(["bash", "-ec", script], capture_output=True, text=True, timeout=120)
     assert (bool(blocks), done.returncode) == (True, 0), done.stderr
+
+
+def test_versions_compact_and_clean():
+    colsnap.write("ds", colsnap.open("ds"), mode="append")
+    assert run("compact", "ds").output == "ds: version 3 has 1 shard, from 2\n"
+    listed = json.loads(run("versions", "ds", "--json").output)["versions"]
+    assert [(v["operation"], v["elements"]) for v in listed][1:] == [("append", 6), ("compact", 6)]
+    assert "removed 0 versions" in (said := run("clean", "ds").output) and "--grace 0" in said
+    assert (
+        "would remove 2 versions and 2 files"
+        in run("clean", "ds", "--grace", "0", "--dry-run").output
+    )
+    assert json.loads(run("clean", "ds", "--grace", "0s", "--json").output)["versions"] == [1, 2]
+    assert len(run("versions", "ds").output.splitlines()) == 1
+    assert run("clean", "ds", "--grace", "soon").exit_code == 2

@@ -60,7 +60,7 @@ def _spec_option(_: click.Context, __: click.Parameter, text: str | None) -> Any
         raise click.BadParameter(str(error)) from None
 
 
-def _size_option(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
+def size_option(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
     if text is None:
         return None
     if not (match := _SIZE.fullmatch(text.upper())):
@@ -103,7 +103,7 @@ def _report(path: str, count: int, as_json: bool) -> None:
 @click.option("--compression", help="How to compress the dataset: zstd, zstd:LEVEL or snappy.")
 @click.option(
     "--shard-size",
-    callback=_size_option,
+    callback=size_option,
     metavar="SIZE",
     help="About how large each shard is. By default 128MiB.",
 )
