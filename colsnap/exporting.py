@@ -36,7 +36,7 @@ MAX_SHARDS = 100_000
 # Every path that an export, or `Dataset.save`, makes inside its folder.
 _EXPORTED = re.compile(
     r"snapshot\.metadata|dataset_spec\.pb|\d+(/\d+\.shard(/\d+\.snapshot)?)?"
-    r"|part-\d+-of-\d+(\.\w+)*"
+    r"|part-\d+-of-\d+(\.(tfrecord|parquet|arrow))?(\.(gz|zz))?"
 )
 
 

@@ -232,3 +232,19 @@ def test_the_manuals_example_runs(bucket, tmp_path):
     (tmp_path / "example.py").write_text(page.split("```py\n")[1].split("```")[0])
     printed = subprocess.check_output([sys.executable, tmp_path / "example.py"])
     assert sum(map(int, printed.split())) == sum(n * n for n in range(1000))
+
+
+@pytest.mark.parametrize(
+    ("format", "shards", "pattern"),
+    [("tf-v2", 1, ""), ("tfrecord", 2, "/part-*"), ("parquet", 1, ""), ("arrow", 3, "")],
+)
+def test_sources_and_targets_may_be_remote(bucket, stored, format, shards, pattern):
+    target, options = f"{bucket.url}-out", {"storage_options": bucket.options}
+    for overwrite in (False, True):
+        colsnap.export(stored(), target, format, shards=shards, overwrite=overwrite, **options)
+    with pytest.raises(colsnap.ExistsError):
+        colsnap.export(stored(), target, format, **options)
+    back = colsnap.convert(target + pattern, f"{bucket.url}-back", **options)
+    assert sorted(back, key=lambda row: row["id"]) == list(map(element, range(COUNT)))
+    with pytest.raises(colsnap.NotFoundError):
+        colsnap.convert(f"{bucket.url}-missing/*", f"{bucket.url}-never", **options)

@@ -37,6 +37,7 @@ def table(tmp_path_factory):
     | INDICES.map(np.int8)
     | INDICES.map(np.array)
     | st.slices(COUNT + 5)
+    | st.just(slice(-(2**70), 2**70, 2**70))
     | st.lists(INDICES)
     | arrays.arrays(bool, COUNT)
     | arrays.arrays("i2", arrays.array_shapes(min_side=0, max_dims=2), elements=INDICES)

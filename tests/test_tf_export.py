@@ -116,7 +116,9 @@ def test_overwrite_never_touches_a_dataset(target, ds, tmp_path):
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("name", ["notes.txt", "2024", "0/photo.jpg", ".git/HEAD"])
+@pytest.mark.parametrize(
+    "name", ["notes.txt", "2024", "0/photo.jpg", ".git/HEAD", "part-0-of-2.csv"]
+)
 def test_overwrite_never_deletes_other_files(name, ds, tmp_path):
     colsnap.export(ds, tmp_path / "out", "tf-v2")
     (tmp_path / "out" / name).parent.mkdir(exist_ok=True)

@@ -183,6 +183,7 @@ def test_a_value_that_does_not_fit_is_refused_by_name(tmp_path, column, value, f
         [{"a": 1}, {"b": 1}],
         object(),
         {1, 2},
+        [{"box": np.ones(2)}],
         np.array([object()]),
         np.zeros(1, "i4,i4"),
     ],

@@ -54,7 +54,7 @@ def unify(first: Any, second: Any) -> Any:
 
 def from_python(value: Any, type: Any) -> Any:
     """An array of the one row `value`: of `type` if that keeps it exactly, else of a wider one."""
-    value = _plain(value)
+    value = _plain(value, type is not None)
     try:
         if type is not None and (row := _exactly(value, type)) is not None:
             return row
@@ -68,14 +68,19 @@ def from_python(value: Any, type: Any) -> Any:
     raise SpecError(f"a value that cannot be stored exactly ({value!r:.60}): {reason}")
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
+def _plain(value: Any, typed: bool, depth: int = 0) -> Any:
     if depth > MAX_DEPTH:
         raise SpecError(f"a value may be nested at most {MAX_DEPTH} levels deep")
     if isinstance(value, Mapping):
-        return {key: _plain(item, depth + 1) for key, item in value.items()}
+        return {key: _plain(item, typed, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [_plain(item, depth + 1) for item in value]
+        items = [_plain(item, typed, depth + 1) for item in value]
         return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, np.ndarray) and not typed:
+        raise SpecError(
+            "an array inside a list of dicts or a dict that may be None, where it would come back "
+            "as a list; make it a leaf of its own, or pass its tolist()"
+        )
     return value.as_py() if isinstance(value, pa.Scalar) else value
 
 
