@@ -15,7 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
-PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+PYTHON = VENV / "bin/python"
 
 
 def call(*command: object, cwd: Path = ROOT) -> None:
@@ -58,7 +58,7 @@ def bench(*args: str) -> None:
 
 
 def lint(*paths: str) -> None:
-    install("lint")
+    install("test", "lint")  # mypy reads the types of torch and the other extras
     call(PYTHON, "-m", "ruff", "check", *paths)
     call(PYTHON, "-m", "ruff", "format", "--check", *paths)
     call(PYTHON, "-m", "mypy")
