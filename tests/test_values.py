@@ -94,6 +94,23 @@ def test_any_nest_written_any_way_reads_as_a_list(
     assert_holds(colsnap.open(path, mmap=mmap), [pick(i) for i in range(count)])
 
 
+@given(
+    st.lists(st.tuples(st.sampled_from(DTYPES), st.integers(1, 9)), min_size=1, max_size=4),
+    st.integers(1, 900),
+)
+def test_fixed_columns_read_the_same_once_every_block_is_checked(
+    tmp_path_factory, kinds, shard_size
+):
+    rng = np.random.default_rng(0)
+    columns = tuple(random_bits(rng, dtype, (12, width)) for dtype, width in kinds)
+    elements = list(zip(*columns, strict=True))
+    ds = colsnap.write(tmp_path_factory.mktemp("fixed"), elements, shard_size=shard_size)
+    for _ in range(12):
+        picks = rng.permutation(12)
+        assert exact(ds[picks]) == exact(tuple(column[picks] for column in columns))
+    assert ds.source.tables[0]._shortcut
+
+
 def test_bfloat16_from_torch_jax_and_numpy_keeps_its_bits(tmp_path):
     torch, jnp = pytest.importorskip("torch"), pytest.importorskip("jax.numpy")
     numbers = [float("nan"), float("inf"), -0.0, 1.5]

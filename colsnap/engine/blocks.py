@@ -52,7 +52,7 @@ class Parts:
         self._tables = np.zeros((4, len(roles), shards), np.int64)
         # A block's key is its part's plus its number: the address of its flag in `Shard.seen`.
         # Sizes are written last, so a thread that finds one can rely on the rest.
-        self._starts, _, self._keys, self.sizes = self._tables
+        self.starts, _, self._keys, self.sizes = self._tables
 
     def add(self, number: int, shard: Shard) -> None:
         """Record where the parts of a shard lie."""
@@ -76,7 +76,7 @@ class Parts:
         """
         if not self._mapped:
             return self._read(pick, starts, sizes)
-        addresses = self._starts.take(pick.shards, 1)
+        addresses = self.starts.take(pick.shards, 1)
         addresses += starts
         blocks = self._unseen(pick, starts, sizes) if pick.unchecked else None
         if pick.cold:

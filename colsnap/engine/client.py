@@ -58,7 +58,7 @@ def _store(base: str, pickled: bytes) -> Any:
 
     options = pickle.loads(pickled)
     named = [os.environ.get("AWS_ENDPOINT_URL"), base, *map(options.get, _ENDPOINT_NAMES)]
-    if any(str(endpoint).startswith("http://") for endpoint in named):  # the user has chosen that by naming it
+    if any(str(endpoint).startswith("http://") for endpoint in named):  # naming it is consent
         options["client_options"] = {"allow_http": True, **options.get("client_options", {})}
     if base.startswith("s3://") and _wants_aws_profile(options):
         import boto3

@@ -224,6 +224,12 @@ class Plan:
         except ValueError as error:
             raise impossible(pick.file(pick.shards.item(0)).parent, gatherer.name, error) from None
 
+    def shortcut(self, firsts: Array) -> Shortcut | None:
+        """For a plan that has every shard, mapped and checked. They start at `firsts`."""
+        if not self._all_direct:
+            return None
+        return Shortcut(list(self._layouts.values()), self._first.starts - firsts * self._strides)
+
     def stretches(self, name: str, pick: Pick, starts: Array, length: int) -> Array | None:
         """`length` items of a column from each of `starts`. None if it is compressed."""
         layout = self._layouts[name]
@@ -239,6 +245,43 @@ class Plan:
             raise impossible(pick.file(pick.shards.item(0)).parent, name, error)
         addresses, _buffer = parts.locate(pick, starts[None], np.array([[size]]))
         return memory.gatherer(layout.dtype, (length,))(addresses[0])
+
+
+class Shortcut:
+    """Reads columns of fixed shape with nothing left to check, in the fewest array operations.
+
+    `origins` has, for each column and shard, the address at which element 0 would lie.
+    """
+
+    def __init__(self, layouts: list[Layout], origins: Array) -> None:
+        sizes = np.array([layout.row_bytes for layout in layouts])[:, None]
+        skews = origins[:, :1] % sizes
+        in_step = ~((origins - skews) % sizes).any(1)
+        order = np.argsort(~in_step, kind="stable")
+        self._origins = np.where(in_step[:, None], (origins - skews) // sizes, origins)[order]
+        self._sizes, self._split = sizes[~in_step], int(in_step.sum())
+        self._reads = [
+            (
+                memory.taker(layout.dtype, layout.column.dims, skews.item(place))
+                if in_step[place]
+                else memory.gatherer(layout.dtype, layout.column.dims),
+                row,
+            )
+            for place, (layout, row) in enumerate(
+                zip(layouts, order.argsort().tolist(), strict=True)
+            )
+        ]
+
+    def take(self, shards: Array, indices: Array) -> list[Any]:
+        """A batch for each column. The indices must be in range, and in these shards."""
+        places = self._origins.take(shards, 1)
+        if self._split:
+            places[: self._split] += indices
+        if len(self._sizes):
+            apart = places[self._split :]
+            apart += indices * self._sizes
+            memory.touch(apart.ravel()[:_MAX_TOUCHED])
+        return [read(places[row]) for read, row in self._reads]
 
 
 def _lookup(layout: Layout, role: str, indexed: bool) -> tuple[Any, tuple[int, ...], int] | None:

@@ -100,6 +100,16 @@ def gatherer(dtype: np.dtype[Any], shape: tuple[int, ...] = ()) -> Callable[[Arr
     return gather_large
 
 
+def taker(dtype: np.dtype[Any], shape: tuple[int, ...], skew: int) -> Callable[[Array], Array]:
+    """`gatherer` for rows that lie whole rows apart: it takes `(address - skew) // size`.
+
+    This view is contiguous, so NumPy's `take` reads it in place, several times quicker.
+    """
+    rows = (_SPAN - skew) // (dtype.itemsize * math.prod(shape))
+    take = np.ndarray((rows, *shape), dtype, _bytes, skew).take
+    return lambda places: take(places, 0)
+
+
 def touch(addresses: Array) -> None:
     """Bring a byte from each address into the processor's cache.
 

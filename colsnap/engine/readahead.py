@@ -63,15 +63,16 @@ class ReadAhead:
         self._faults, self._next_look = _major_faults(), 0.0
         self._patience = 2  # the first reads assume the worst
 
-    def is_cold(self) -> bool:
-        """Whether the next read should announce its ranges first."""
+    def is_cold(self, peek: bool = False) -> bool:
+        """Whether the next read should announce its ranges first. A `peek` asks for no read."""
         if self._patience > 0:
-            self._patience -= 1
+            self._patience -= not peek
             return True
         if perf_counter() < self._next_look:
             return False
         before, self._faults = self._faults, _major_faults()
         self._next_look = perf_counter() + _LOOK_INTERVAL
+        self._patience = int(peek and self._faults != before)
         return self._faults != before
 
     def announce(self, address: int, size: int) -> None:

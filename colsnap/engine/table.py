@@ -12,7 +12,7 @@ from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import Column
 from colsnap.codecs.tensors import Array
 from colsnap.engine.blocks import Pick
-from colsnap.engine.gather import Plan
+from colsnap.engine.gather import Plan, Shortcut
 from colsnap.engine.manifest import Group
 from colsnap.engine.segment import impossible
 from colsnap.engine.shards import Shards
@@ -33,6 +33,7 @@ class Table:
         self._counter = itertools.count(1)
         self._plan_of = np.zeros(len(self.runs.ends), np.int64)
         self._settled: Plan | None = None  # the one plan of all shards, once all are clean
+        self._shortcut: Shortcut | None = None
 
     def _enrol(self, number: int) -> None:
         """Add a shard to the plan for its layouts, unless it is there."""
@@ -71,8 +72,14 @@ class Table:
         plan = self._plans[numbers.item(0)]
         alike = len(self._plans) == 1 or not np.count_nonzero(numbers != numbers[0])
         if alike and (plan.mapped or len(shards) <= _UNMAPPED_STEP):
-            if not pick.unchecked and clean[clean.argmin()]:
-                self._settled = None if np.count_nonzero(self._plan_of != numbers[0]) else plan
+            all_clean = not pick.unchecked and clean[clean.argmin()]
+            if (
+                all_clean
+                and not self._settled
+                and plan.mapped
+                and not np.count_nonzero(self._plan_of != numbers[0])
+            ):
+                self._settled, self._shortcut = plan, plan.shortcut(self.runs.starts)
             return [(plan, pick, None)]
         picks: list[tuple[Plan, Pick, Array | None]] = []
         for number, places in group(numbers):
@@ -85,6 +92,8 @@ class Table:
 
     def take(self, indices: Array) -> list[Any]:
         """A batch for each column. There must be an index, and all must be in range."""
+        if self._shortcut and not self.shards.ahead.is_cold(peek=True):
+            return self._shortcut.take(self.runs.which(indices), indices)
         shards, local = self.runs.find(indices)
         if self._settled:
             return self._settled.take(self._pick(shards, False), local)

@@ -30,12 +30,17 @@ class Runs:
 
     def find(self, numbers: Array) -> tuple[Array, Array]:
         """The run of each number, and its place there. The numbers must be below `total`."""
+        runs = self.which(numbers)
+        return runs, numbers - self.starts[runs]
+
+    def which(self, numbers: Array) -> Array:
+        """The run of each number."""
         shift, table, crowded = self._table
-        runs = table[numbers >> shift]
+        runs: Array = table[numbers >> shift]
         runs += numbers >= self.ends[runs]
         if crowded and np.count_nonzero(missed := numbers >= self.ends[runs]):
             runs[missed] = self.ends.searchsorted(numbers[missed], "right")
-        return runs, numbers - self.starts[runs]
+        return runs
 
     def cover(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         """Each run that holds some of a range, with where the range starts and stops in it."""
