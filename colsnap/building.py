@@ -87,6 +87,7 @@ class Job:
     Attributes:
         home: the user's own function, if `make` only wraps it.
         output: the folder that counts as no input, if that is more than `root`.
+        titles: what errors call the splits, if not their values.
     """
 
     root: Location
@@ -98,9 +99,11 @@ class Job:
     storage_options: StorageOptions
     home: Any = None
     output: Location | None = None
+    titles: Sequence[object] = ()
 
     def __post_init__(self) -> None:
         self._reached = self._fingerprint()
+        self._receipts: list[str] = []
         try:
             self._split_keys = self._identify()
         except Unfingerprintable as error:
@@ -134,7 +137,8 @@ class Job:
 
     def title(self, number: int) -> str:
         """A split in words."""
-        return f"split {number} ({show('', self.splits[number])})"
+        shown = self.titles[number] if self.titles else show("", self.splits[number])
+        return f"split {number} ({shown})"
 
     def write(self, workers: Workers, progress: bool) -> Dataset:
         """Commit the splits as a `Writer` would their elements."""
@@ -172,6 +176,7 @@ class Job:
         """Make the splits without a receipt, then commit `join(newest version, spec, shards)`."""
         start = None if recipe.spec is None else nest.to_json(recipe.spec)
         names = [digest(f"{key} {start} {recipe.enforced}") for key in self._split_keys]
+        self._receipts = names
         try:
             with Lease.shared(receipts.folder(self.root)):
                 done = self._kept(names)
@@ -187,6 +192,14 @@ class Job:
                 receipts.folder(self.root).delete()  # only if it is empty
         self._tidy(names)
         return manifest
+
+    def discard(self) -> None:
+        """Remove what a run that failed has made, since no later one will want it."""
+        for name in self._receipts:
+            if receipt := receipts.read(self.root, name):
+                receipts.receipt_file(self.root, name).delete()
+                for shard in receipt.names:
+                    versions.shard_file(self.root, shard).delete()
 
     def _kept(self, names: list[str]) -> dict[int, Receipt]:
         """The receipts of earlier runs that can still be used. The others of this job go."""

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import logging
+import operator
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
 from colsnap.dataset import Dataset
 from colsnap.engine.reader import Reader
-from colsnap.engine.storage import PathLike, StorageOptions, locate
+from colsnap.engine.storage import Location, PathLike, StorageOptions, locate
 from colsnap.engine.writer import Writer
-from colsnap.errors import UsageError
+from colsnap.errors import SplitError, UsageError
 from colsnap.formats.recognise import open_source
-from colsnap.formats.source import Restart
+from colsnap.formats.source import Restart, Source
+
+if TYPE_CHECKING:
+    from colsnap.workers import Workers
 
 
 def progress_bar(action: str, total: int | None, wanted: bool) -> tqdm[Any]:
@@ -31,6 +36,8 @@ def convert(
     spec: Any = None,
     metadata: Mapping[str, Any] | None = None,
     progress: bool = True,
+    workers: int | None = None,
+    executor: Any = None,
     storage_options: StorageOptions = None,
     **options: Any,
 ) -> Dataset:
@@ -45,6 +52,8 @@ def convert(
         spec: a spec that takes the place of the one that the source stores or implies.
         metadata: added to what the source says about itself.
         progress: whether to show progress, if stderr is a terminal.
+        workers: convert the files with `build`, on this many processes and resumably.
+        executor: the same, on `"ray"` or a `concurrent.futures` executor.
         storage_options: for the source and the dataset, where they are in a bucket.
         options: `Writer`'s `mode`, `compression` and `shard_size`.
     """
@@ -53,6 +62,13 @@ def convert(
     root = locate(path, storage_options)
     found = open_source(source, spec, columns, storage_options)
     metadata = {**found.metadata, **(metadata or {})}
+    if workers is not None or executor is not None:
+        from colsnap.workers import Workers
+
+        pool, settings = Workers(workers, executor), {"spec": found.spec, "metadata": metadata}
+        done = _in_parts(found, root, pool, progress, settings | options) if found.parts else None
+        if done is not None:
+            return done
     while True:
         with (
             suppress(Restart),
@@ -65,3 +81,36 @@ def convert(
                 bar.update(len(writer) - before)
         if writer.manifest is not None:
             return Dataset(Reader(writer.root, writer.manifest))
+
+
+def _in_parts(
+    found: Source, root: Location, workers: Workers, progress: bool, options: dict[str, Any]
+) -> Dataset | None:
+    """Convert each file as a split of a build. None if only one writer can make them fit."""
+    from colsnap.building import Job
+    from colsnap.engine import receipts
+    from colsnap.fingerprint.walk import Fingerprint
+
+    def map_files(task: Any, files: Any) -> list[Any]:
+        with workers.run(task, files, Fingerprint()) as results:
+            return [result() for _, result in results]
+
+    assert found.parts
+    must_learn = bool(receipts.files(root))  # an earlier run may have had to, so its keys differ
+    while True:
+        if must_learn and found.learn:
+            found.learn(map_files)
+        files, reads = zip(*found.parts(), strict=True)
+        job = Job(root, operator.call, reads, True, None, options, None, titles=files)
+        try:
+            return job.write(workers, progress)
+        except SplitError as error:
+            if not isinstance(error.__cause__, Restart):
+                raise
+            must_learn = True
+            job.discard()
+        except receipts.Misfit as error:
+            # A null struct in one file changes how the others are stored.
+            logging.getLogger("colsnap").warning("starting over in one process, since %s", error)
+            job.discard()
+            return None

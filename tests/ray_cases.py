@@ -78,6 +78,18 @@ def test_an_error_on_ray_names_its_split(ray, tmp_path):
         colsnap.build(tmp_path / "data", lambda n: [n, "a"], [1], executor="ray")
 
 
+def test_files_whose_features_vary_are_converted_on_ray(ray, tmp_path, monkeypatch):
+    from colsnap.formats import tfrecord
+
+    whole = tfrecord._records  # so that the first batch ends with the first file
+    monkeypatch.setattr(tfrecord, "_records", lambda files: whole(files[:1]))
+    for name, value in ("a", 1), ("b", [2, 3]):
+        ds = colsnap.write(tmp_path / name, [{"n": value}])
+        colsnap.export(ds, tmp_path / f"{name}.tfrecord", format="tfrecord")
+    ds = colsnap.convert(f"{tmp_path}/*.tfrecord", tmp_path / "data", executor="ray")
+    assert [row.tolist() for row in ds[:]["n"]] == [[1], [2, 3]]
+
+
 def test_a_write_task_that_fails_halfway_or_is_killed_adds_each_row_once(ray, tmp_path):
     class Failing(colsnap.ray.Sink):
         def write(self, blocks, ctx):

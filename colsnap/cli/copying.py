@@ -107,6 +107,12 @@ def _report(path: str, count: int, as_json: bool) -> None:
     metavar="SIZE",
     help="About how large each shard is. By default 128MiB.",
 )
+@click.option(
+    "--workers",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Convert N files at a time. After a failure, the same command goes on from there.",
+)
 @json_option
 def convert(
     sources: tuple[str, ...], path: str, overwrite: bool, as_json: bool, **options: Any

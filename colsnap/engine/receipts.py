@@ -167,13 +167,17 @@ class Recipe:
         return receipt
 
 
+class Misfit(SpecError):
+    """The specs of two tasks cannot be joined."""
+
+
 def join(
     spec: Any, receipts: Sequence[Receipt], first: int, title: Callable[[int], str]
 ) -> Receipt:
     """Receipts end to end, from element `first` on, under a spec that holds `spec` and them all.
 
     Raises:
-        SpecError: two of them do not fit each other. `title` names each by its position.
+        Misfit: two of them do not fit each other. `title` names each by its position.
     """
     for number, receipt in enumerate(receipts):
         for own in receipt.specs:
@@ -182,7 +186,7 @@ def join(
             except SpecError as error:
                 rivals = (n for n in range(number) if not _fit(receipts[n].specs[-1:], own))
                 rival = next(map(title, rivals), "the dataset")
-                raise SpecError(f"{title(number)} does not fit {rival}: {error}") from None
+                raise Misfit(f"{title(number)} does not fit {rival}: {error}") from None
         first += receipt.count
     shards = [shard for receipt in receipts for shard in receipt.shards]
     return Receipt([] if spec is None else [spec], shards)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError, SpecError
 from colsnap.formats import streams, wire
 from colsnap.formats.framing import BATCH_BYTES
-from colsnap.formats.source import Source, opaque_spec
+from colsnap.formats.source import Source, each_file, opaque_spec
 from colsnap.formats.target import Target, part_names, refuse_none, refuse_oversize, row_bytes
 from colsnap.formats.tf_messages import parse_strictly
 
@@ -40,22 +41,24 @@ def recognises(file: Location) -> bool:
 def open_blocks(files: Sequence[Location], spec: Any) -> Source:
     """BlockFormat files as one column of bytes."""
     spec = opaque_spec(spec)
-
-    def batches() -> Iterator[Any]:
-        records, size = list[bytes](), 0
-        for file in files:
-            for block in _blocks(file):
-                records += block.records
-                size += block.ByteSize() + 50 * len(block.records)
-                if size >= BATCH_BYTES:
-                    yield nest.unflatten(spec, [records])
-                    records, size = [], 0
-        if records:
-            yield nest.unflatten(spec, [records])
-
     first = next((block for file in files for block in _blocks(file)), _Block())
     name = first.class_name.decode(errors="replace")
-    return Source("twml BlockFormat", batches, spec, {"class_name": name} if name else {})
+    batches, metadata = partial(_batches, files, spec), {"class_name": name} if name else {}
+    parts = each_file(_batches, files, spec)
+    return Source("twml BlockFormat", batches, spec, metadata, parts=parts)
+
+
+def _batches(files: Sequence[Location], spec: Any) -> Iterator[Any]:
+    records, size = list[bytes](), 0
+    for file in files:
+        for block in _blocks(file):
+            records += block.records
+            size += block.ByteSize() + 50 * len(block.records)
+            if size >= BATCH_BYTES:
+                yield nest.unflatten(spec, [records])
+                records, size = [], 0
+    if records:
+        yield nest.unflatten(spec, [records])
 
 
 def _blocks(file: Location) -> Iterator[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from tokenize import TokenError
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from colsnap.codecs import nest
 from colsnap.codecs.tensors import Array
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError, SpecError
-from colsnap.formats.source import Source
+from colsnap.formats.source import Source, each_file
 
 _BATCH_BYTES = 16 << 20
 _MAX_HEADER = 1 << 20
@@ -35,13 +36,15 @@ def open_arrays(files: Sequence[Location], spec: Any) -> Source:
             found = (f"{h.file} has {h.dtype} of shape {h.shape}" for h in (first, header))
             raise SpecError(f"the arrays do not make one column: {' but '.join(found)}")
 
-    def batches() -> Iterator[Any]:
-        for header in headers:
-            for rows in _rows(header):
-                named = len(nest.flatten(spec)) == 1 and not rows.dtype.names
-                yield nest.unflatten(spec, [rows]) if named else _by_field(rows)
+    batches, count = partial(_batches, files, spec), sum(header.shape[0] for header in headers)
+    return Source("NumPy .npy", batches, spec, count=count, parts=each_file(_batches, files, spec))
 
-    return Source("NumPy .npy", batches, spec, count=sum(header.shape[0] for header in headers))
+
+def _batches(files: Sequence[Location], spec: Any) -> Iterator[Any]:
+    for file in files:
+        for rows in _rows(_header(file)):
+            named = len(nest.flatten(spec)) == 1 and not rows.dtype.names
+            yield nest.unflatten(spec, [rows]) if named else _by_field(rows)
 
 
 def _family(header: _Header) -> tuple[Any, ...]:

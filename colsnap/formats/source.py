@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from colsnap.codecs import nest
 from colsnap.codecs.column import Column
+from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
+
+
+class Part(NamedTuple):
+    """One file of a source, which another process can read as the whole would."""
+
+    file: Location
+    batches: Callable[[], Iterator[Any]]
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,9 @@ class Source:
         spec: the spec, if the files or the user state it. Otherwise the batches imply it.
         metadata: what the files say about themselves.
         count: the number of elements, if the files state it.
+        parts: gives the files, unless the source cannot be read in parts.
+        learn: for a source whose parts may raise `Restart`. Given a `map` over files, it reads
+            them all, so that the next parts will not.
     """
 
     kind: str
@@ -28,6 +40,8 @@ class Source:
     spec: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)
     count: int | None = None
+    parts: Callable[[], list[Part]] | None = None
+    learn: Callable[[Callable[[Any, Any], Iterable[Any]]], None] | None = None
 
 
 def listed(columns: Any) -> list[Any]:
@@ -39,11 +53,31 @@ def listed(columns: Any) -> list[Any]:
 def selected(source: Source, columns: list[Any]) -> Source:
     """Only some columns of a source whose batches are nests."""
 
-    def select(whole: Any) -> Any:
-        return nest.select(whole, nest.names_under(whole, columns))
+    def parts() -> list[Part]:
+        found = source.parts() if source.parts else []
+        return [Part(file, partial(_selected, batches, columns)) for file, batches in found]
 
-    spec = None if source.spec is None else select(source.spec)
-    return replace(source, batches=lambda: map(select, source.batches()), spec=spec)
+    return replace(
+        source,
+        batches=partial(_selected, source.batches, columns),
+        spec=None if source.spec is None else _select(source.spec, columns),
+        parts=parts if source.parts else None,
+    )
+
+
+def _select(whole: Any, columns: list[Any]) -> Any:
+    return nest.select(whole, nest.names_under(whole, columns))
+
+
+def _selected(batches: Callable[[], Iterator[Any]], columns: list[Any]) -> Iterator[Any]:
+    return (_select(batch, columns) for batch in batches())
+
+
+def each_file(
+    read: Callable[..., Iterator[Any]], files: Iterable[Location], *args: Any
+) -> Callable[[], list[Part]]:
+    """`Source.parts`, for a format whose batches are `read(files, *args)`."""
+    return lambda: [Part(file, partial(read, [file], *args)) for file in files]
 
 
 class Restart(Exception):

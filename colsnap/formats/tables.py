@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -14,7 +15,7 @@ from colsnap.codecs import arrow_batches, arrow_in, arrow_items, arrow_out, arro
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
 from colsnap.formats import table_files
-from colsnap.formats.source import Source
+from colsnap.formats.source import Part, Source
 
 _FAMILIES = (types.is_integer, types.is_floating, types.is_decimal, types.is_temporal)
 
@@ -58,8 +59,29 @@ def open_files(
     picks, spec = _picks([schema for _, schema in schemas], spec, columns)
     schema = pa.schema(_unified(schemas, picks), noted)
 
+    # As bytes, because pyarrow cannot unpickle every extension type.
+    read = partial(_batches, format, columns, picks, schema.serialize().to_pybytes())
+    pairs = list(zip(files, partitions, strict=True))
+
+    def parts() -> list[Part]:
+        return [Part(pair[0], partial(read, [pair])) for pair in pairs]
+
+    count = None if None in counts else sum(filter(None, counts))
+    kind = format if len(files) == 1 else f"{format}, {len(files):,} files"
+    return Source(kind, partial(read, pairs), spec, _metadata(schema), count, parts)
+
+
+def _batches(
+    format: str,
+    columns: list[Any] | None,
+    picks: dict[str, Any],
+    message: bytes,
+    files: list[tuple[Location, dict[str, Any]]],
+) -> Iterator[Any]:
+    schema = pa.ipc.read_schema(pa.py_buffer(message))
+
     def stream() -> Iterator[Any]:
-        for file, values in zip(files, partitions, strict=True):
+        for file, values in files:
             with table_files.opened(format, file, columns) as found:
                 # With no column at all, a batch would not know its length.
                 fields = [f for f in found.schema if f.name in picks] or list(found.schema)[:1]
@@ -72,14 +94,9 @@ def open_files(
                 except SpecError as error:
                     raise SpecError(f"{file}: {error}") from None
 
-    def batches() -> Iterator[Any]:
-        found = arrow_batches.resized(schema, stream())
-        # An IPC column shares a buffer with those that were left out, and would keep them alive.
-        return map(arrow_batches.Owned, found) if format == "Parquet" else found
-
-    count = None if None in counts else sum(filter(None, counts))
-    kind = format if len(files) == 1 else f"{format}, {len(files):,} files"
-    return Source(kind, batches, spec, _metadata(schema), count)
+    found = arrow_batches.resized(schema, stream())
+    # An IPC column shares a buffer with those that were left out, and would keep them alive.
+    return map(arrow_batches.Owned, found) if format == "Parquet" else found
 
 
 def _metadata(schema: Any) -> dict[str, Any]:

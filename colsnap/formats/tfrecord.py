@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from colsnap.errors import FormatError, SpecError
 from colsnap.formats import features, framing, wire
 from colsnap.formats.features import SECTIONS, Feature, Key
 from colsnap.formats.framing import TFRECORD, Records
-from colsnap.formats.source import Restart, Source, opaque_spec
+from colsnap.formats.source import Part, Restart, Source, each_file, opaque_spec
 from colsnap.formats.wire import Spans, Strings
 
 _BATCH_CELLS = 4 << 20  # a feature that a record lacks takes a slot all the same
@@ -37,8 +38,11 @@ def open_records(files: Sequence[Location], spec: Any) -> Source:
     may_be_opaque = spec is None or list(nest.flatten(spec).values()) == [Column("bytes")]
     if spec == Column("bytes") or (may_be_opaque and not _holds_examples(files)):
         spec = opaque_spec(spec)
-        return Source("TFRecord of opaque records", partial(_opaque, files, spec), spec)
-    return Source("TFRecord of Examples", _Examples(files, spec).batches, spec)
+        batches, parts = partial(_opaque, files, spec), each_file(_opaque, files, spec)
+        return Source("TFRecord of opaque records", batches, spec, parts=parts)
+    found = _Examples(files, spec)
+    learn = found.learn if spec is None else None
+    return Source("TFRecord of Examples", found.batches, spec, parts=found.parts, learn=learn)
 
 
 def _records(files: Sequence[Location]) -> Iterator[Records]:
@@ -83,6 +87,24 @@ class _Seen(NamedTuple):
         return Column(dtype, (None,) if self.most == 1 else (None, int(self.most)))
 
 
+def _merged(seen: dict[Key, _Seen], more: dict[Key, _Seen]) -> dict[Key, _Seen]:
+    seen = dict(seen)
+    for key, new in more.items():
+        dtype, fewest, most = seen.get(key, _Seen())
+        if dtype and new.dtype not in (None, dtype):
+            raise features.mixed_types(key.name, [dtype, str(new.dtype)])
+        seen[key] = _Seen(dtype or new.dtype, min(fewest, new.fewest), max(most, new.most))
+    features.refuse_too_many(len(seen))
+    return seen
+
+
+def _seen_in(file: Location) -> dict[Key, _Seen]:
+    examples = _Examples([file], None)
+    for records in _records([file]):
+        examples.seen = records.parse(examples._survey)[1]
+    return examples.seen
+
+
 class _Examples:
     def __init__(self, files: Sequence[Location], spec: Any) -> None:
         self.files, self.spec = files, spec
@@ -98,8 +120,31 @@ class _Examples:
                 if column != NONE and not features.is_flat(column, key.listed):
                     raise SpecError(f"feature {key.name!r} cannot be read as {column}")
 
-    def batches(self) -> Iterator[Any]:
-        stream, started = _records(self.files), False
+    def __colsnap_key__(self) -> Any:
+        """What the batches depend on, however many records it took to learn the columns."""
+        return list(self.files), self.spec, self.columns
+
+    def parts(self) -> list[Part]:
+        """Each file, with the columns that are known, or else that the first batch suggests."""
+        if self.spec is None and not self.seen:
+            for records in islice(_records(self.files), 1):
+                self.seen = records.parse(self._survey)[1]
+        parts = []
+        for file in self.files:
+            one = _Examples([file], self.spec)
+            if self.spec is None:
+                one.seen = self.seen
+                one._settle()
+            parts.append(Part(file, partial(one.batches, started=True)))
+        return parts
+
+    def learn(self, map_files: Callable[[Any, Any], Iterable[dict[Key, _Seen]]]) -> None:
+        """Survey every file."""
+        for seen in map_files(_seen_in, self.files):
+            self.seen = _merged(self.seen, seen)
+
+    def batches(self, started: bool = False) -> Iterator[Any]:
+        stream = _records(self.files)
         for records in stream:
             found = None
             if self.spec is None:
@@ -119,16 +164,12 @@ class _Examples:
             started = True
 
     def _survey(self, records: Spans) -> tuple[dict[Key, Feature], dict[Key, _Seen]]:
-        found, seen = features.parse(records), dict(self.seen)
-        for key, feature in found.items():
-            dtype, fewest, most = seen.get(key, _Seen())
-            if dtype and feature.dtype not in (None, dtype):
-                raise features.mixed_types(key.name, [dtype, str(feature.dtype)])
-            if len(feature.counts):
-                fewest, most = min(fewest, feature.counts.min()), max(most, feature.counts.max())
-            seen[key] = _Seen(dtype or feature.dtype, fewest, most)
-        features.refuse_too_many(len(seen))
-        return found, seen
+        found = features.parse(records)
+        more = {
+            key: _Seen(f.dtype, f.counts.min(), f.counts.max()) if len(f.counts) else _Seen(f.dtype)
+            for key, f in found.items()
+        }
+        return found, _merged(self.seen, more)
 
     def _settle(self) -> bool:
         """Choose columns for all that has been seen, and say whether that changed them."""
