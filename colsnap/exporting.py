@@ -130,7 +130,13 @@ def _check_place(ds: Dataset, place: Location, format: str, overwrite: bool) -> 
         paths = sorted((f"{reader.root.path}/", f"{place.path}/"), key=len)
         if paths[1].startswith(paths[0]):
             raise UsageError(f"{place} overlaps the dataset that is exported, {reader.root}")
-    if not overwrite or not place.exists():
+    if overwrite:
+        check_replaceable(place)
+
+
+def check_replaceable(place: Location) -> None:
+    """Raise if this is a file of a dataset, or a folder with more in it than an export."""
+    if not place.exists():
         return
     if place.parent.name in ("shards", "versions") and versions.numbers(place.parent.parent):
         raise ExistsError(f"{place} is part of a dataset, so it is not overwritten")

@@ -81,30 +81,34 @@ def of_foreign(root: Location, count: int, columns: Any = None, scan: bool = Fal
         with suppress(Restart):
             found: dict[str, Column] = {} if source.spec is None else nest.flatten(source.spec)
             elements: list[Element] = []
-            seen, total = 0, source.count
+            seen, total, spec = 0, source.count, None
             for batch in source.batches():
-                chunks = _chunks(batch, source.spec, seen)
+                chunks = _chunks(batch, source.spec, spec, seen)
                 flat = nest.flatten(chunks)
-                for name, chunk in flat.items():
-                    found[name] = found.get(name, UNTYPED).join(chunk.column) or chunk.column
+                found = {
+                    name: found.get(name, UNTYPED).join(chunk.column) or chunk.column
+                    for name, chunk in flat.items()
+                }
+                spec = nest.unflatten(chunks, list(found.values()))
                 elements += _elements(chunks, count - len(elements))
                 seen += next(iter(flat.values())).count
                 if seen >= count and not scan:
                     break
             else:
                 total = seen
+            elements = [Element(element.value, spec) for element in elements]  # it may have widened
             guessed = seen if source.spec is None and seen != total else None
             return Overview(source.kind, total, found, source.metadata, elements, guessed)
 
 
-def _chunks(batch: Any, spec: Any, first: int) -> Any:
+def _chunks(batch: Any, spec: Any, so_far: Any, first: int) -> Any:
     from colsnap.codecs.fit import fit
     from colsnap.engine.intake import speaks_arrow
 
     if speaks_arrow(batch):
         from colsnap.codecs import arrow_batches, arrow_in
 
-        return arrow_in.chunks_of(next(arrow_batches.open_stream(batch)[1]), None, False)
+        return arrow_in.chunks_of(next(arrow_batches.open_stream(batch)[1]), so_far, False)
     spec = nest.map_leaves(lambda _: UNTYPED, batch) if spec is None else spec
     pairs = zip(nest.flatten(spec).items(), nest.match(spec, batch), strict=True)
     chunks = [fit(name, leaf, column, first, False) for (name, column), leaf in pairs]

@@ -483,3 +483,55 @@ def test_hugging_face(ds, monkeypatch):
     theirs = datasets.Dataset(ds.to_arrow(extension_types=False))
     assert list(theirs) == listed(ds)
     assert listed(colsnap.convert(theirs.select([5, 1]), "back")) == [theirs[5], theirs[1]]
+
+
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [
+        (pa.array([0, None, 2**63 - 1], pa.timestamp("us", "UTC")), "cannot hold"),
+        (pa.array([253402300799], pa.timestamp("s", "Asia/Tokyo")), "cannot hold"),
+        (pa.array([[None, -(10**6), 0]], pa.list_(pa.date32())), "cannot hold"),
+        (pa.array([[[2**62]]], pa.list_(pa.list_(pa.duration("s")))), "cannot hold"),
+        (pa.array([0], pa.timestamp("s", "Mars/Olympus")), "does not know the zone"),
+    ],
+    ids=["infinity", "beyond 9999 in its zone", "date", "duration", "zone"],
+)
+def test_times_that_could_not_be_read_back_are_refused(column, message):
+    with pytest.raises(colsnap.SpecError, match=f"column 'when': Python {message}.*columns="):
+        colsnap.convert(pa.table({"when": column}), "ds")
+
+
+def test_nans_within_the_cells_of_a_pandas_frame_stay_nans():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"x": [np.array([1, np.nan]), np.nan], "y": [["a", np.nan], None]})
+    ds = colsnap.convert(frame, "ds")
+    np.testing.assert_array_equal(ds[0]["x"], np.array([1, np.nan]), strict=True)
+    assert (ds[1]["x"], ds[0]["y"]) == (None, ["a", None])
+
+
+@pytest.mark.parametrize(
+    ("library", "values", "message"),
+    [
+        ("pandas", [datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 1, 5)], "'c' mixes"),
+        ("pandas", ["text", b"bytes"], "'c' mixes"),
+        ("pandas", [2**70], "too large"),
+        ("polars", [object()], "'c' holds Python objects"),
+    ],
+)
+def test_objects_in_a_frame_are_never_changed(library, values, message):
+    with pytest.raises(colsnap.SpecError, match=message):
+        colsnap.convert(pytest.importorskip(library).DataFrame({"c": values}), "ds")
+
+
+def test_a_batch_in_which_every_struct_is_none():
+    rows = [{"s": {"x": 1, "y": "a"}}, {"s": None}, {"s": {"x": 2, "y": "b"}}]
+    with colsnap.Writer("ds") as writer:
+        for row in rows:
+            writer.write_batch(pa.Table.from_pylist([row]))
+    assert listed(colsnap.open("ds")) == rows
+
+
+@pytest.mark.parametrize("mark", ['{"metadata": 3}', '{"tuple": 3}', '{"tuple": []}'])
+def test_a_damaged_mark_on_the_schema(mark):
+    with pytest.raises(colsnap.SpecError, match="damaged"):
+        colsnap.convert(pa.table({"a": [1]}, metadata={"colsnap": mark}), "ds")

@@ -13,7 +13,7 @@ import pytest
 from test_arrow import in_a_folder, listed, unjoined  # noqa: F401
 
 import colsnap
-from colsnap import Column
+from colsnap import Column, overview
 
 
 def parquet(path, columns, **options):
@@ -273,3 +273,23 @@ def test_bad_npy_files():
     for message, content in cases.items():
         Path("a.npy").write_bytes(content)
         refused("a.npy", colsnap.Error, message)
+
+
+def test_a_struct_field_that_some_files_lack_can_be_picked():
+    parquet("in/0.parquet", {"s": [{"x": 1}]})
+    parquet("in/1.parquet", {"s": [{"y": 2}]})
+    assert converted("in", columns=["s/x"]) == [{"s": {"x": 1}}, {"s": {"x": None}}]
+    assert converted("in", columns=["s/y"]) == [{"s": {"y": None}}, {"s": {"y": 2}}]
+
+
+def test_a_nan_in_hugging_faces_note_is_kept_as_text():
+    table = pa.table({"a": [1]}, metadata={"huggingface": '{"x": NaN}'})
+    assert colsnap.convert(table, "ds").metadata == {"huggingface": {"x": "NaN"}}
+
+
+def test_a_look_at_a_file_lists_a_struct_with_a_null_once(unjoined):  # noqa: F811
+    for at, row in enumerate([{"x": 1}, None, {"x": 2}]):
+        parquet(f"in/{at}.parquet", {"s": pa.array([row], pa.struct({"x": pa.int64()}))})
+    found = overview.of_path("in", 3)
+    assert found.columns.keys() == colsnap.convert("in", "ds").spec.keys()
+    assert [element.leaves()["s"] for element in found.elements] == [{"x": 1}, None, {"x": 2}]

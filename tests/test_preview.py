@@ -7,8 +7,10 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 import samples
+from click.testing import CliRunner
 
 import colsnap
+from colsnap.cli import main
 
 Image = pytest.importorskip("PIL.Image")
 
@@ -91,3 +93,11 @@ def test_every_kind_no_elements_and_a_closed_dataset(tmp_path):
     with colsnap.open(tmp_path / "none") as ds:
         pass
     assert ds._repr_html_() is None
+
+
+def test_a_page_never_replaces_a_file_of_a_dataset(tmp_path):
+    colsnap.write(tmp_path, [1])
+    (manifest,) = tmp_path.glob("versions/0*.json")
+    result = CliRunner().invoke(main, ["preview", str(tmp_path), f"-o{manifest}", "--overwrite"])
+    assert (result.exit_code, colsnap.open(tmp_path)[0]) == (1, 1)
+    assert "part of a dataset" in result.output

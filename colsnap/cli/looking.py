@@ -282,6 +282,7 @@ def preview(
     """Write one self-contained page about the dataset at PATH, or anything that convert reads."""
     from colsnap import overview
     from colsnap.engine.storage import locate
+    from colsnap.exporting import check_replaceable
     from colsnap.preview import GENERATOR, page
 
     text = page(overview.of_path(path, count, columns, version), path).encode()
@@ -290,6 +291,7 @@ def preview(
         return
     if (file := locate(output)).is_folder():
         raise colsnap.UsageError(f"{file} is a folder; name a file for the page")
+    check_replaceable(file)
     ours = file.exists() and GENERATOR.encode() in file.read(0, 200)
     with file.staged(overwrite=overwrite or ours) as draft:
         draft.write([text])

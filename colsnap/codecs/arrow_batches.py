@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import datetime
 import json
 import sys
 from collections.abc import Iterable, Iterator, Sized
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +20,7 @@ _BATCH_BYTES = 4 << 20
 _COLUMN_BYTES = 64 << 10  # less of each column, and Python's work on it outweighs the copying
 _MAX_JOINED = 1 << 16  # arrays; each small one costs far more memory than its values
 _HUGGING_FACE_ROWS = 1000
+_LOST: dict[Any, type] = {pa.date32(): datetime.datetime, pa.binary(): str}  # in a mixed column
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ def open_stream(data: Any) -> tuple[Any, Iterator[Any], int | None]:
             data = pa.Table.from_batches([data])
         elif not isinstance(data, pa.Table | pa.RecordBatchReader):
             data = _from_protocol(data)
-    except (pa.ArrowException, ValueError, TypeError) as error:
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         reason = "; ".join(map(str, error.args))
         raise SpecError(
             f"this {type(data).__name__} does not convert to Arrow: {reason}"
@@ -64,6 +67,10 @@ def open_stream(data: Any) -> tuple[Any, Iterator[Any], int | None]:
 
 
 def _from_protocol(data: Any) -> Any:
+    if _is_instance(data, "polars", "DataFrame"):
+        for name, dtype in data.schema.items():
+            if dtype.is_object():  # Polars would hand over their addresses
+                raise TypeError(f"column {name!r} holds Python objects; drop it from the frame")
     if not hasattr(data, "__arrow_c_stream__"):
         return arrow_out.lone_table(one_array(data))
     if not isinstance(data, pa.ChunkedArray):
@@ -77,10 +84,27 @@ def _from_protocol(data: Any) -> Any:
 def _from_pandas(frame: Any) -> Any:
     table = pa.Table.from_pandas(frame)
     for at, dtype in enumerate(frame.dtypes):
-        if isinstance(dtype, np.dtype) and dtype.kind == "f" and table.column(at).null_count:
-            with_nans = pa.array(frame.iloc[:, at].to_numpy(), from_pandas=False)
-            table = table.set_column(at, table.field(at), with_nans)
+        if isinstance(dtype, np.dtype) and dtype.kind in "fO":
+            field = table.field(at)
+            table = table.set_column(at, field, _exact(frame.iloc[:, at], table.column(at), field))
     return table
+
+
+def _exact(series: Any, column: Any, field: Any) -> Any:
+    """A column of floats or objects, without what pyarrow does to them unasked."""
+    values, type = series.to_numpy(), field.type
+    if values.dtype.kind == "f":
+        return pa.array(values, from_pandas=False) if column.null_count else column
+    if (lost := _LOST.get(type)) and any(isinstance(value, lost) for value in values):
+        raise TypeError(
+            f"column {field.name!r} mixes {lost.__name__} with other values, and would become "
+            f"{type}; give it one type, or drop it from the frame"
+        )
+    parts = (part for chunk in column.chunks for part in arrow_plain.parts(chunk))
+    if type.num_fields and any(p.null_count and pa.types.is_floating(p.type) for p in parts):
+        with suppress(pa.ArrowException):  # where a NaN stands for missing text, say
+            return pa.array(values, type, mask=series.isna().to_numpy(), from_pandas=False)
+    return column
 
 
 def with_pandas_index(

@@ -36,6 +36,10 @@ def mark_of(holder: Any) -> dict[str, Any]:
 def _parse_mark(text: bytes) -> dict[str, Any]:
     try:
         mark = dict(json.loads(text))
+        if not isinstance(mark.get("metadata", {}), dict):
+            raise TypeError
+        if mark.get("tuple") is not None:
+            nest.named_tuple(mark["tuple"], ())
         return mark | {"column": Column.from_json(mark["column"])} if "column" in mark else mark
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError, OSError):
         raise SpecError(f"the colsnap metadata of a field is damaged: {text!r:.100}") from None
@@ -80,6 +84,9 @@ def node_of(array: Any, field: Any, spec: Any, enforced: bool, name: str) -> Any
     if not isinstance(spec, Column) and "column" not in mark:
         if types.is_null(type) and ("tuple" in mark or "dict" in mark):
             return _branch([], [], mark, None, enforced, name)
+        if types.is_null(type) and isinstance(spec, dict) and spec:  # structs, all of them null
+            type = arrow_plain.plain_type(pa.struct(arrow_out.schema_of(spec, {}, False)))
+            array = pa.nulls(len(array), type)
         branches = types.is_struct(type) and type.num_fields and not array.null_count
         if branches and arrow_plain.EXTENSION_NAME not in (field.metadata or {}):
             return _branch(array.flatten(), list(type), mark, spec, enforced, f"{name}/")
@@ -110,14 +117,29 @@ def chunk_of(array: Any, wanted: Column, enforced: bool, name: str, field: Any =
 def _paged(array: Any, column: Column | None) -> Chunk:
     if column and array.type != column.dtype and alike(array.type, column.dtype):
         array = array.cast(column.dtype)
-    if "time64[ns]" in str(array.type):
-        for part in arrow_plain.parts(array):
-            if part.type == pa.time64("ns") and part != part.cast("time64[us]", False).cast(
-                part.type
-            ):
-                raise SpecError("Python's times cannot hold the nanoseconds of this time64[ns]")
+    has_times = any(word in str(array.type) for word in ("time", "date", "duration"))
+    for part in arrow_plain.parts(array) if has_times else ():
+        if types.is_temporal(part.type) and not types.is_interval(part.type):
+            _check_times(part.drop_null())
     optional = bool(array.null_count or (column and column.optional))
     return Chunk(Column(array.type, optional=optional), len(array), array)
+
+
+def _check_times(times: Any) -> None:
+    """Raise unless Python's types hold these, since that is how a page's rows are read."""
+    if times.type == pa.time64("ns") and times != times.cast("time64[us]", False).cast(times.type):
+        raise SpecError("Python's times cannot hold the nanoseconds of this time64[ns]")
+    if not len(times) or getattr(times.type, "unit", None) == "ns":  # which is always in range
+        return
+    dtype = f"int{times.type.bit_width}"
+    numbers = arrow_items.decode(times.view(dtype), dtype)
+    for at in (numbers.argmin(), numbers.argmax()):
+        try:
+            times[int(at)].as_py()
+        except OverflowError:
+            raise SpecError(f"Python cannot hold the {times.type} value {numbers[at]}") from None
+        except (ValueError, LookupError):
+            raise SpecError(f"Python does not know the zone of {times.type}") from None
 
 
 def _native(array: Any, field: Any, marked: Column | None, wanted: Column) -> Chunk | None:

@@ -105,13 +105,19 @@ def _metadata(schema: Any) -> dict[str, Any]:
     for key, value in (schema.metadata or {}).items():
         if key not in (arrow_out.MARK, b"pandas", b"ARROW:schema"):
             with suppress(ValueError):
-                found[key.decode()] = json.loads(value) if key == b"huggingface" else value.decode()
+                name, text = key.decode(), value.decode()
+                found[name] = (
+                    json.loads(text, parse_constant=str) if name == "huggingface" else text
+                )
     return found | dict(arrow_in.mark_of(schema).get("metadata", {}))
 
 
 def _outline(fields: Iterable[Any]) -> dict[str, Any]:
     """Fields as a nest, with True at each leaf."""
-    return {f.name: (types.is_struct(f.type) and _outline(f.type)) or True for f in fields}
+    within: dict[str, list[Any]] = {}
+    for field in fields:  # each file has its own, and its structs may lack some of the others'
+        within.setdefault(field.name, []).extend(field.type if types.is_struct(field.type) else ())
+    return {name: _outline(children) or True for name, children in within.items()}
 
 
 def _picks(schemas: list[Any], spec: Any, columns: list[Any] | None) -> tuple[dict[str, Any], Any]:
