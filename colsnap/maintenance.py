@@ -88,6 +88,10 @@ def add_columns(
         if base is None or (base.lineage, base.count) != (start.lineage, start.count):
             raise ConflictError(f"the elements of {root} changed while columns were computed")
         _check_keys(() if replace else base.spec, found)
+        used = {*ds.source.readers()[0].stored_names} if callable(new) else set()
+        used |= nest.flatten({key: start.spec[key] for key in found if key in start.spec}).keys()
+        if base.fingerprint != start.fingerprint and _files(base, used) != _files(start, used):
+            raise ConflictError(f"another writer replaced columns of {root} that were in use here")
         if count != start.count:
             raise SpecError(f"the new columns have {count} rows, not {start.count}")
         return _with_columns(base, found, written)
@@ -108,6 +112,12 @@ def add_columns(
     job = Job(root, make, splits, batched, None, options, storage_options, new)
     manifest = job.finished_earlier() or job.run(recipe, pool, True, 0, change)
     return Dataset(Reader(root, manifest))
+
+
+def _files(manifest: Manifest, names: set[str]) -> dict[str, list[str]]:
+    return {
+        n: group.shards["name"] for group in manifest.groups for n in names & group.sizes.keys()
+    }
 
 
 def _computed(

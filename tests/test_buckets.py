@@ -5,8 +5,10 @@ import functools
 import multiprocessing
 import pickle
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 import traceback
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -79,7 +81,9 @@ def test_the_cache_stays_within_its_size_and_spares_other_files(bucket, stored, 
     for start in range(0, COUNT, 100):
         assert ds[start : start + 100]["data"][-1] == element(start + 99)["data"]
         assert sum(f.stat().st_blocks * 512 for f in bucket.downloads.iterdir()) <= limit
-    assert ds[[5, 1500]]["id"].tolist() == [5, 1500] and mine.exists()
+    assert ds[:]["id"][-1] == COUNT - 1 and ds[[5, 1500]]["id"].tolist() == [5, 1500]
+    assert sum(f.stat().st_blocks * 512 for f in bucket.downloads.iterdir()) <= limit
+    assert mine.exists()
 
 
 def test_a_cache_that_cannot_be_written_is_only_slower(stored, tmp_path):
@@ -138,6 +142,41 @@ def test_after_a_commit_of_unknown_fate_nothing_is_deleted(bucket, options):
         colsnap.write(bucket.url, [1], storage_options=options)
     bucket.faults.clear()
     assert list(colsnap.open(bucket.url, storage_options=options)) == [1]
+
+
+def test_a_commit_that_landed_survives_a_refused_retry(bucket, options):
+    bucket.spoil(r"PUT .*\.json", "lost reply")
+    bucket.spoil(r"PUT .*\.json", "403")
+    assert list(colsnap.write(bucket.url, [1], storage_options=options)) == [1]
+
+
+def test_a_commit_that_was_cleaned_away_before_its_retry_lands_once(bucket, options):
+    def others_go_on():
+        colsnap.write(bucket.url, [3], mode="append", storage_options=bucket.options)
+        colsnap.clean(bucket.url, grace=0, storage_options=bucket.options)
+
+    colsnap.write(bucket.url, [1], storage_options=options)
+    bucket.spoil(r"PUT .*2\.json", "lost reply")
+    bucket.spoil(r"PUT .*2\.json", others_go_on)
+    patient = {**options, "client_options": {}}
+    assert list(colsnap.write(bucket.url, [2], mode="append", storage_options=patient)) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("typo", [{"endpoint": "127.0.0.1:1"}, {"access_key_id": "key\n"}])
+def test_a_malformed_option_is_named(bucket, typo):
+    with pytest.raises(colsnap.UsageError, match=next(iter(typo))):
+        colsnap.open(bucket.url, storage_options={**bucket.options, **typo})
+
+
+def test_ctrl_c_ends_a_program_whose_server_stalls(bucket):
+    asked, release = threading.Event(), threading.Event()
+    bucket.spoil("GET", lambda: asked.set() or (release.wait(60) and None))
+    with subprocess.Popen([sys.executable, "-m", "colsnap", "info", bucket.url]) as child:
+        assert asked.wait(60)
+        child.send_signal(signal.SIGINT)
+        status = child.wait(20)
+    release.set()
+    assert status == 130
 
 
 def test_credentials_reach_no_manifest_repr_log_or_error(bucket, stored, options, caplog):

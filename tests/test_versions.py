@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from samples import assert_holds, every_kind
 
 import colsnap
-from colsnap.engine import storage, versions
+from colsnap.engine import cleaning, storage, versions
 
 
 def shards(path):
@@ -144,6 +144,26 @@ def test_columns_computed_across_an_append_are_a_conflict(tmp_path):
     assert list(colsnap.open(tmp_path)) == ids(0, 2)
 
 
+def test_two_replacements_of_one_column_are_a_conflict_and_other_columns_are_not(tmp_path):
+    def plus_one(element, meanwhile):
+        colsnap.add_columns(tmp_path, meanwhile, replace=True)
+        return {"id": element["id"] + 1}
+
+    colsnap.write(tmp_path, ids(0, 1))
+    colsnap.add_columns(tmp_path, lambda element: plus_one(element, {"x": [7]}), replace=True)
+    with pytest.raises(colsnap.ConflictError, match="replaced columns"):
+        colsnap.add_columns(tmp_path, lambda element: plus_one(element, {"id": [5]}), replace=True)
+    assert list(colsnap.open(tmp_path)) == [{"id": 5, "x": 7}]
+
+
+def test_compaction_leaves_full_shards_that_only_look_small(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = [bytes(1000)] * 80 + [rng.bytes(1000) for _ in range(400)]
+    colsnap.write(tmp_path, rows, compression="zstd", shard_size=20_200)
+    before = shards(tmp_path)
+    assert colsnap.compact(tmp_path, shard_size=20_200).version == 1 and shards(tmp_path) == before
+
+
 def before_next_commit(monkeypatch, action):
     """Run `action` once, as if a writer had stalled just before publishing its manifest."""
 
@@ -241,6 +261,24 @@ def test_a_writer_that_commits_while_a_clean_decides_keeps_its_shards(tmp_path, 
     before_next_commit(monkeypatch, writer.close)
     colsnap.clean(tmp_path, grace=0)
     assert list(colsnap.open(tmp_path)) == [0, 1, 2, 3, 4]
+
+
+def test_a_clean_whose_own_version_is_cleaned_away_keeps_what_was_committed(tmp_path, monkeypatch):
+    def condemn(*args, real=cleaning._condemn):
+        monkeypatch.setattr(cleaning, "_condemn", real)
+        writer.close()
+        fence = real(*args)
+        colsnap.write(tmp_path, [5], mode="append")
+        colsnap.clean(tmp_path, grace=0)
+        return fence
+
+    colsnap.write(tmp_path, [0])
+    writer = colsnap.Writer(tmp_path, mode="append", shard_size=8)
+    writer.write_batch(np.arange(1, 5))
+    monkeypatch.setattr(storage.Location, "is_held", lambda self: False)
+    monkeypatch.setattr(cleaning, "_condemn", condemn)
+    colsnap.clean(tmp_path, grace=0)
+    assert list(colsnap.open(tmp_path)) == [0, 1, 2, 3, 4, 5]
 
 
 def test_repeated_overwrites_say_what_can_be_won_back(tmp_path, caplog):

@@ -2,6 +2,8 @@
 
 import errno
 import os
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -109,6 +111,27 @@ def test_a_writer_that_lost_rows_never_commits(tmp_path, monkeypatch):
     with pytest.raises(colsnap.UsageError, match="failed earlier"):
         writer.close()
     assert files(tmp_path) == []
+
+
+FORKS = """
+import colsnap, os, sys
+done, tell = os.pipe()
+with colsnap.Writer(sys.argv[1], shard_size=8) as writer:
+    writer.write_all(range(5))
+    if not (child := os.fork()):
+        os.read(done, 1)
+        sys.exit() if sys.argv[2] == "aborts" else None
+if child:
+    os.write(tell, b"x")
+    os.waitpid(child, 0)
+"""
+
+
+@pytest.mark.parametrize("child", ["aborts", "commits"])
+def test_a_forked_child_cannot_harm_its_parents_write(tmp_path, child):
+    done = subprocess.run([sys.executable, "-c", FORKS, tmp_path, child], capture_output=True)
+    assert (b"not to a forked one" in done.stderr) == (child == "commits")
+    assert list(colsnap.open(tmp_path)) == [0, 1, 2, 3, 4]
 
 
 def test_short_writes_are_completed(tmp_path, monkeypatch):

@@ -183,16 +183,18 @@ class Remote(Location):
     def publish(self, data: bytes) -> None:
         try:
             self._request("create", "create", data)
-        except (client.RefusedError, NotFoundError, UsageError):
+        except UsageError:
             raise
         except Error as error:
-            # The request may have landed and lost its reply. A retry then finds the name taken.
+            # The request may have landed and lost its reply, whatever its retry was then told.
             try:
                 found = self.read()
-            except Error:
-                raise CommitUnknownError(
-                    f"the commit may or may not have landed: {error}"
-                ) from None
+            except Error as second:
+                refused = isinstance(error, client.RefusedError | NotFoundError)
+                if refused and isinstance(second, NotFoundError):
+                    raise error from None
+                message = f"the commit may or may not have landed: {error}"
+                raise CommitUnknownError(message) from None
             if found != data:
                 raise ExistsError(f"{self} exists") from None
 
@@ -247,7 +249,9 @@ class CachedRemote(Remote):
 
     @staticmethod
     def prefetch(requests: Sequence[tuple[Any, Sequence[Span]]], *, wait: bool = True) -> None:
-        started = [task for file, spans in requests for task in file._copy.fetch(spans)]
+        # In a cache of only a few shards, what comes early would push out what is in use.
+        wanted = [pair for pair in requests if wait or 4 * pair[0].length < pair[0].downloads.limit]
+        started = [task for file, spans in wanted for task in file._copy.fetch(spans)]
         for task in started if wait else ():
             task.exception()  # the read that follows tries again, and reports a failure
 

@@ -117,7 +117,8 @@ def clean(root: Location, keep: int, grace: float, dry_run: bool) -> Cleaned:
     condemned = {writer for writer, names in left.items() if names != {f"{writer}.lock"}}
     if condemned and not dry_run:
         fence = _condemn(root, condemned, needed)
-        for version in range(known[-1] + 1, fence.version + 1):  # one may have woken just in time
+        needed |= _files_of(fence)  # not read back: another clean may have removed it by now
+        for version in range(known[-1] + 1, fence.version):  # one may have woken just in time
             needed |= _files_of(versions.read(root, version))
 
     present = {name for names in by_writer.values() for name in names}

@@ -14,9 +14,10 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from functools import cache
 from multiprocessing.managers import BaseManager
+from queue import SimpleQueue
 from typing import Any
 
 from colsnap.errors import Error, ExistsError, NotFoundError, StorageError, UsageError
@@ -57,6 +58,11 @@ def _store(base: str, pickled: bytes) -> Any:
     from obstore.store import from_url
 
     options = pickle.loads(pickled)
+    for name, value in options.items():  # obstore would panic
+        if isinstance(value, str) and not value.isprintable():
+            raise ValueError(f"the option {name!r} holds a line break or control character")
+        if name in _ENDPOINT_NAMES and not str(value).startswith(("http://", "https://")):
+            raise ValueError(f"the option {name!r} must start with https:// or http://")
     named = [os.environ.get("AWS_ENDPOINT_URL"), base, *map(options.get, _ENDPOINT_NAMES)]
     if any(str(endpoint).startswith("http://") for endpoint in named):  # naming it is consent
         options["client_options"] = {"allow_http": True, **options.get("client_options", {})}
@@ -142,6 +148,10 @@ class _Direct:
             ):
                 kind = RefusedError
             cause = _scrubbed(error, pickle.loads(options))
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":
+                raise
+            kind, cause = UsageError, "the endpoint or the credentials are malformed"
         raise kind(cause)  # out here, so that the original is not even its context
 
 
@@ -154,17 +164,47 @@ _Relay.register("client", _Direct)
 
 def serve() -> None:
     """Make the requests of the process that started this one, until that closes our input."""
-    server = _Relay(authkey=sys.stdin.buffer.read(32)).get_server()
+    # An abstract address leaves no file, and fits however long the temporary folder's path is.
+    address = f"\0colsnap-{os.urandom(8).hex()}" if sys.platform == "linux" else None
+    server = _Relay(address, sys.stdin.buffer.read(32)).get_server()
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    print(server.address, flush=True)
+    pickle.dump(server.address, sys.stdout.buffer)
+    sys.stdout.flush()
     sys.stdin.buffer.read()
+
+
+class _Daemons(Executor):
+    """A pool whose threads, unlike `ThreadPoolExecutor`'s, never hold up the program's exit."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Any] = SimpleQueue()
+        self._idle, self._unstarted = threading.Semaphore(0), threading.Semaphore(CONCURRENCY)
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **_: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        self._jobs.put((future, function, args))
+        if not self._idle.acquire(False) and self._unstarted.acquire(False):
+            threading.Thread(target=self._work, name="colsnap-request", daemon=True).start()
+        return future
+
+    def _work(self) -> None:
+        while True:
+            self._run(*self._jobs.get())
+            self._idle.release()
+
+    def _run(self, future: Future[Any], function: Callable[..., Any], args: Any) -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function(*args))
+            except BaseException as error:
+                future.set_exception(error)
 
 
 class _Process:
     """What each process needs its own of."""
 
     def __init__(self, forked: bool) -> None:
-        self.pool = ThreadPoolExecutor(CONCURRENCY, "colsnap-request")
+        self.pool, self.for_main_thread = _Daemons(), _Daemons()
         self._client: Any = None if forked else _Direct()
         self._lock = threading.Lock()
 
@@ -178,7 +218,7 @@ class _Process:
                 )
                 assert self._relay.stdin and self._relay.stdout
                 self._relay.stdin.write(key)
-                relay: Any = _Relay(self._relay.stdout.readline().decode().strip(), key)
+                relay: Any = _Relay(pickle.load(self._relay.stdout), key)
                 relay.connect()
                 self._client = relay.client()
             return self._client
@@ -188,14 +228,19 @@ _processes = [_Process("obstore" in sys.modules and bool(multiprocessing.parent_
 os.register_at_fork(after_in_child=lambda: _processes.append(_Process("obstore" in sys.modules)))
 
 
-def pool() -> ThreadPoolExecutor:
+def pool() -> Executor:
     """This process's threads for requests."""
     return _processes[-1].pool
 
 
 def request(base: str, options: bytes, verb: str, key: str, *args: Any) -> Any:
     """Make one request, with obstore's retries. `options` are pickled storage options."""
+    process = _processes[-1]
+    if threading.current_thread() is threading.main_thread():  # so that Ctrl-C is heard meanwhile
+        return process.for_main_thread.submit(request, base, options, verb, key, *args).result()
     try:
-        return _processes[-1].client().request(base, options, verb, key, *args)
-    except (EOFError, ConnectionError):
+        return process.client().request(base, options, verb, key, *args)
+    except Error:
+        raise
+    except (EOFError, OSError):
         raise StorageError("the process that makes this one's requests has ended") from None

@@ -32,9 +32,12 @@ def compact(root: Location, shard_size: int, codecs: Any) -> Manifest:
             settings = _settings_found(shards, runs) if codecs is None else chosen
             sink.start({name: settings.get(name) for name in columns})
             for run in runs:
-                before = len(sink.flush())
+                mark = sink.mark()
                 freed = _copy(shards, run, columns, sink)
-                merges.append((place, run, sink.flush()[before:], freed))
+                if len(written := sink.flush()[mark.shards :]) < len(run):
+                    merges.append((place, run, written, freed))
+                else:  # they were full, and only looked small for being so well compressed
+                    sink.rewind(mark)
 
         def change(base: Manifest | None, _: list[WrittenShard]) -> Manifest:
             if base is None or not _only_appended(start, base):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import fcntl
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -159,7 +160,7 @@ class Copy:
                 flags[first:last] = b"\1" * (last - first)
                 tasks += [task] if any(a < last and first < b for a, b in wanted) else []
         for first, last in _requests(flags, wanted):
-            if self._admit(last - first):
+            if self._reserve(first, last):
                 task = pending[key := (self.name, first, last)] = client.pool().submit(
                     self._bring, first, last
                 )
@@ -167,14 +168,19 @@ class Copy:
                 tasks.append(task)
         return tasks
 
-    def _admit(self, pages: int) -> bool:
+    def _reserve(self, first: int, last: int) -> bool:
+        """Take room for some pages now, so that every process counts them while they come."""
         with suppress(OSError):
-            return self.downloads.admit((pages + 1) * _PAGE)
+            if self.downloads.admit((last - first + 1) * _PAGE):
+                with self._open(os.O_RDWR | os.O_CREAT) as descriptor:
+                    if sys.platform == "linux":
+                        os.posix_fallocate(descriptor, first * _PAGE, (last - first) * _PAGE)
+                return True
         return False
 
     def _bring(self, first: int, last: int) -> None:
         data = memoryview(self.download(first * _PAGE, min(last * _PAGE, self.size)))
-        with suppress(OSError), self._open(os.O_RDWR | os.O_CREAT) as descriptor:
+        with suppress(OSError), self._open(os.O_RDWR) as descriptor:
             flags_start = _pages(0, self.size).stop * _PAGE
             # Pages that are here stay untouched: another process may have checked them.
             for gap in re.finditer(b"\0+", self._flags(descriptor)[first:last]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from bisect import bisect_right
 from collections.abc import Callable, Container
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -16,7 +17,7 @@ from colsnap.engine import versions
 from colsnap.engine.manifest import Manifest, WrittenShard
 from colsnap.engine.shard import write_shard
 from colsnap.engine.storage import Location, unique_name
-from colsnap.errors import CommitUnknownError, Error, UsageError
+from colsnap.errors import CommitUnknownError, ConflictError, Error, ExistsError, UsageError
 
 Change: TypeAlias = Callable[[Manifest | None, list[WrittenShard]], Manifest]
 
@@ -53,6 +54,7 @@ class Sink:
         self._shards: list[Future[WrittenShard]] = []
         self._unpublished: list[str] = []
         self._thread = ThreadPoolExecutor(1, "colsnap-writer")
+        self._process = os.getpid()
 
     def start(self, settings: dict[str, compression.Setting | None]) -> None:
         """Name the columns to come, with their compression. No rows may be waiting."""
@@ -63,6 +65,7 @@ class Sink:
 
         The chunks at the `borrowed` places are the caller's memory, and are not used afterwards.
         """
+        self._refuse_fork()
         self._widen(dict(zip(self._encoders, [chunk.column for chunk in chunks], strict=True)))
         count, done, used = chunks[0].count, 0, 0
 
@@ -95,6 +98,10 @@ class Sink:
                 self._seal()
         if in_place:
             self._shards[-1].result()
+
+    def _refuse_fork(self) -> None:
+        if os.getpid() != self._process:
+            raise UsageError("a writer belongs to the process that made it, not to a forked one")
 
     def _widen(self, columns: dict[str, Column]) -> None:
         if self._pending and columns != self._columns:
@@ -138,6 +145,7 @@ class Sink:
 
     def rewind(self, mark: Mark) -> None:
         """Forget the rows that were added since `mark`."""
+        self._refuse_fork()
         dropped = self._shards[mark.shards :]
         wait(dropped)
         self._delete(self._unpublished[mark.shards :])
@@ -147,6 +155,7 @@ class Sink:
 
     def flush(self) -> list[WrittenShard]:
         """Write out the rest. Returns every shard since the last `release`, each synced."""
+        self._refuse_fork()
         if self._pending:
             self._seal()
         return [shard.result() for shard in self._shards]
@@ -162,12 +171,16 @@ class Sink:
         try:
             return versions.commit(self.root, operation, lambda base: change(base, written), names)
         except Error as error:
-            if not isinstance(error, CommitUnknownError):
+            # In a bucket, a request that was given up on may still land.
+            lost_race = isinstance(error, ConflictError | ExistsError)
+            if lost_race or not (self.root.is_remote or isinstance(error, CommitUnknownError)):
                 self._delete(names)
             raise
 
     def close(self) -> None:
         """End the thread, and delete the shards that were not released."""
+        if os.getpid() != self._process:  # the parent may have committed them since the fork
+            return
         self._thread.shutdown()
         self._delete(self._unpublished)
         self._pending = []

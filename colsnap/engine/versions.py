@@ -9,7 +9,13 @@ from dataclasses import replace
 
 from colsnap.engine.manifest import Manifest, unseal
 from colsnap.engine.storage import Location
-from colsnap.errors import ConflictError, CorruptError, ExistsError, NotFoundError
+from colsnap.errors import (
+    CommitUnknownError,
+    ConflictError,
+    CorruptError,
+    ExistsError,
+    NotFoundError,
+)
 
 _VERSION_NAME = re.compile(r"^([0-9]{8}|[1-9][0-9]{8,17})\.json$", re.MULTILINE)
 
@@ -73,8 +79,12 @@ def latest(root: Location) -> Manifest | None:
     while known := numbers(root):
         if known[-1] == tried:
             raise CorruptError(f"the newest manifest of {root} is missing")
-        if manifest := read(root, tried := known[-1]):
-            return manifest
+        try:
+            if manifest := read(root, tried := known[-1]):
+                return manifest
+        except CorruptError as error:
+            hint = f"; version={known[-2]} may still open" if len(known) > 1 else ""
+            raise CorruptError(f"{error}{hint}") from None
     return None
 
 
@@ -141,5 +151,14 @@ def commit(
         except ExistsError:
             if version not in numbers(root):
                 raise
+            if root.is_remote and read(root, version) is None:
+                # The tombstone may be of this very commit, if its reply was lost.
+                newest = latest(root)
+                if newest and new_shards and set(new_shards) <= newest.shard_names:
+                    return newest
+                raise CommitUnknownError(
+                    f"version {version} of {root} was cleaned away before this writer could tell "
+                    "whether it was its own"
+                ) from None
         else:
             return manifest
