@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import operator
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -60,6 +61,9 @@ def convert(
     if metadata is not None and not isinstance(metadata, Mapping):
         raise UsageError(f"metadata must be a dict, found a {type(metadata).__name__}")
     root = locate(path, storage_options)
+    for given in source if isinstance(source, list | tuple) else [source]:
+        if isinstance(given, str | os.PathLike) and locate(given, storage_options) == root:
+            raise UsageError(f"{root} is the source; the dataset needs a path of its own")
     found = open_source(source, spec, columns, storage_options)
     metadata = {**found.metadata, **(metadata or {})}
     if workers is not None or executor is not None:

@@ -249,3 +249,9 @@ def test_versions_compact_and_clean():
     assert json.loads(run("clean", "ds", "--grace", "0s", "--json").output)["versions"] == [1, 2]
     assert len(run("versions", "ds").output.splitlines()) == 1
     assert run("clean", "ds", "--grace", "soon").exit_code == 2
+
+
+def test_a_source_is_never_converted_into_itself():
+    run("export", "ds", "parts", "--format", "parquet", "--shards", "2")
+    assert "is the source" in run("convert", "parts", "parts/", "--overwrite").output
+    assert run("convert", "parts", "back").exit_code == 0

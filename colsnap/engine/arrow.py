@@ -43,7 +43,7 @@ def narrowed(source: Source, columns: Any) -> Source:
     assert isinstance(source, Reader)  # any other source has one column
     pairs = zip(source.columns, source.stored_names, strict=True)
     stored = [stored for name, stored in pairs if name in kept]
-    return Reader(source.root, source.manifest, stored, source._options[1])
+    return Reader(source.root, source.manifest, stored, source.mmap)
 
 
 def batches(source: Source, schema: Any, start: int, stop: int, step: int) -> Iterator[Any]:

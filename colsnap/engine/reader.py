@@ -43,7 +43,7 @@ class Reader(Source):
         spec = manifest.spec if columns is None else nest.select(manifest.spec, kept)
         super().__init__(spec, manifest.count, manifest.fingerprint, 0)
         self.root, self.manifest, self.metadata = root, manifest, manifest.metadata
-        self._options = (columns, mmap)
+        self._chosen, self.mmap = columns, mmap
         # Selecting from a tuple renumbers it, so stored names may differ from those in `columns`.
         self.stored_names = [name for name in manifest.columns if name in kept]
         self._open_tables()
@@ -57,14 +57,20 @@ class Reader(Source):
     def _open_tables(self) -> None:
         columns = self.manifest.columns
         self.tables = [
-            Table(self.root, group, mine, self._options[1])
+            Table(self.root, group, mine, self.mmap)
             for group in self.manifest.groups
             if (mine := {name: columns[name] for name in self.stored_names if name in group.sizes})
         ]
         self._items: dict[str, Items] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.root, self.manifest.version, self.fingerprint, *self._options)
+        return _reopen, (
+            self.root,
+            self.manifest.version,
+            self.fingerprint,
+            self._chosen,
+            self.mmap,
+        )
 
     def readers(self) -> list[Any]:
         return [self]
@@ -139,7 +145,7 @@ class Reader(Source):
 
     def only(self, name: str) -> Reader:
         """A reader of one of these columns."""
-        return Reader(self.root, self.manifest, [self._stored_name(name)], self._options[1])
+        return Reader(self.root, self.manifest, [self._stored_name(name)], self.mmap)
 
     def _items_of(self, name: str) -> Items:
         if (items := self._items.get(name)) is None:

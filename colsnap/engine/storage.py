@@ -47,7 +47,8 @@ def locate(path: PathLike, storage_options: StorageOptions = None) -> Location:
     if isinstance(path, Location):
         return path
     if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
-        raise UsageError(f"expected a path, found {path!r:.80}")
+        found = repr(path) if isinstance(path, str) else f"a {type(path).__name__}"
+        raise UsageError(f"expected a path, found {found:.80}")
     if "://" in text:
         if not text.startswith("file:///"):
             from colsnap.engine import bucket
