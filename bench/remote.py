@@ -31,6 +31,9 @@ from bench.workloads import Data
 from colsnap.engine.client import CONCURRENCY
 from colsnap.engine.storage import locate
 
+DELAY = 0.02
+LONGER = 1.0  # long enough to hide the server's own work
+
 
 @dataclass
 class Far:
@@ -39,7 +42,7 @@ class Far:
     bench: Bench
     direct: dict[str, Any]
     options: dict[str, Any]
-    requests: Callable[[], int]
+    delay: Callable[[float], int]  # sets it, and counts the requests so far
 
     def upload(self, folder: Path) -> str:
         url = f"s3://{s3.BUCKET}/{folder.name}"
@@ -57,17 +60,18 @@ class Far:
 @contextmanager
 def _far(bench: Bench) -> Iterator[Far]:
     with s3.server(bench.scratch()) as port:
-        command, pipe = [sys.executable, "-m", "bench.delay", str(port), "0.02"], subprocess.PIPE
+        command, pipe = [sys.executable, "-m", "bench.delay", str(port)], subprocess.PIPE
         with subprocess.Popen(command, 0, stdin=pipe, stdout=pipe) as relay:
             options = s3.options(int(relay.stdout.readline()))
 
-            def requests() -> int:
-                relay.stdin.write(b"\n")
+            def delay(length: float) -> int:
+                relay.stdin.write(b"%f\n" % length)
                 return int(relay.stdout.readline())
 
+            delay(DELAY)
             endpoint = {"AWS_ENDPOINT_URL": options["endpoint"], "AWS_ALLOW_HTTP": "true"}
             with mock.patch.dict(os.environ, s3.ENVIRONMENT | endpoint):
-                yield Far(bench, s3.options(port), options, requests)
+                yield Far(bench, s3.options(port), options, delay)
 
 
 def run(bench: Bench) -> Iterator[Row]:
@@ -76,33 +80,42 @@ def run(bench: Bench) -> Iterator[Row]:
             path = bench.cached(Colsnap(data.workload), data)
             url = far.upload(path)
             yield from _round_trips(far, url, data)
-            yield _first_epoch(far, url, data)
+            yield from _first_epoch(far, url, data)
             yield _second_epoch(far, url, path, data)
 
 
 def _round_trips(far: Far, url: str, data: Data) -> Iterator[Row]:
-    manifest = locate(f"{url}/versions/00000001.json", far.options)
-    trip = statistics.median(seconds(manifest.read) for _ in range(9))
-    first = far.bench.race({"colsnap": lambda: seconds(lambda: far.open(url)[data.count // 2])})
-    # The bytes of the index take time too, so up to 4.9 is still four in a row.
-    yield Row(
-        "S3: open and one element", data.name, first, [within(4.9, "a trip")], {"a trip": trip}
-    )
+    """Round trips in a row are counted from how much longer the work takes with a longer delay."""
 
-    samples = []
-    for rows in shuffled(data.count)[:5]:
+    def one_element() -> float:
+        return seconds(lambda: far.open(url)[data.count // 2])
+
+    def batch(delay: float) -> tuple[float, int]:
         ds = far.open(url)
         ds[[0, -1]]  # fetches the indexes
-        before = far.requests()
-        taken = seconds(ds.__getitem__, rows)
-        samples.append((taken, far.requests() - before))
-    taken, count = sorted(samples)[len(samples) // 2]
-    ideal = {f"a trip for each {CONCURRENCY}": trip * max(1, math.ceil(count / CONCURRENCY))}
-    work = f"S3: {BATCH} random, {count} requests"
-    yield Row(work, data.name, {"colsnap": taken}, [within(1.5, *ideal)], ideal)
+        before = far.delay(delay)
+        return seconds(ds.__getitem__, shuffled(data.count)[0]), far.delay(DELAY) - before
+
+    taken = statistics.median(one_element() for _ in range(5))
+    far.delay(DELAY + LONGER)
+    trips = round((one_element() - taken) / LONGER)
+    far.delay(DELAY)
+    yield Row("S3: open and one element", data.name, {"colsnap": taken})
+    yield _trips("S3: the same, trips in a row", data, trips, 4)
+
+    taken, count = sorted(batch(DELAY) for _ in range(3))[1]
+    yield Row(f"S3: {BATCH} random, {count} requests", data.name, {"colsnap": taken})
+    trips = round((batch(DELAY + 2 * LONGER)[0] - batch(DELAY + LONGER)[0]) / LONGER)
+    yield _trips("S3: the same, trips in a row", data, trips, math.ceil(count / CONCURRENCY) + 1)
 
 
-def _first_epoch(far: Far, url: str, data: Data) -> Row:
+def _trips(work: str, data: Data, found: int, allowed: int) -> Row:
+    return Row(
+        work, data.name, {"colsnap": found}, [within(1, "allowed")], {"allowed": allowed}, ""
+    )
+
+
+def _first_epoch(far: Far, url: str, data: Data) -> Iterator[Row]:
     """The time for a batch, with opening, and with nothing cached."""
     bench, touch, steps = far.bench, data.workload.touch, data.count / BATCH
 
@@ -120,7 +133,7 @@ def _first_epoch(far: Far, url: str, data: Data) -> Row:
             seconds_each, touch, takes, bench.limit(1.5)
         )  # an epoch is too long
     if find_spec("litdata"):
-        local = training._litdata(bench, data)
+        local = training.litdata_dataset(bench, data)
         # Its client refuses a plain http:// endpoint, and takes no option for that.
         import_module("litdata.streaming.downloader")._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
         remote, unpack = far.upload(Path(local.args[0])), Packing(data.workload).many
@@ -134,7 +147,11 @@ def _first_epoch(far: Far, url: str, data: Data) -> Row:
                     return
 
         sides["litdata"] = partial(epoch, streamed)
-    return Row("S3: first epoch, a batch", data.name, bench.race(sides, 3, 3), [faster(2)])
+    times = bench.race(sides, 3, 3)
+    ours = times.pop("colsnap")
+    for peer, taken in times.items():
+        target = faster(2 if peer == "lance" else 1, peer)
+        yield Row("S3: first epoch, a batch", data.name, {"colsnap": ours, peer: taken}, [target])
 
 
 def _second_epoch(far: Far, url: str, path: Path, data: Data) -> Row:

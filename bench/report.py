@@ -20,6 +20,7 @@ _PACKAGES = (
 _UNITS = {
     "s": ((1, "s"), (1e-3, "ms"), (1e-6, "us"), (1e-9, "ns")),
     "B": ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")),
+    "": ((1, ""),),
 }
 
 
@@ -65,7 +66,7 @@ class Row:
     figures: dict[str, float]
     targets: Sequence[Target] = ()
     baselines: dict[str, float] = field(default_factory=dict)
-    unit: Literal["s", "B"] = "s"
+    unit: Literal["s", "B", ""] = "s"
 
     @property
     def best_peer(self) -> str | None:
@@ -89,14 +90,14 @@ class Row:
         return vars(self) | {"targets": targets, "verdict": self.verdict.lower()}
 
 
-def _figure(value: float | None, unit: str) -> str:
+def figure(value: float | None, unit: str) -> str:
     if value is None:
         return "-"
     scale, name = next((pair for pair in _UNITS[unit] if value >= pair[0]), _UNITS[unit][-1])
-    return f"{_number(value / scale)} {name}"
+    return f"{number(value / scale)} {name}" if name else f"{value:g}"
 
 
-def _number(value: float | None) -> str:
+def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
 
 
@@ -109,7 +110,7 @@ HEADER = _line("work", "workload", "colsnap", "best peer", "floor", "ratio", "",
 
 def render(row: Row, every_store: bool = False) -> str:
     def shown(name: str) -> str:
-        return _figure((row.figures | row.baselines).get(name), row.unit)
+        return figure((row.figures | row.baselines).get(name), row.unit)
 
     peer = row.best_peer
     notes = "".join(f" ({shown(name)})" for name in row.baselines)
@@ -119,7 +120,7 @@ def render(row: Row, every_store: bool = False) -> str:
         shown("colsnap"),
         f"{shown(peer):>8} {peer}" if peer else f"{'-':>8}",
         shown("floor"),
-        " / ".join(_number(row.ratio(target)) for target in row.targets or [faster(1)]),
+        " / ".join(number(row.ratio(target)) for target in row.targets or [faster(1)]),
         row.verdict,
         " or ".join(map(str, row.targets)) + notes,
     )

@@ -122,7 +122,7 @@ class _Peer:
         return self._take(np.array(indices))
 
 
-def _litdata(bench: Bench, data: Data) -> Any:
+def litdata_dataset(bench: Bench, data: Data) -> Any:
     """The data as litdata's dataset of packed records, which it reads quicker than dicts."""
     os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
     import litdata
@@ -146,7 +146,7 @@ def _loaders(bench: Bench, data: Data) -> Iterator[Row]:
     peers: list[Store] = [
         STORES[name](data.workload) for name in ("lmdb", "datasets") if name in bench.store_names
     ]
-    streaming = _litdata(bench, data) if find_spec("litdata") else None
+    streaming = litdata_dataset(bench, data) if find_spec("litdata") else None
     unpack = Packing(data.workload).many
     with ExitStack() as stack, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about forks, and the number of cores
