@@ -49,10 +49,11 @@ def chart(rows: list[dict[str, Any]]) -> str:
                 f'<rect x="{x}" y="{y - 11}" width="{width}" height="13" fill="{colour}"/>',
                 f'<text x="{x + width + 5}" y="{y}">{figure(taken, "s")}</text>',
             ]
+    font = 'font-family="sans-serif" font-size="12"'
     size = f'width="{3 * _PANEL}" height="{-(-len(rows) // 3) * height + 20}"'
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">',
+            f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>',
             f'<rect {size} fill="white"/>',
             *parts,
             "</svg>\n",

@@ -370,3 +370,8 @@ def test_splits_refuse_the_state_of_another_rank():
     first, second = (numbers(25).splits(10, rank=rank, world_size=2) for rank in range(2))
     with pytest.raises(colsnap.Error, match="rank"):
         second.load_state_dict(first.state_dict())
+
+
+def test_padding_a_column_that_only_lacks_values_is_refused(tmp_path):
+    with pytest.raises(colsnap.UsageError, match="cannot fill its Nones"):
+        colsnap.write(tmp_path, [{"label": 3}, {"label": None}]).iterate(2, pad={"label": -1})

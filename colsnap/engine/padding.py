@@ -84,6 +84,10 @@ def padders(spec: Any, columns: dict[str, Column], pad: Any, multiple: int) -> d
             names = [n for n in nest.resolve(spec, key) if columns[n].form == "numbers"]
             if not names:
                 raise UsageError(f"only columns of numbers can be padded, and {key!r} is not one")
+            if odd := [n for n in names if columns[n].optional and n not in variable]:
+                raise UsageError(
+                    f"column {odd[0]!r} has a fixed shape, so pad= cannot fill its Nones"
+                )
             fills.update({name: fill for name in names if name in variable})
     return {
         place: Padder(name, column, fills[name], multiple)
