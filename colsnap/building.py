@@ -107,7 +107,8 @@ class Job:
         try:
             self._split_keys = self._identify()
         except Unfingerprintable as error:
-            _log.warning("this build cannot be resumed without key=, as colsnap %s", error)
+            cure = "with these splits" if self.key else "without key="
+            _log.warning("this build cannot be resumed %s, as colsnap %s", cure, error)
             self._split_keys = [unique_name() for _ in self.splits]
         self._action = self.options.get("mode", "create")
         self._name = digest(f"{self._split_keys}{self._action}")

@@ -98,6 +98,31 @@ class Cached:
             raise UsageError(f"cache decorates a function, found a {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self._function, self._settings = function, settings
+        attributes = vars(self)
+
+        def state() -> dict[str, Any]:
+            return attributes
+
+        # `pickle` finds this by name, as it would the function; cloudpickle can send it by value.
+        state.__module__ = self.__module__
+        state.__qualname__ = f"{getattr(self, '__qualname__', '')}._state"
+        self._state = state
+
+    def __reduce__(self) -> Any:
+        function = self._function
+        if isinstance(function, types.MethodType):
+            held = inspect.getattr_static(function.__self__, function.__name__, None)
+            if isinstance(held, Cached) and held._function is function.__func__:
+                return getattr, (function.__self__, function.__name__)
+        found: Any = sys.modules.get(self.__module__)
+        for name in self._state.__qualname__.split("."):
+            found = getattr(found, name, None)
+        if found is self._state or "<locals>" in self._state.__qualname__:
+            return object.__new__, (Cached,), self._state  # as a state, since it may call itself
+        return Cached, (function, self._settings)
+
+    def __setstate__(self, state: Callable[[], dict[str, Any]]) -> None:
+        vars(self).update(state())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The function's elements as a `Dataset`. Waits for anyone who is computing them."""

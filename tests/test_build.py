@@ -352,3 +352,8 @@ def test_builds_and_caches_work_in_a_bucket(bucket):
     assert len(list(cached.stream(f"{bucket.url}/b"))) == 1 and calls == [1, 1]
     assert len(colsnap.remove_cache(root, colsnap.list_cache(root, **remote), **remote)) == 2
     assert not colsnap.list_cache(root, **remote)
+
+
+def test_splits_without_a_fingerprint_are_not_blamed_on_a_missing_key(tmp_path, caplog):
+    colsnap.build(tmp_path / "d", list, [(n for n in range(2))], workers=0, key="v1")
+    assert "cannot be resumed with these splits" in caplog.text

@@ -3,6 +3,8 @@
 import logging
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -371,3 +373,32 @@ def test_in_a_notebook_cells_can_be_run_again_and_edited(tmp_path):
     for _ in "12":
         printed = run(tmp_path, "notebook.py", IPYTHONDIR=str(tmp_path / "ipython"))
         assert printed.split() == ["2", "2", "3", "13", "3", "6"] and entries(tmp_path) == 3
+
+
+def test_a_cached_function_goes_to_other_processes(tmp_path):
+    program = """
+import multiprocessing, pickle, loky, colsnap
+
+@colsnap.cache("cache", key=lambda n: n)
+def numbers(n):
+    yield from range(n) if n >= 0 else numbers(-n)
+
+class Source:
+    @colsnap.cache("cache")
+    def numbers(self, n):
+        yield from range(n)
+
+def plain(n):
+    yield from range(n)
+
+if __name__ == "__main__":
+    functions = [numbers, Source().numbers, colsnap.cache("cache")(plain)]
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert [len(pool.apply(f, [3])) for f in functions] == [3, 3, 3]
+    with loky.ProcessPoolExecutor(1) as pool:
+        assert [len(pool.submit(f, 3).result()) for f in functions] == [3, 3, 3]
+    assert [len(f(3)) for f in functions] == [3, 3, 3]
+    assert len(colsnap.list_cache("cache")) == 3
+"""
+    (tmp_path / "main.py").write_text(program)
+    subprocess.run([sys.executable, "main.py"], cwd=tmp_path, check=True, timeout=120)

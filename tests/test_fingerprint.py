@@ -267,3 +267,48 @@ def test_every_key_is_the_same_under_any_hash_seed(tmp_path):
             print(number, found.key)"""
     save(tmp_path, "keys.py", program)
     assert len({run(tmp_path, "keys.py", PYTHONHASHSEED=seed) for seed in "123"}) == 1
+
+
+@pytest.mark.parametrize(
+    ("file", "expression"),
+    [
+        ("data/part-0.txt", "f'data/part-{n}.txt'"),
+        ("data/part-0.txt", "'data/part-{}.txt'.format(n)"),
+        ("data/0/a.txt", "'data/%d/a.txt' % n"),
+        ("data/a.txt", "(DATA / 'a').with_suffix('.txt')"),
+        ("data/a.txt", "os.path.join(ROOT, 'data', n)"),
+        ("top/src/data/a-0", "Path(__file__).parent / f'data/a-{n}'"),
+        ("a.txt", "Path().glob('*.txt')"),
+        ("data/a.txt", "Path.cwd().rglob('*.txt')"),
+        ("top/src/a.txt", "Path(__file__).parent.glob('*.txt')"),
+        ("top/src/train.json", "Path(__file__).with_suffix('.json')"),
+        ("top/data/a.txt", "Path(__file__).resolve().parent.parent / 'data'"),
+        ("top/data/a.txt", "Path(__file__).parents[1] / 'data'"),
+    ],
+)
+def test_a_path_that_is_put_together_counts_without_its_neighbours(
+    load, tmp_path, file, expression
+):
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text("a")
+    f = load(
+        "ROOT, DATA = os.getcwd(), Path('data')\n__file__ = ROOT + '/top/src/train.py'\n"
+        f"def f(n): return {expression}"
+    )
+    before = key(f)
+    (tmp_path / "loss.log").write_text("0.5")
+    assert key(f) == before
+    (tmp_path / file).write_text("longer")
+    assert key(f) != before
+
+
+def test_expandvars_is_refused(load):
+    with pytest.raises(colsnap.UsageError, match="expandvars"):
+        key(load("def f(): return os.path.expandvars('$DATA')"))
+
+
+def test_a_name_and_password_are_not_shown():
+    found = Fingerprint()
+    found.add("argument account", "bob:swordfish")
+    found.add("argument login", "swordfish")
+    assert "swordfish" not in str(found.description)

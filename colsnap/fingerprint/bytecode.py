@@ -25,6 +25,7 @@ _CALL = ("PRECALL", "CALL", "CALL_KW", "KW_NAMES")
 _WRITES = ("write_text", "write_bytes", "touch", "mkdir")
 _WRITE_MODE = re.compile(r"[awx][bt]?")
 _NOT_PATHS = ("BINARY_SUBSCR", "STORE_SUBSCR", "BUILD_CONST_KEY_MAP", "CALL_KW", "IMPORT_NAME")
+_HERE = {"pathlib", "Path", "cwd", "__file__", "parent", "resolve", "absolute"}
 _ADD_TO_ITEM = "COPY COPY BINARY_SUBSCR LOAD_CONST BINARY_OP SWAP SWAP STORE_SUBSCR"
 
 
@@ -59,6 +60,7 @@ class Scan(NamedTuple):
         digest: leaves out file names and line numbers.
         texts: the string constants that may name a file to read.
         targets: the variables that only ever say where a file is written.
+        names: the attributes and globals that it loads, once for each time.
     """
 
     digest: str
@@ -66,6 +68,7 @@ class Scan(NamedTuple):
     imports: list[Import]
     texts: list[str]
     targets: set[str]
+    names: list[str]
 
 
 @lru_cache(4096)
@@ -74,9 +77,11 @@ def scan(code: CodeType) -> Scan:
     reads: list[Read] = []
     imports: list[Import] = []
     texts: list[str] = []
+    names: list[str] = []
     for inner in _nested(code):
         ops = [op for op in dis.get_instructions(inner) if op.opname not in _FILLER]
         written = _write_targets(ops)
+        names += [op.argval for op in ops if op.opcode in dis.hasname]
         for at, op in enumerate(ops):
             if op.opname == "IMPORT_NAME":
                 imports += _imports(ops, at)
@@ -87,7 +92,8 @@ def scan(code: CodeType) -> Scan:
     inputs = {read.name for read in reads if read.role != "target"}
     targets = set() if inputs & {"locals", "vars"} else {read.name for read in reads} - inputs
     digest = xxh3_128_hexdigest(_constant(code).encode())
-    return Scan(digest, list(dict.fromkeys(reads)), imports, list(dict.fromkeys(texts)), targets)
+    reads, texts = list(dict.fromkeys(reads)), list(dict.fromkeys(texts))
+    return Scan(digest, reads, imports, texts, targets, names)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -145,6 +151,7 @@ def _steps(ops: Ops, at: int) -> Iterator[tuple[str, str]]:
             yield from [(".", ops[at + 1].argval)] if after is not ops[at + 1] else []
             yield "(", ops[at - 1].argval
             return
+    is_joined = [op.argval for op in ops[max(0, at - 2) : at]] == ["path", "join"]
     while True:
         op, at = ops[at + 1], at + 1
         if op.opname in _ATTRIBUTE:
@@ -156,7 +163,8 @@ def _steps(ops: Ops, at: int) -> Iterator[tuple[str, str]]:
             elif after.opname == "BINARY_OP" and after.argrepr == "/":
                 yield "/", op.argval
             else:
-                yield from [("(", op.argval)] if _is_whole_argument(ops, at) else []
+                if _is_whole_argument(ops, at):
+                    yield "/" if is_joined else "(", op.argval
                 return
         elif op.opname != "PUSH_NULL":
             return
@@ -210,8 +218,13 @@ def _write_targets(ops: Ops) -> set[int]:
 def _texts(ops: Ops, at: int) -> list[str]:
     value, before, after = ops[at].argval, ops[max(0, at - 2) : at], ops[at + 1]
     callee = [op.argval for op in before]
-    if after.opname in _NOT_PATHS or (callee[-1:] in (["glob"], ["rglob"]) and callee[0] != "glob"):
+    if after.opname in _NOT_PATHS:
         return []
+    if callee[-1:] in (["glob"], ["rglob"]) and callee[0] != "glob":
+        folder = {ops[n].argval for n in _expression_before(ops, at - 1) if "LOAD" in ops[n].opname}
+        if not folder or not folder <= _HERE or not isinstance(value, str):
+            return []  # the folder counts as a whole
+        return [f"**/{value}" if callee[-1] == "rglob" else value]
     if value in (".", "..", "./", "../"):  # far more often punctuation than a folder
         return [value] if callee[-1:] in (["listdir"], ["scandir"], ["walk"], ["Path"]) else []
     values = value if isinstance(value, tuple | frozenset) else [value]

@@ -20,16 +20,52 @@ _MANY = 256
 _BUCKETS = ("s3://", "gs://", "az://")
 _SYSTEM = re.compile(r"/*$|/+(dev|proc|sys)(/|$)")
 _PATTERN = re.compile(r"(?=.*[*?\[])(?:.*\w/|.*\.\w+$)")  # unlike most regular expressions
+_BLANK = re.compile(r"\{[^{}]*\}|%\d*[ds]")
 _FILE_NAME = re.compile(r"\w[./]\w")
 
 
 def may_be_path(text: str) -> bool:
-    """Whether a string names something on the disk, or is a pattern or a bucket's address."""
+    """Whether a string is a path on the disk or its start, a pattern, or a bucket's address."""
     if len(text) > _MAX_PATH or "\n" in text or "\0" in text or _SYSTEM.match(text):
         return False
     if "://" in text:
         return text.startswith((*_BUCKETS, "file:///"))
-    return exists(text) or bool(_PATTERN.match(text))
+    return exists(text) or bool(_PATTERN.match(text)) or _is_in_a_folder(text)
+
+
+def _is_in_a_folder(text: str) -> bool:
+    folder = os.path.dirname(_BLANK.split(text)[0])
+    return bool(folder.strip("./")) and exists(folder)
+
+
+def completed(paths: list[str | Location]) -> list[str | Location]:
+    """The paths, with a pattern for each that code has yet to finish: `data/a-`, `data/{}.txt`."""
+    if len(paths) > _MANY:  # each pattern costs a listing of its folder
+        return paths
+    return [
+        _BLANK.sub("*", path).rstrip("*") + "*"
+        if isinstance(path, str)
+        and not (_PATTERN.match(path) and not _BLANK.search(path))
+        and not exists(path)
+        and _is_in_a_folder(path)
+        else path
+        for path in paths
+    ]
+
+
+def beside(file: str, texts: list[str], names: list[str]) -> list[str]:
+    """What code that loads these `names` may make of its `__file__` and its strings."""
+    starts = [os.path.splitext(file)[0]] if "with_suffix" in names else []
+    climbs = names.count("parent") + names.count("dirname") + 3 * names.count("parents")
+    for _ in range(max(1, climbs)):
+        if (file := os.path.dirname(file)).strip("/"):
+            starts.append(file + "/")
+    return [  # a mere word is not the start of a neighbour's name
+        start + text
+        for start in starts
+        for text in texts
+        if "/" in text or _PATTERN.match(text) or exists(start + text)
+    ]
 
 
 def exists(text: str) -> bool:

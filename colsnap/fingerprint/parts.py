@@ -15,10 +15,10 @@ Description: TypeAlias = Mapping[str, str]
 
 _SECRET_NAME = re.compile(
     r"key|secret|passw|passphrase|pwd|auth|cred|cookie|session|sign|salt|private|dsn|environment"
-    r"|token(?!s|iz)|(?<![a-z])(pw|pass|pin)(?![a-z])",
+    r"|login|token(?!s|iz)|(?<![a-z])(pw|pass|pin)(?![a-z])",
     re.IGNORECASE,
 )
-_PLAIN_TEXT = re.compile(r"[\w .,:*/-]{0,32}")
+_PLAIN_TEXT = re.compile(r"[\w .,*/-]{0,32}")
 _RANDOM_WORD = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{7}|[a-z\d]{16}", re.IGNORECASE)
 _MAX_CHANGES = 8
 

@@ -124,12 +124,13 @@ class Fingerprint(Values):
         return self._part((identity, is_target), name, value, fill, is_target)
 
     def _add_files(self, label: str) -> None:
-        for path in self.paths:
+        paths = inputs.completed(self.paths)
+        for path in paths:
             if path not in self._listings:
                 files = inputs.listing(path, self._output, self._options)
                 size = sum(max(size, 0) for _, size, _ in files)
                 self._listings[path] = (digest(repr(files)), len(files), size)
-        found = {str(path): self._listings[path] for path in self.paths if self._listings[path][1]}
+        found = {str(path): self._listings[path] for path in paths if self._listings[path][1]}
         if found:
             _, counts, sizes = zip(*found.values(), strict=True)
             shown = f"{sum(counts):,} of {sum(sizes):,} bytes"
@@ -273,10 +274,11 @@ class Fingerprint(Values):
                 used.append(self._read(id(cell), f"captured {read.name}", value, read))
         if not is_library:
             used += [self._import(namespace, found, reads) for found in scan.imports]
-            beside = os.path.dirname(namespace.get("__file__") or "")
+            if "expandvars" in scan.names:
+                raise Opaque("with expandvars, the variables that it reads are not written out")
             texts = scan.texts
-            if beside and any(read.name == "__file__" for read in reads):
-                texts = texts + [os.path.join(beside, text) for text in texts]
+            if "__file__" in scan.names and (file := namespace.get("__file__")):
+                texts = texts + inputs.beside(file, texts, scan.names)
             self.paths += [text for text in texts if inputs.may_be_path(text)]
         return Part(digest(repr(used)), "")
 
@@ -317,6 +319,8 @@ class Fingerprint(Values):
             return (_Setting(name), taken) if how in "[(" else None
         if how == "/" and isinstance(value, PurePath):
             return value / name, 1
+        if how == "/" and type(value) is str:
+            return os.path.join(value, name), 1
         if how == "[" and type(value) is dict and name in value:
             return value[name], 1
         if how != "." or isinstance(value, type):
