@@ -312,3 +312,23 @@ def test_a_name_and_password_are_not_shown():
     found.add("argument account", "bob:swordfish")
     found.add("argument login", "swordfish")
     assert "swordfish" not in str(found.description)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        'def f(s="train"): return open(f"{s}.txt")',
+        'def f(s="train"): return open(s + ".txt")',
+        'def f(s="ai"): return open(f"tr{s}n.txt")',
+        'from glob import glob\ndef f(): return glob("*.txt")',
+        'import glob as G\ndef f(): return G.glob("*.txt")',
+        "def f(): return os.listdir()",
+    ],
+)
+def test_files_that_are_named_only_in_part_count(load, tmp_path, program):
+    function, file = load(program), tmp_path / "train.txt"
+    file.write_text("a")
+    before = key(function)
+    assert key(function) == before
+    file.write_text("longer")
+    assert key(function) != before

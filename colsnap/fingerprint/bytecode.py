@@ -79,12 +79,16 @@ def scan(code: CodeType) -> Scan:
     texts: list[str] = []
     names: list[str] = []
     for inner in _nested(code):
-        ops = [op for op in dis.get_instructions(inner) if op.opname not in _FILLER]
+        ops = [_plain(op) for op in dis.get_instructions(inner) if op.opname not in _FILLER]
         written = _write_targets(ops)
         names += [op.argval for op in ops if op.opcode in dis.hasname]
         for at, op in enumerate(ops):
             if op.opname == "IMPORT_NAME":
                 imports += _imports(ops, at)
+            elif (
+                op.opname == "CALL" and not op.argval and _lists_a_folder(ops[max(0, at - 2) : at])
+            ):
+                texts.append(".")
             elif op.opname != "LOAD_CONST":
                 reads += _reads(ops, at, at in written)
             elif at not in written:
@@ -94,6 +98,15 @@ def scan(code: CodeType) -> Scan:
     digest = xxh3_128_hexdigest(_constant(code).encode())
     reads, texts = list(dict.fromkeys(reads)), list(dict.fromkeys(texts))
     return Scan(digest, reads, imports, texts, targets, names)
+
+
+def _plain(op: dis.Instruction) -> dis.Instruction:
+    """The instruction under the name that it had before Python 3.14."""
+    if op.opname == "LOAD_SMALL_INT":
+        return op._replace(opname="LOAD_CONST")
+    if op.opname == "BINARY_OP" and op.argrepr == "[]":
+        return op._replace(opname="BINARY_SUBSCR")
+    return op
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -158,7 +171,7 @@ def _steps(ops: Ops, at: int) -> Iterator[tuple[str, str]]:
             yield ".", op.argval
         elif _is_text(op):
             after, at = ops[at + 1], at + 1
-            if after.opname == "BINARY_SUBSCR" or after.argrepr == "[]":
+            if after.opname == "BINARY_SUBSCR":
                 yield "[", op.argval
             elif after.opname == "BINARY_OP" and after.argrepr == "/":
                 yield "/", op.argval
@@ -216,19 +229,38 @@ def _write_targets(ops: Ops) -> set[int]:
 
 
 def _texts(ops: Ops, at: int) -> list[str]:
-    value, before, after = ops[at].argval, ops[max(0, at - 2) : at], ops[at + 1]
+    value, after = ops[at].argval, ops[at + 1]
+    before = [op for op in ops[max(0, at - 3) : at] if op.opname != "PUSH_NULL"][-2:]
     callee = [op.argval for op in before]
     if after.opname in _NOT_PATHS:
         return []
-    if callee[-1:] in (["glob"], ["rglob"]) and callee[0] != "glob":
+    is_glob = callee[-1:] in (["glob"], ["rglob"]) and before[-1].opname in _ATTRIBUTE
+    if is_glob and callee[0] != "glob":
         folder = {ops[n].argval for n in _expression_before(ops, at - 1) if "LOAD" in ops[n].opname}
         if not folder or not folder <= _HERE or not isinstance(value, str):
             return []  # the folder counts as a whole
         return [f"**/{value}" if callee[-1] == "rglob" else value]
     if value in (".", "..", "./", "../"):  # far more often punctuation than a folder
         return [value] if callee[-1:] in (["listdir"], ["scandir"], ["walk"], ["Path"]) else []
+    if _ends_a_bare_name(ops, at):
+        return [f"*{value}"]
     values = value if isinstance(value, tuple | frozenset) else [value]
     return sorted(text for text in values if isinstance(text, str) and text.strip("./"))
+
+
+def _lists_a_folder(callee: Ops) -> bool:
+    return any(op.argval in ("listdir", "scandir") for op in callee if op.opcode in dis.hasname)
+
+
+def _ends_a_bare_name(ops: Ops, at: int) -> bool:
+    """Whether this is the `.txt` of `f"{split}.txt"` or `split + ".txt"`, which name no folder."""
+    value, after = ops[at].argval, ops[at + 1]
+    if not isinstance(value, str) or not re.fullmatch(r"[\w.-]*\.[A-Za-z]\w{0,9}", value):
+        return False
+    if after.opname == "BUILD_STRING":
+        earlier = ops[max(0, at - 2 * after.argval + 2) : at]
+        return not any(_is_text(op) and "/" in op.argval for op in earlier)
+    return after.opname == "BINARY_OP" and after.argrepr == "+"
 
 
 def _imports(ops: Ops, at: int) -> Iterator[Import]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import glob
 import importlib
 import inspect
 import os
@@ -32,7 +33,7 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _BOOKKEEPING = re.compile(
     r"__(dict|weakref|module|doc|firstlineno|static_attributes|slotnames|builtins|cached|file|path"
     r"|loader|spec|name|package|warningregistry|signature|annotate\w*|annotations_cache"
-    r"|pydantic_(?!fields__)\w+)__|_abc_impl|_value2member_map_"
+    r"|classdictcell|pydantic_(?!fields__)\w+)__|_abc_impl|_value2member_map_"
 )
 _DESCRIPTORS = {
     property: ("fget", "fset", "fdel"),
@@ -298,6 +299,8 @@ class Fingerprint(Values):
         if read.role == "tally" and type(value) in _TALLIES:
             return "tally"
         steps = read.steps
+        if value is glob:  # under another name, `scan` takes its `glob` for a folder's
+            self.paths += [text for how, text in steps if how == "(" and inputs.may_be_path(text)]
         while steps and (found := self._step(value, steps)):
             value, taken = found
             label += "".join(
