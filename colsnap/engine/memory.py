@@ -11,6 +11,7 @@ import errno
 import math
 import mmap
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from functools import lru_cache
@@ -25,6 +26,8 @@ MAX_MAPPINGS = 30_000  # Linux allows a process 65,530, and its other libraries 
 _ORIGIN = mmap.PAGESIZE  # NumPy takes address 0 for "no data"
 _SPAN = 1 << 48
 _MAX_GATHERED = 1 << 14  # NumPy needs _SPAN times the item size to fit in 63 bits
+
+_PROCESS_MADVISE, _PIDFD_SELF, _MAX_RANGES = 440, -10000, 1024  # from Linux's headers
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -122,6 +125,18 @@ def advise(address: int, size: int, advice: int) -> None:
     """`madvise` on a mapped range."""
     skew = address % mmap.PAGESIZE
     _libc.madvise(address + _ORIGIN - skew, size + skew, advice)
+
+
+def advise_all(addresses: Array, sizes: Array, advice: int) -> None:
+    """`advise` each range: in one call where Linux allows it, which lets it batch the requests."""
+    skews = addresses % mmap.PAGESIZE
+    ranges = np.stack([addresses + _ORIGIN - skews, sizes + skews], 1)
+    for start in range(0, len(ranges), _MAX_RANGES):
+        some = ranges[start : start + _MAX_RANGES]
+        call = (_PROCESS_MADVISE, _PIDFD_SELF, some.ctypes.data, len(some), advice, 0)
+        if sys.platform != "linux" or _libc.syscall(*map(ctypes.c_long, call)) < 0:
+            for address, size in some.tolist():
+                _libc.madvise(address, size, advice)
 
 
 def are_set(addresses: Array) -> Array:

@@ -18,6 +18,7 @@ import numpy as np
 
 from colsnap.codecs.tensors import Array
 from colsnap.engine import memory
+from colsnap.index.runs import expand
 
 _MAX_ANNOUNCED = 1 << 17  # Linux cuts a longer request down to the device's read-ahead
 _MAX_GAP = 1 << 14  # reading across a gap this small is cheaper than another request
@@ -36,9 +37,13 @@ def _major_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
 
 
-def _announce(address: int, size: int) -> None:
-    for start in range(address, address + size, _MAX_ANNOUNCED):
-        memory.advise(start, min(_MAX_ANNOUNCED, address + size - start), mmap.MADV_WILLNEED)
+def _announce(addresses: Array, sizes: Array) -> None:
+    if sizes[sizes.argmax()] > _MAX_ANNOUNCED:
+        counts = -(-sizes // _MAX_ANNOUNCED)
+        skipped = expand(np.zeros_like(counts), counts) * _MAX_ANNOUNCED
+        addresses = addresses.repeat(counts) + skipped
+        sizes = np.minimum(sizes.repeat(counts) - skipped, _MAX_ANNOUNCED)
+    memory.advise_all(addresses, sizes, mmap.MADV_WILLNEED)
 
 
 def load_in_background(stretches: list[Array]) -> None:
@@ -77,7 +82,7 @@ class ReadAhead:
 
     def announce(self, address: int, size: int) -> None:
         """Start reading a mapped range from the disk, without waiting for it."""
-        self._caused_reads([address], [size])
+        self._caused_reads(np.array([address]), np.array([size]))
 
     def announce_all(self, addresses: Array, sizes: Array) -> None:
         """`announce` each range, unless a sample of them is in memory already."""
@@ -90,14 +95,13 @@ class ReadAhead:
         starts = starts[np.append(0, apart + 1)]
         sizes = ends[np.append(apart, -1)] - starts
         step = len(starts) // _SAMPLE + 1
-        if self._caused_reads(starts[::step].tolist(), sizes[::step].tolist()) and step > 1:
+        if self._caused_reads(starts[::step], sizes[::step]) and step > 1:
             rest = np.arange(len(starts)) % step > 0
-            self._caused_reads(starts[rest].tolist(), sizes[rest].tolist())
+            self._caused_reads(starts[rest], sizes[rest])
 
-    def _caused_reads(self, addresses: list[int], sizes: list[int]) -> bool:
+    def _caused_reads(self, addresses: Array, sizes: Array) -> bool:
         before = _blocks_read()
-        for address, size in zip(addresses, sizes, strict=True):
-            _announce(address, size)
+        _announce(addresses, sizes)
         if _blocks_read() == before:
             return False
         self._patience = _PATIENCE
