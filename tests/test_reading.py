@@ -151,10 +151,11 @@ def test_mappings_are_lazy_bounded_and_hold_no_descriptor(tmp_path, monkeypatch)
     colsnap.write(tmp_path, elements, shard_size=1)
     gc.collect()
     monkeypatch.setattr(memory, "MAX_MAPPINGS", len(memory._mapped) + 10)
-    descriptors, ds = len(os.listdir("/proc/self/fd")), colsnap.open(tmp_path)
+    ds = colsnap.open(tmp_path)
     assert mappings() == 0
     assert_holds(ds, elements)
-    assert (mappings(), len(os.listdir("/proc/self/fd"))) == (10, descriptors)
+    opened = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    assert mappings() == 10 and not [path for path in opened if str(tmp_path) in path]
     ds.close()
     assert mappings() == 0
 

@@ -1,6 +1,7 @@
 """Damaged and unusual sources: a clear error and no dataset, or else the right elements."""
 
 import gzip
+import os
 import re
 import resource
 import shutil
@@ -211,7 +212,8 @@ def test_more_shards_than_descriptors_in_bounded_memory(compression, tmp_path, m
     monkeypatch.setattr(framing, "_HELD_BLOCKS", 1 << 20)
     monkeypatch.setattr("colsnap.engine.storage._sync", lambda _: None)
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (100, limits[1]))
+    in_use = len(os.listdir("/dev/fd"))  # other tests leave idle connections
+    resource.setrlimit(resource.RLIMIT_NOFILE, (in_use + 40, limits[1]))
     try:
         colsnap.export(ds, tmp_path / "out", "tf-v2", shards=150, compression=compression)
         with peak_memory() as peak:
