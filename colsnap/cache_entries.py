@@ -11,8 +11,9 @@ from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
 from colsnap.engine import leases, receipts, versions
+from colsnap.engine.cleaning import WRITER_FILE
 from colsnap.engine.leases import Lease
-from colsnap.engine.storage import Location, PathLike, StorageOptions, locate
+from colsnap.engine.storage import DRAFT_NAME, Location, PathLike, StorageOptions, locate
 from colsnap.errors import (
     ConflictError,
     CorruptError,
@@ -24,11 +25,10 @@ from colsnap.errors import (
 from colsnap.fingerprint.parts import Description
 
 _ENTRY = re.compile(r"(\w+)-[0-9a-f]{32}")
-_DRAFT = r"\.[0-9a-f]{20}\.tmp"
 _OWN_FILES = {  # manifests go first, so that no reader opens an entry that has lost shards
-    "versions": re.compile(rf"[0-9]{{8,18}}\.json|{_DRAFT}"),
-    "shards": re.compile(r"[0-9a-f]{20}(-[0-9]{1,12}\.shard|\.lock)"),
-    ".": re.compile(_DRAFT),
+    "versions": re.compile(rf"[0-9]{{8,18}}\.json|{DRAFT_NAME}"),
+    "shards": WRITER_FILE,
+    ".": re.compile(DRAFT_NAME),
 }
 
 

@@ -11,12 +11,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from colsnap.engine import leases, receipts, versions
-from colsnap.engine.manifest import Manifest, seal
-from colsnap.engine.storage import Location
+from colsnap.engine.manifest import SHARD_NUMBER, Manifest, seal
+from colsnap.engine.storage import DRAFT_NAME, UNIQUE_NAME, Location
 from colsnap.errors import CorruptError, Error, NotFoundError
 
-_OWN_FILE = re.compile(r"([0-9a-f]{20})(?:-[0-9]{1,12}\.shard|\.lock)")
-_DRAFT = re.compile(r"\.[0-9a-f]{20}\.tmp")
+WRITER_FILE = re.compile(rf"({UNIQUE_NAME})(?:-{SHARD_NUMBER}\.shard|\.lock)")
+_DRAFT = re.compile(DRAFT_NAME)
 
 
 class Cleaned(NamedTuple):
@@ -31,7 +31,7 @@ def _files_by_writer(root: Location) -> dict[str, list[str]]:
     found = defaultdict(list)
     with suppress(NotFoundError):
         for name in (root / "shards").names():
-            if match := _OWN_FILE.fullmatch(name):
+            if match := WRITER_FILE.fullmatch(name):
                 found[match[1]].append(name)
     return found
 

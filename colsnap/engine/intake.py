@@ -52,6 +52,9 @@ class Intake:
         self._stages = [Stage(column) for column in columns.values()]
         self._put = _putter(spec, iter(self._stages))
         self._overhead = _ROW_COST * len(columns)
+        self._reset_room()
+
+    def _reset_room(self) -> None:
         self._room = min(_STAGE_BYTES + 1024 * self._overhead, self._shard_size)
 
     def write(self, element: Any) -> None:
@@ -143,7 +146,7 @@ class Intake:
         """Hand the staged elements to the sink."""
         if self._staged:
             self._first, self._staged = self.count, 0
-            self._room = min(_STAGE_BYTES + 1024 * self._overhead, self._shard_size)
+            self._reset_room()
             self.sink.add([stage.drain() for stage in self._stages])
 
 

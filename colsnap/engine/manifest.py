@@ -13,14 +13,17 @@ from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
 from colsnap.codecs import nest
 from colsnap.codecs.column import Column, known_fields
+from colsnap.engine.storage import UNIQUE_NAME
 from colsnap.errors import CorruptError, FormatError
 
 FORMAT = 1
 MAX_ROWS = 1 << 62
+SHARD_NUMBER = "[0-9]{1,12}"
+SHARD_NAME = f"{UNIQUE_NAME}-{SHARD_NUMBER}"
 
 _HEAD = len(b'{"checksum":"0123456789abcdef",')
 _CHECKSUMS = re.compile("[0-9a-f]*")
-_SHARD_NAMES = re.compile(r"(?:[0-9a-f]{20}-[0-9]{1,12}\n)*+")
+_SHARD_NAMES = re.compile(rf"(?:{SHARD_NAME}\n)*+")
 
 
 class ShardEntry(NamedTuple):

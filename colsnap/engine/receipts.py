@@ -13,9 +13,9 @@ from colsnap.codecs import nest
 from colsnap.codecs.column import Column
 from colsnap.engine import leases, versions
 from colsnap.engine.intake import Intake
-from colsnap.engine.manifest import Manifest, ShardEntry, WrittenShard, seal, unseal
+from colsnap.engine.manifest import SHARD_NAME, Manifest, ShardEntry, WrittenShard, seal, unseal
 from colsnap.engine.sink import Sink
-from colsnap.engine.storage import Location
+from colsnap.engine.storage import DRAFT_NAME, Location
 from colsnap.errors import (
     ConflictError,
     CorruptError,
@@ -27,8 +27,8 @@ from colsnap.errors import (
 
 Join: TypeAlias = Callable[[Manifest | None, Any, list[WrittenShard]], Manifest]
 
-_RECEIPT_FILE = re.compile(r"[0-9a-f]{32}\.receipt|\.[0-9a-f]{20}\.tmp")
-_SHARD_NAME = re.compile(r"[0-9a-f]{20}-[0-9]{1,12}")
+_RECEIPT_FILE = re.compile(rf"[0-9a-f]{{32}}\.receipt|{DRAFT_NAME}")
+_SHARD_NAME = re.compile(SHARD_NAME)
 
 
 def folder(root: Location) -> Location:

@@ -135,7 +135,7 @@ class Shard:
         self.parts: dict[str, dict[str, Part]] = {}
         footer = self._read_footer()
         try:
-            count = self._parse(json.loads(footer), columns, size - len(footer) - TRAILER.size)
+            self._parse(json.loads(footer), columns, size - len(footer) - TRAILER.size)
         except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
             raise CorruptError(f"{file} has an impossible footer: {error!r:.300}") from None
         self.clean, self._on_clean = False, on_clean
@@ -145,8 +145,8 @@ class Shard:
             if len(self.data) != size:
                 raise self.damaged("has just changed in size")
             self._view = self.data.data
-            self._sums = self._view[self.sums_offset : self.sums_offset + 8 * count].cast("Q")
-            self.seen = bytearray(b"\1") * count
+            self._sums = self._view[self.sums_offset : self.sums_offset + 8 * self.blocks].cast("Q")
+            self.seen = bytearray(b"\1") * self.blocks
             for parts in self.parts.values():
                 for part in parts.values():
                     self.seen[part.first_block : part.first_block + part.blocks] = bytes(
@@ -182,11 +182,10 @@ class Shard:
                 return footer[: -TRAILER.size]
         raise self.damaged("is damaged: its footer does not match its checksum")
 
-    def _parse(self, footer: dict[str, Any], columns: dict[str, Column], end: int) -> int:
+    def _parse(self, footer: dict[str, Any], columns: dict[str, Column], end: int) -> None:
         """Take in the footer, and prove that whatever it points to lies inside the file."""
         self.sums_offset, count, self.sums_checksum = footer["checksums"]
         self.blocks = count
-        self.part_ends: list[int] = []
         if not _are_sizes(self.sums_offset, count) or self.sums_offset + 8 * count != end:
             raise ValueError("the checksum table is out of place")
         if footer["rows"] != self.rows or self.sums_offset % ALIGNMENT:
@@ -208,8 +207,6 @@ class Shard:
                     or (role == "values" and not layout.codec and size % layout.dtype.itemsize)
                 ):
                     raise ValueError(f"the {role} of column {name!r} are out of place")
-                self.part_ends.append(offset + size)
-        return int(count)
 
     def fetch(self, ranges: list[Span]) -> list[Array]:
         """Unchecked copies of ranges of the file, each given as an offset and a size."""

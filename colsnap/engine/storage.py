@@ -35,6 +35,10 @@ StorageOptions: TypeAlias = Mapping[str, Any] | None
 Span: TypeAlias = tuple[int, int]  # an offset and a size
 Ranges: TypeAlias = Sequence[tuple[int, memoryview]]
 
+# What marks a file as colsnap's own, and so as one that it may delete.
+UNIQUE_NAME = "[0-9a-f]{20}"
+DRAFT_NAME = rf"\.{UNIQUE_NAME}\.tmp"
+
 _MAX_PIECES = 1024  # IOV_MAX on Linux and macOS
 _MAX_READ = 1 << 30  # macOS refuses 2 GiB
 _WRITE_STEP = 4 << 20

@@ -110,7 +110,8 @@ def _merged(ranges: Iterator[tuple[int, int, str]]) -> list[tuple[int, int, str]
 
 
 def _fault_between_parts(shard: Shard) -> str | None:
-    gaps = [(end, -end % ALIGNMENT) for end in shard.part_ends]
+    ends = (part.offset + part.size for parts in shard.parts.values() for part in parts.values())
+    gaps = [(end, -end % ALIGNMENT) for end in ends]
     table, *padding = shard.fetch([(shard.sums_offset, 8 * shard.blocks), *gaps])
     if xxh3_64_hexdigest(table.data) != shard.sums_checksum:
         return f"{shard.file} is damaged in its table of checksums"
