@@ -16,8 +16,8 @@ from colsnap.engine.reader import Reader
 from colsnap.engine.storage import Location, PathLike, StorageOptions, locate
 from colsnap.engine.writer import Writer
 from colsnap.errors import SplitError, UsageError
-from colsnap.formats.recognise import open_source
-from colsnap.formats.source import Restart, Source
+from colsnap.formats.foreign import Foreign, Restart
+from colsnap.formats.recognise import open_foreign
 
 if TYPE_CHECKING:
     from colsnap.workers import Workers
@@ -64,7 +64,7 @@ def convert(
     for given in source if isinstance(source, list | tuple) else [source]:
         if isinstance(given, str | os.PathLike) and locate(given, storage_options) == root:
             raise UsageError(f"{root} is the source; the dataset needs a path of its own")
-    found = open_source(source, spec, columns, storage_options)
+    found = open_foreign(source, spec, columns, storage_options)
     metadata = {**found.metadata, **(metadata or {})}
     if workers is not None or executor is not None:
         from colsnap.workers import Workers
@@ -88,7 +88,7 @@ def convert(
 
 
 def _in_parts(
-    found: Source, root: Location, workers: Workers, progress: bool, options: dict[str, Any]
+    found: Foreign, root: Location, workers: Workers, progress: bool, options: dict[str, Any]
 ) -> Dataset | None:
     """Convert each file as a split of a build. None if only one writer can make them fit."""
     from colsnap.building import Job

@@ -73,10 +73,10 @@ def of_source(source: Source, count: int) -> Overview:
 
 def of_foreign(root: Location, count: int, columns: Any = None, scan: bool = False) -> Overview:
     """Data in another format, read only as far as needed, or with `scan` to its end."""
-    from colsnap.formats.recognise import open_source
-    from colsnap.formats.source import Restart
+    from colsnap.formats.foreign import Restart
+    from colsnap.formats.recognise import open_foreign
 
-    source = open_source(root, None, columns)
+    source = open_foreign(root, None, columns)
     while True:
         with suppress(Restart):
             found: dict[str, Column] = {} if source.spec is None else nest.flatten(source.spec)

@@ -14,8 +14,8 @@ from colsnap.codecs.column import Column
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError, SpecError
 from colsnap.formats import streams, wire
+from colsnap.formats.foreign import Foreign, each_file, opaque_spec
 from colsnap.formats.framing import BATCH_BYTES
-from colsnap.formats.source import Source, each_file, opaque_spec
 from colsnap.formats.target import Target, part_names, refuse_none, refuse_oversize, row_bytes
 from colsnap.formats.tf_messages import parse_strictly
 
@@ -38,14 +38,14 @@ def recognises(file: Location) -> bool:
     return MARKER in _open(file).head(64 << 10)
 
 
-def open_blocks(files: Sequence[Location], spec: Any) -> Source:
+def open_blocks(files: Sequence[Location], spec: Any) -> Foreign:
     """BlockFormat files as one column of bytes."""
     spec = opaque_spec(spec)
     first = next((block for file in files for block in _blocks(file)), _Block())
     name = first.class_name.decode(errors="replace")
     batches, metadata = partial(_batches, files, spec), {"class_name": name} if name else {}
     parts = each_file(_batches, files, spec)
-    return Source("twml BlockFormat", batches, spec, metadata, parts=parts)
+    return Foreign("twml BlockFormat", batches, spec, metadata, parts=parts)
 
 
 def _batches(files: Sequence[Location], spec: Any) -> Iterator[Any]:

@@ -14,7 +14,7 @@ from colsnap.codecs import nest
 from colsnap.codecs.tensors import Array
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError, SpecError
-from colsnap.formats.source import Source, each_file
+from colsnap.formats.foreign import Foreign, each_file
 
 _BATCH_BYTES = 16 << 20
 _MAX_HEADER = 1 << 20
@@ -28,7 +28,7 @@ class _Header(NamedTuple):
     dtype: np.dtype[Any]
 
 
-def open_arrays(files: Sequence[Location], spec: Any) -> Source:
+def open_arrays(files: Sequence[Location], spec: Any) -> Foreign:
     """Arrays end to end. The fields of a structured one make a dict."""
     headers = list(map(_header, files))
     for header in headers:
@@ -37,7 +37,7 @@ def open_arrays(files: Sequence[Location], spec: Any) -> Source:
             raise SpecError(f"the arrays do not make one column: {' but '.join(found)}")
 
     batches, count = partial(_batches, files, spec), sum(header.shape[0] for header in headers)
-    return Source("NumPy .npy", batches, spec, count=count, parts=each_file(_batches, files, spec))
+    return Foreign("NumPy .npy", batches, spec, count=count, parts=each_file(_batches, files, spec))
 
 
 def _batches(files: Sequence[Location], spec: Any) -> Iterator[Any]:

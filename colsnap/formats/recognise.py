@@ -20,8 +20,8 @@ from colsnap.formats import (
     tf_spec,
     tfrecord,
 )
+from colsnap.formats.foreign import Foreign, listed, selected
 from colsnap.formats.framing import TFRECORD
-from colsnap.formats.source import Source, listed, selected
 
 
 def _starts_with(*magic: bytes) -> Callable[[Location], bool]:
@@ -43,9 +43,9 @@ _READERS = {
 }
 
 
-def open_source(
+def open_foreign(
     source: Any, spec: Any = None, columns: Any = None, storage_options: StorageOptions = None
-) -> Source:
+) -> Foreign:
     """What an Arrow object, a path, a pattern or a list of paths holds.
 
     `spec` overrides what the source implies, and `columns` picks some of them as `open` does.
@@ -81,8 +81,8 @@ def open_source(
     return tables.open_files(format, files, folders.partitions(files, named), spec, columns)
 
 
-def _with_columns(source: Source, columns: list[Any] | None) -> Source:
-    return source if columns is None else selected(source, columns)
+def _with_columns(foreign: Foreign, columns: list[Any] | None) -> Foreign:
+    return foreign if columns is None else selected(foreign, columns)
 
 
 def _format_of(files: list[Location]) -> str:

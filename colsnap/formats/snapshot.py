@@ -14,17 +14,17 @@ from colsnap.codecs.column import UNTYPED, Column
 from colsnap.codecs.stage import encode_rows
 from colsnap.errors import CorruptError, FormatError, SpecError
 from colsnap.formats import framing, streams, tf_spec, tf_tensors, wire
+from colsnap.formats.foreign import Foreign, Restart
 from colsnap.formats.framing import FRAMES, TFRECORD
 from colsnap.formats.snapshot_layout import METADATA, Layout
-from colsnap.formats.source import Restart, Source
 from colsnap.formats.tf_messages import CODES, dtype_of
 from colsnap.formats.wire import Spans, Strings
 
 
-def open_snapshot(layout: Layout, spec: Any) -> Source:
+def open_snapshot(layout: Layout, spec: Any) -> Foreign:
     """A snapshot as a source. `spec` takes the place of any structure that it stores."""
     reader = _Reader(layout, spec)
-    return Source(layout.kind, reader.batches, reader.spec, layout.metadata, layout.count)
+    return Foreign(layout.kind, reader.batches, reader.spec, layout.metadata, layout.count)
 
 
 def _stored_spec(layout: Layout) -> Any:

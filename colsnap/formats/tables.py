@@ -15,12 +15,12 @@ from colsnap.codecs import arrow_batches, arrow_in, arrow_items, arrow_out, arro
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
 from colsnap.formats import table_files
-from colsnap.formats.source import Part, Source
+from colsnap.formats.foreign import Foreign, Part
 
 _FAMILIES = (types.is_integer, types.is_floating, types.is_decimal, types.is_temporal)
 
 
-def open_object(data: Any, spec: Any, columns: list[Any] | None) -> Source:
+def open_object(data: Any, spec: Any, columns: list[Any] | None) -> Foreign:
     """A table, stream or data frame. Its batches can be read once."""
     whole, stream, count = arrow_batches.open_stream(data)
     picks, spec = _picks([whole], spec, columns)
@@ -29,7 +29,7 @@ def open_object(data: Any, spec: Any, columns: list[Any] | None) -> Source:
     def batches() -> Iterator[Any]:
         return arrow_batches.resized(schema, _conformed(whole, stream, schema, {}))
 
-    return Source(type(data).__name__, batches, spec, _metadata(schema), count)
+    return Foreign(type(data).__name__, batches, spec, _metadata(schema), count)
 
 
 def open_files(
@@ -38,7 +38,7 @@ def open_files(
     partitions: list[dict[str, Any]],
     spec: Any,
     columns: list[Any] | None,
-) -> Source:
+) -> Foreign:
     """Files end to end, with the values that each has from its folders."""
     schemas: list[tuple[Location, Any]] = []
     counts = []
@@ -68,7 +68,7 @@ def open_files(
 
     count = None if None in counts else sum(filter(None, counts))
     kind = format if len(files) == 1 else f"{format}, {len(files):,} files"
-    return Source(kind, partial(read, pairs), spec, _metadata(schema), count, parts)
+    return Foreign(kind, partial(read, pairs), spec, _metadata(schema), count, parts)
 
 
 def _batches(

@@ -20,8 +20,8 @@ from colsnap.engine.storage import Location
 from colsnap.errors import FormatError, SpecError
 from colsnap.formats import features, framing, wire
 from colsnap.formats.features import SECTIONS, Feature, Key
+from colsnap.formats.foreign import Foreign, Part, Restart, each_file, opaque_spec
 from colsnap.formats.framing import TFRECORD, Records
-from colsnap.formats.source import Part, Restart, Source, each_file, opaque_spec
 from colsnap.formats.wire import Spans, Strings
 
 _BATCH_CELLS = 4 << 20  # a feature that a record lacks takes a slot all the same
@@ -33,16 +33,16 @@ def recognises(file: Location) -> bool:
     return not head or TFRECORD.starts(head)
 
 
-def open_records(files: Sequence[Location], spec: Any) -> Source:
+def open_records(files: Sequence[Location], spec: Any) -> Foreign:
     """TFRecord files, one after another. A spec that is just `bytes` keeps the records opaque."""
     may_be_opaque = spec is None or list(nest.flatten(spec).values()) == [Column("bytes")]
     if spec == Column("bytes") or (may_be_opaque and not _holds_examples(files)):
         spec = opaque_spec(spec)
         batches, parts = partial(_opaque, files, spec), each_file(_opaque, files, spec)
-        return Source("TFRecord of opaque records", batches, spec, parts=parts)
+        return Foreign("TFRecord of opaque records", batches, spec, parts=parts)
     found = _Examples(files, spec)
     learn = found.learn if spec is None else None
-    return Source("TFRecord of Examples", found.batches, spec, parts=found.parts, learn=learn)
+    return Foreign("TFRecord of Examples", found.batches, spec, parts=found.parts, learn=learn)
 
 
 def _records(files: Sequence[Location]) -> Iterator[Records]:

@@ -14,14 +14,14 @@ from colsnap.errors import SpecError
 
 
 class Part(NamedTuple):
-    """One file of a source, which another process can read as the whole would."""
+    """One file of foreign data, which another process can read as the whole would."""
 
     file: Location
     batches: Callable[[], Iterator[Any]]
 
 
 @dataclass(frozen=True)
-class Source:
+class Foreign:
     """Data in an outside format, recognised but not yet read.
 
     Attributes:
@@ -30,8 +30,8 @@ class Source:
         spec: the spec, if the files or the user state it. Otherwise the batches imply it.
         metadata: what the files say about themselves.
         count: the number of elements, if the files state it.
-        parts: gives the files, unless the source cannot be read in parts.
-        learn: for a source whose parts may raise `Restart`. Given a `map` over files, it reads
+        parts: gives the files, unless the data cannot be read in parts.
+        learn: for foreign data whose parts may raise `Restart`. Given a `map` over files, it reads
             them all, so that the next parts will not.
     """
 
@@ -50,18 +50,18 @@ def listed(columns: Any) -> list[Any]:
     return list(columns) if many else [columns]
 
 
-def selected(source: Source, columns: list[Any]) -> Source:
-    """Only some columns of a source whose batches are nests."""
+def selected(foreign: Foreign, columns: list[Any]) -> Foreign:
+    """Only some columns of foreign data whose batches are nests."""
 
     def parts() -> list[Part]:
-        found = source.parts() if source.parts else []
+        found = foreign.parts() if foreign.parts else []
         return [Part(file, partial(_selected, batches, columns)) for file, batches in found]
 
     return replace(
-        source,
-        batches=partial(_selected, source.batches, columns),
-        spec=None if source.spec is None else _select(source.spec, columns),
-        parts=parts if source.parts else None,
+        foreign,
+        batches=partial(_selected, foreign.batches, columns),
+        spec=None if foreign.spec is None else _select(foreign.spec, columns),
+        parts=parts if foreign.parts else None,
     )
 
 
@@ -76,12 +76,12 @@ def _selected(batches: Callable[[], Iterator[Any]], columns: list[Any]) -> Itera
 def each_file(
     read: Callable[..., Iterator[Any]], files: Iterable[Location], *args: Any
 ) -> Callable[[], list[Part]]:
-    """`Source.parts`, for a format whose batches are `read(files, *args)`."""
+    """`Foreign.parts`, for a format whose batches are `read(files, *args)`."""
     return lambda: [Part(file, partial(read, [file], *args)) for file in files]
 
 
 class Restart(Exception):
-    """Raised by a stream of batches: discard what it gave, and start `Source.batches` again.
+    """Raised by a stream of batches: discard what it gave, and start `Foreign.batches` again.
 
     A format that stores no spec is read on a guess from its first batch, which saves a pass. When
     a later batch refutes the guess, the stream first learns all that it needs, and then raises
