@@ -14,7 +14,7 @@ from bench import report
 from bench.harness import Bench
 from bench.stores import STORES
 from bench.system import Unavailable, keep_freed_memory
-from bench.workloads import WORKLOADS
+from bench.workloads import ODD_WORKLOADS, WORKLOADS
 
 # A suite is a module of this package with `run(bench: Bench) -> Iterator[Row]`. It may also yield
 # a string, which is printed as a note.
@@ -22,6 +22,7 @@ SUITES = [
     "write",
     "seek",
     "read",
+    "shapes",
     "compressed",
     "cold",
     "growth",
@@ -39,7 +40,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}; default: all")
     add("--quick", action="store_true", help="tiny data: shows that it runs, not how fast")
-    add("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="workloads to run")
+    workloads = [*WORKLOADS, *ODD_WORKLOADS]
+    add("--only", nargs="+", choices=workloads, default=workloads, help="workloads to run")
     add("--stores", nargs="+", choices=STORES, default=list(STORES), help="stores beside colsnap")
     add("--all", action="store_true", help="show every store's figure")
     add("--json", type=Path, metavar="FILE", help="also save every figure here")

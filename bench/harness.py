@@ -17,7 +17,7 @@ from bench import system, timing
 from bench.stores import BATCH, STORES, Access, Reader, Store
 from bench.stores.base import spans
 from bench.timing import Sampler
-from bench.workloads import WORKLOADS, Data, expect
+from bench.workloads import ODD_WORKLOADS, WORKLOADS, Data, expect
 
 QUICK_DIVISOR = 50
 
@@ -26,7 +26,7 @@ QUICK_DIVISOR = 50
 class Bench:
     folder: Path  # scratch space, removed after the run
     store_names: Sequence[str] = tuple(STORES)
-    workload_names: Sequence[str] = tuple(WORKLOADS)
+    workload_names: Sequence[str] = (*WORKLOADS, *ODD_WORKLOADS)
     quick: bool = False
     _data: dict[str, Data] = field(default_factory=dict)
     _built: dict[tuple[Store, int], Path] = field(default_factory=dict)
@@ -34,9 +34,9 @@ class Bench:
     _serial: Iterator[int] = field(default_factory=count)
 
     def workloads(self, *names: str) -> Iterator[Data]:
-        """The data of each chosen workload, or of those among `names`."""
+        """The data of each chosen workload among `names`, by default the usual ones."""
         for name in self.workload_names:
-            if name in names or not names:
+            if name in (names or WORKLOADS):
                 if name not in self._data:
                     self._data[name] = generate(name, self.quick)
                 yield self._data[name]
@@ -46,7 +46,9 @@ class Bench:
         return [
             kind(data.workload, zstd)
             for kind in map(STORES.__getitem__, self.store_names)
-            if (kind.compresses or not zstd) and (kind.random_access or not random)
+            if kind.holds(data.workload)
+            and (kind.compresses or not zstd)
+            and (kind.random_access or not random)
         ]
 
     def scratch(self) -> Path:
@@ -66,7 +68,7 @@ class Bench:
         """Times a write of the data, in batches or as the given elements, and then checks it."""
         if store not in self._loaded:  # so that no timed write pays for an import
             self._loaded.add(store)
-            self.write(store, data.resized(2))
+            self.write(store, data.resized(min(100, data.count)))
         if elements is None:
             self.discard(store, data)
             work = partial(store.write_batches, batches=list(data.batches()))
@@ -116,9 +118,9 @@ class Bench:
 
 
 def generate(name: str, quick: bool) -> Data:
-    workload = WORKLOADS[name]
+    workload = (WORKLOADS | ODD_WORKLOADS)[name]
     size = max(workload.count // QUICK_DIVISOR, 2 * BATCH) if quick else workload.count
-    return Data.generate(workload, size)
+    return Data.generate(workload, min(size, workload.count))
 
 
 def shuffled(size: int, seed: int = 0) -> list[np.ndarray]:
@@ -134,7 +136,7 @@ def check(store: Store, path: Path, data: Data) -> None:
         first = [data.batch(np.arange(*span)) for span in islice(spans(data.count), 2)]
         expect(list(islice(reader.scan(), 2)), first, f"{where}, batches")
         if store.random_access:
-            rows = np.random.default_rng(0).integers(0, data.count, BATCH)
+            rows = np.random.default_rng(0).integers(0, data.count, min(data.count, BATCH))
             expect(reader.take(rows), data.batch(rows), f"{where}, random batch")
             for index in (0, data.count - 1, *rows[:8].tolist()):
                 expect(reader.get(index), data.element(index), f"{where}, element {index}")

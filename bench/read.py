@@ -28,8 +28,8 @@ def run(bench: Bench) -> Iterator[Row]:
         targets = [faster(2), within(1.25)]
         with ExitStack() as stack:
             readers = {s.name: stack.enter_context(bench.warm(s, data)) for s in stores}
-            singles = {name: _singles(bench, reader, data) for name, reader in readers.items()}
-            yield Row("one random element", data.name, bench.race(singles, 15), targets)
+            gets = {name: singles(bench, reader, data) for name, reader in readers.items()}
+            yield Row("one random element", data.name, bench.race(gets, 15), targets)
             takes = {name: _takes(bench, reader, data) for name, reader in readers.items()}
             yield Row(f"{BATCH} random elements", data.name, bench.race(takes, 15), targets)
 
@@ -69,7 +69,7 @@ def random_batches(bench: Bench, cases: Mapping[str, tuple[Store, Data]]) -> dic
         return bench.race(samplers, 15)
 
 
-def _singles(bench: Bench, reader: Reader, data: Data) -> Sampler:
+def singles(bench: Bench, reader: Reader, data: Data) -> Sampler:
     # The clock is read once for a run of elements, as it costs a good part of what one does.
     get, run = reader.get, 32
     runs = cycle(np.random.default_rng(0).integers(0, data.count, (4096, run)).tolist())
@@ -91,21 +91,22 @@ def _first_pass(bench: Bench, store: Store, path: Path, epoch: list[np.ndarray])
         return seconds_each(store.workload.touch, map(reader.take, epoch), bench.limit(1.5))
 
 
-def _scans(bench: Bench, data: Data) -> Iterator[Row]:
-    def scan(batches: Callable[[], Iterator[Any]]) -> float:
-        begun = perf_counter()
-        for batch in islice(batches(), SCAN_BATCHES):
-            data.workload.touch(batch)
-        return (perf_counter() - begun) / min(SCAN_BATCHES, data.count / BATCH)
+def scan(batches: Callable[[], Iterator[Any]], data: Data) -> float:
+    begun = perf_counter()
+    for batch in islice(batches(), SCAN_BATCHES):
+        data.workload.touch(batch)
+    return (perf_counter() - begun) / min(SCAN_BATCHES, data.count / BATCH)
 
+
+def _scans(bench: Bench, data: Data) -> Iterator[Row]:
     def first(store: Store, path: Path) -> float:
         with closing(store.open(path, "sequential")) as reader:
-            return scan(reader.scan)
+            return scan(reader.scan, data)
 
     stores, targets = bench.stores(data), SCAN_TARGETS.get(data.name, [])
     fresh = {s.name: partial(first, s, bench.cached(s, data)) for s in stores}
     yield Row("sequential batch, first pass", data.name, bench.race(fresh, 5, 0.7), targets)
     with ExitStack() as stack:
         readers = {s.name: stack.enter_context(bench.warm(s, data, "sequential")) for s in stores}
-        later = {name: partial(scan, reader.scan) for name, reader in readers.items()}
+        later = {name: partial(scan, reader.scan, data) for name, reader in readers.items()}
         yield Row("sequential batch, later pass", data.name, bench.race(later, 5, 0.7), targets)

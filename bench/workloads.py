@@ -6,9 +6,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, Literal
 
 import numpy as np
+
+from colsnap import Sparse
 
 Columns = Sequence[Any]  # one batch, flat: an array for a fixed leaf, a list for any other
 Random = np.random.Generator
@@ -18,7 +21,7 @@ WRITE_BATCH_BYTES = 8 << 20
 
 @dataclass(frozen=True)
 class Leaf:
-    kind: Literal["fixed", "ragged", "bytes", "str"]
+    kind: Literal["fixed", "ragged", "bytes", "str", "optional", "strings", "sparse"]
     dtype: str = "uint8"
     shape: tuple[int, ...] = ()
 
@@ -134,40 +137,142 @@ def _flatten_step(step: Any) -> Any:
     )
 
 
-WORKLOADS = {
-    workload.name: workload
-    for workload in (
-        Workload(
-            "small",
-            1_000_000,
-            (fixed("int64"), fixed("int32"), fixed("float32", 32)),
-            _small,
-            lambda v: {"id": v[0], "label": v[1], "features": v[2]},
-        ),
-        Workload(
-            "tokens",
-            100_000,
-            (fixed("int64"), Leaf("ragged", "int32")),
-            _tokens,
-            lambda v: {"id": v[0], "tokens": v[1]},
-        ),
-        Workload(
-            "images",
-            10_000,
-            (fixed("uint8", 64, 64, 3), fixed("int64")),
-            _images,
-            lambda v: {"image": v[0], "label": v[1]},
-        ),
-        Workload(
-            "encoded",
-            4_000,
-            (fixed("int64"), Leaf("bytes"), Leaf("str")),
-            _encoded,
-            lambda v: {"id": v[0], "image": v[1], "caption": v[2]},
-        ),
-        Workload("nested", 100_000, _STEP, _steps, _nest_step, _flatten_step),
+def _wide(random: Random, count: int) -> Columns:
+    return list(random.standard_normal((500, count), np.float32))
+
+
+def _nest_deep(values: Sequence[Any]) -> Any:
+    element = None
+    for value in values[::-1]:
+        element = {"value": value} if element is None else {"value": value, "next": element}
+    return element
+
+
+def _flatten_deep(element: Any) -> Any:
+    values = []
+    while element:
+        values.append(element["value"])
+        element = element.get("next")
+    return values
+
+
+def _lengths(random: Random, count: int, most: int, share: float = 1) -> np.ndarray:
+    """Where to split items into rows, of which only a share has any."""
+    return (random.integers(1, most, count) * (random.random(count) < share)).cumsum()
+
+
+def _mostly_empty(random: Random, count: int) -> Columns:
+    ends = _lengths(random, count, 10, 0.05)
+    return np.arange(count), np.split(random.integers(0, 99, ends[-1], np.int32), ends[:-1])
+
+
+def _optional(random: Random, count: int) -> Columns:
+    return np.arange(count), [x if x % 3 else None for x in random.integers(1, 1000, count)]
+
+
+def _words(random: Random, count: int) -> list[str]:
+    return [f"word{number}" for number in random.integers(0, 100_000, count).tolist()]
+
+
+def _strings(random: Random, count: int) -> Columns:
+    ends = _lengths(random, count, 12)
+    return np.arange(count), np.split(np.array(_words(random, ends[-1]), object), ends[:-1])
+
+
+def _sparse(random: Random, count: int) -> Columns:
+    ends = _lengths(random, count, 20)
+    indices = np.split(random.integers(0, 1000, (ends[-1], 2)), ends[:-1])
+    values = np.split(random.standard_normal(ends[-1], np.float32), ends[:-1])
+    return np.arange(count), [Sparse(*x, (1000, 1000)) for x in zip(indices, values, strict=True)]
+
+
+def sparse(indices: np.ndarray, values: np.ndarray, dense_shape: np.ndarray) -> Sparse:
+    """A `Sparse` for a peer, which is spared its checks."""
+    made = Sparse.__new__(Sparse)
+    made.indices, made.values, made.dense_shape = indices, values, dense_shape
+    return made
+
+
+def _with_id(name: str, count: int, leaf: Leaf, generate: Callable[..., Columns]) -> Workload:
+    return Workload(
+        name, count, (fixed("int64"), leaf), generate, lambda v: {"id": v[0], "value": v[1]}
     )
-}
+
+
+def _by_name(*workloads: Workload) -> dict[str, Workload]:
+    return {workload.name: workload for workload in workloads}
+
+
+_WIDE_KEYS = [f"c{number}" for number in range(500)]
+
+ODD_WORKLOADS = _by_name(
+    Workload(
+        "scalar",
+        1_000_000,
+        (fixed("int64"),),
+        lambda random, count: [random.integers(0, 1 << 40, count)],
+        itemgetter(0),
+        lambda element: (element,),
+    ),
+    Workload(
+        "wide",
+        20_000,
+        (fixed("float32"),) * 500,
+        _wide,
+        lambda v: dict(zip(_WIDE_KEYS, v, strict=False)),
+    ),
+    Workload(
+        "deep",
+        20_000,
+        (fixed("int64"),) * 50,
+        lambda random, count: list(random.integers(0, 1000, (50, count))),
+        _nest_deep,
+        _flatten_deep,
+    ),
+    _with_id("empty", 200_000, Leaf("ragged", "int32"), _mostly_empty),
+    _with_id("optional", 200_000, Leaf("optional", "int64"), _optional),
+    _with_id("words", 200_000, Leaf("str"), lambda r, n: (np.arange(n), _words(r, n))),
+    _with_id("strings", 50_000, Leaf("strings"), _strings),
+    _with_id("sparse", 50_000, Leaf("sparse", "float32"), _sparse),
+    _with_id(
+        "huge",
+        6,
+        fixed("uint8", 50 << 20),
+        lambda r, n: (np.arange(n), r.integers(0, 256, (n, 50 << 20), np.uint8)),
+    ),
+)
+
+WORKLOADS = _by_name(
+    Workload(
+        "small",
+        1_000_000,
+        (fixed("int64"), fixed("int32"), fixed("float32", 32)),
+        _small,
+        lambda v: {"id": v[0], "label": v[1], "features": v[2]},
+    ),
+    Workload(
+        "tokens",
+        100_000,
+        (fixed("int64"), Leaf("ragged", "int32")),
+        _tokens,
+        lambda v: {"id": v[0], "tokens": v[1]},
+    ),
+    Workload(
+        "images",
+        10_000,
+        (fixed("uint8", 64, 64, 3), fixed("int64")),
+        _images,
+        lambda v: {"image": v[0], "label": v[1]},
+    ),
+    Workload(
+        "encoded",
+        4_000,
+        (fixed("int64"), Leaf("bytes"), Leaf("str")),
+        _encoded,
+        lambda v: {"id": v[0], "image": v[1], "caption": v[2]},
+    ),
+    Workload("nested", 100_000, _STEP, _steps, _nest_step, _flatten_step),
+)
 
 
 class WrongValue(Exception):
@@ -217,7 +322,7 @@ class Data:
 
     def batches(self) -> Iterator[Columns]:
         """All elements in order, as flat batches of the size that writers are given."""
-        size, period = int(WRITE_BATCH_BYTES / self.row_bytes), len(self.columns[0])
+        size, period = max(1, int(WRITE_BATCH_BYTES / self.row_bytes)), len(self.columns[0])
         for done in range(0, self.count, period):
             end = min(period, self.count - done)
             for start in range(0, end, size):
@@ -226,10 +331,15 @@ class Data:
 
 def payload(workload: Workload, columns: Columns) -> int:
     """The size of a batch's values, without any index or framing."""
-    return sum(
-        column.nbytes if leaf.kind == "fixed" else leaf.width * sum(map(len, column))
-        for leaf, column in zip(workload.leaves, columns, strict=True)
-    )
+    return sum(map(_payload, workload.leaves, columns))
+
+
+def _payload(leaf: Leaf, column: Any) -> int:
+    if leaf.kind in ("fixed", "optional"):
+        return leaf.width * len(column)
+    if leaf.kind == "sparse":
+        return sum(row.indices.nbytes + row.values.nbytes for row in column)
+    return leaf.width * sum(map(len, np.concatenate(column) if leaf.kind == "strings" else column))
 
 
 def expect(found: Any, expected: Any, where: str) -> None:

@@ -10,11 +10,11 @@ from bench.__main__ import main
 from bench.harness import Bench
 from bench.report import Row, faster, within
 from bench.stores.native import Floor
-from bench.workloads import WORKLOADS, WrongValue
+from bench.workloads import ODD_WORKLOADS, WORKLOADS, WrongValue
 
 
 def test_a_quick_run_prints_and_saves_its_rows(tmp_path, capsys):
-    suites, saved = ["write", "seek", "read"], tmp_path / "rows.json"
+    suites, saved = ["write", "seek", "read", "shapes"], tmp_path / "rows.json"
     options = ["--quick", "--only", "tokens", "--stores", "floor", "--all"]
     main([*suites, *options, "--dir", str(tmp_path), "--json", str(saved)])
     rows, printed = json.loads(saved.read_text())["rows"], capsys.readouterr().out
@@ -23,10 +23,10 @@ def test_a_quick_run_prints_and_saves_its_rows(tmp_path, capsys):
     assert list(tmp_path.iterdir()) == [saved]
 
 
-@pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.parametrize("workload", [*WORKLOADS, *ODD_WORKLOADS])
 def test_colsnap_and_the_floor_pass_the_value_check(tmp_path, workload):
     bench = Bench(tmp_path, ["colsnap", "floor"], [workload], quick=True)
-    (data,) = bench.workloads()
+    (data,) = bench.workloads(workload)
     for store in bench.stores(data):
         bench.write(store, data)
 

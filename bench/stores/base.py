@@ -41,6 +41,10 @@ class Store:
     compresses: ClassVar[bool] = False
     syncs: ClassVar[bool] = False
 
+    @classmethod
+    def holds(cls, workload: Workload) -> bool:
+        return True
+
     def write_batches(self, path: Path, batches: Iterable[Columns]) -> None:
         raise NotImplementedError
 
@@ -59,6 +63,10 @@ class Store:
 
     def open(self, path: Path, access: Access) -> Reader:
         raise NotImplementedError
+
+
+def as_list(rows: Any) -> list[int]:
+    return rows if type(rows) is list else rows.tolist()
 
 
 def spans(count: int) -> Iterator[tuple[int, int]]:

@@ -13,12 +13,13 @@ import numpy as np
 
 import colsnap
 from bench.stores.base import BATCH, Access, Reader, Store, spans, to_buffers
-from bench.workloads import Columns, Leaf
+from bench.workloads import Columns, Leaf, Workload
 
 
 @dataclass(frozen=True)
 class Colsnap(Store):
     shard_size: int | None = None
+    appends: int = 0  # how many commits to make, if more than one
 
     name = "colsnap"
     compresses = syncs = True
@@ -29,8 +30,16 @@ class Colsnap(Store):
 
     def write_batches(self, path: Path, batches: Iterable[Columns]) -> None:
         with colsnap.Writer(path, **self._options()) as writer:
+            if self.appends:
+                batches = list(batches)
+                step = -(-sum(len(columns[0]) for columns in batches) // self.appends)
             for columns in batches:
-                writer.write_batch(self.workload.nest(columns))
+                if not self.appends:
+                    writer.write_batch(self.workload.nest(columns))
+                    continue
+                for start in range(0, len(columns[0]), step):
+                    writer.write_batch(self.workload.nest([c[start:][:step] for c in columns]))
+                    writer.commit()
 
     def write_elements(self, path: Path, elements: Iterable[Any]) -> None:
         with colsnap.Writer(path, **self._options()) as writer:
@@ -46,6 +55,10 @@ class Floor(Store):
     """One plain array over a mapped file for each column: no checksums, shards or commit."""
 
     name = "floor"
+
+    @classmethod
+    def holds(cls, workload: Workload) -> bool:
+        return workload.leaves[-1].kind in ("fixed", "ragged", "bytes", "str")
 
     def write_batches(self, path: Path, batches: Iterable[Columns]) -> None:
         leaves = self.workload.leaves

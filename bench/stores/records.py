@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from bench.stores.base import BATCH, Access, Reader, Store, spans
-from bench.workloads import Columns, Workload
+from bench.stores.base import BATCH, Access, Reader, Store, as_list, spans
+from bench.workloads import Columns, Leaf, Workload, sparse
 
 
 class Packing:
@@ -40,7 +40,8 @@ class Packing:
         elif tail == ["bytes", "str"]:
             self.pack, self.one, self.many = self._pack_text, self._one_text, self._many_text
         elif tail:
-            raise NotImplementedError(f"no packing for fixed leaves followed by {tail}")
+            self.pack, self.unpack = _last_leaf(leaves[-1], self.head.itemsize)
+            self.one, self.many = self._one_other, self._many_other
 
     def pack_elements(self, elements: Iterable[Any]) -> Iterator[bytes]:
         return map(self.pack, map(self.flatten, elements))
@@ -83,6 +84,14 @@ class Packing:
         tails = [view(record, item, -1, size) for record in records]
         return self.nest([*self._columns([record[:size] for record in records]), tails])
 
+    def _one_other(self, record: Any) -> Any:
+        return self.nest([*self._fields(record), self.unpack(record)])
+
+    def _many_other(self, records: Sequence[Any]) -> Any:
+        size = self.head.itemsize
+        heads = self._columns([record[:size] for record in records])
+        return self.nest([*heads, list(map(self.unpack, records))])
+
     def _pack_text(self, leaves: Any) -> bytes:
         *head, blob, text = leaves
         encoded = text.encode()
@@ -99,6 +108,35 @@ class Packing:
         heads = self._columns([record[: self.head.itemsize] for record in records])
         tails = zip(*map(self._blob_and_text, records), strict=True)
         return self.nest([*heads, *map(list, tails)])
+
+
+def _last_leaf(leaf: Leaf, start: int) -> tuple[Callable[[Any], bytes], Callable[[Any], Any]]:
+    """How to pack an id and one more leaf, and how to unpack that leaf from byte `start`."""
+    view, dtype, index = np.frombuffer, np.dtype(leaf.dtype), np.dtype(np.int64)
+    number = struct.Struct(dtype.char).unpack_from
+
+    def pack(leaves: Any) -> bytes:
+        head, value = leaves
+        if leaf.kind == "sparse":
+            return b"".join((head, value.dense_shape, value.indices, value.values))
+        if leaf.kind == "optional":
+            return b"".join((head, b"" if value is None else value))
+        return b"".join((head, (value if leaf.kind == "str" else "\0".join(value)).encode()))
+
+    def unpack_sparse(record: Any) -> Any:
+        count = (len(record) - start - 16) // (16 + dtype.itemsize)
+        return sparse(
+            np.ndarray((count, 2), index, record, start + 16),
+            view(record, dtype, count, start + 16 + 16 * count),
+            view(record, index, 2, start),
+        )
+
+    return pack, {
+        "str": lambda record: str(record[start:], "utf-8"),
+        "strings": lambda record: np.array(str(record[start:], "utf-8").split("\0"), object),
+        "optional": lambda r: dtype.type(number(r, start)[0]) if len(r) > start else None,
+        "sparse": unpack_sparse,
+    }[leaf.kind]
 
 
 class RecordStore(Store):
@@ -146,7 +184,7 @@ class Lmdb(RecordStore):
 
         return Reader(
             lambda i: one(get(key(i))),
-            lambda rows: many(list(map(get, rows.astype(">u8").view("V8").tolist()))),
+            lambda rows: many(list(map(get, np.asarray(rows, ">u8").view("V8").tolist()))),
             scan,
             env.close,
         )
@@ -207,7 +245,7 @@ class Mosaic(RecordStore):
 
         return Reader(
             lambda i: one(ds.get_item(i)["r"]),
-            lambda rows: take(rows.tolist()),
+            lambda rows: take(as_list(rows)),
             lambda: (take(range(*span)) for span in spans(len(ds))),
         )
 
@@ -238,7 +276,7 @@ class ArrayRecord(RecordStore):
         one, many = self.packing.one, self.packing.many
         return Reader(
             lambda i: one(reader.read([i])[0]),
-            lambda rows: many(reader.read(rows.tolist())),
+            lambda rows: many(reader.read(as_list(rows))),
             lambda: (many(reader.read(a, b)) for a, b in spans(reader.num_records())),
             reader.close,
         )

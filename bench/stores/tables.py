@@ -11,8 +11,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from bench.stores.base import BATCH, Access, Reader, Store, spans, to_buffers
-from bench.workloads import Columns, Leaf
+from bench.stores.base import BATCH, Access, Reader, Store, as_list, spans, to_buffers
+from bench.workloads import Columns, Leaf, sparse
+
+
+def _sparse_fields(leaf: Leaf) -> tuple[Leaf, ...]:
+    return Leaf("ragged", "int64", (2,)), Leaf("ragged", leaf.dtype), Leaf("ragged", "int64")
 
 
 class TableStore(Store):
@@ -23,6 +27,14 @@ class TableStore(Store):
     def _to_arrow(self, leaf: Leaf, column: Any) -> pa.Array:
         if leaf.kind == "fixed" and not leaf.shape:
             return pa.array(column)
+        if leaf.kind == "optional":
+            return pa.array(column, leaf.dtype)
+        if leaf.kind == "strings":
+            return pa.array(column, pa.list_(pa.string()))
+        if leaf.kind == "sparse":
+            fields = zip(*((x.indices, x.values, x.dense_shape) for x in column), strict=True)
+            arrays = map(self._to_arrow, _sparse_fields(leaf), fields)
+            return pa.StructArray.from_arrays(list(arrays), ["indices", "values", "dense_shape"])
         if leaf.kind != "fixed":
             values, offsets = to_buffers(leaf, column)
         elif self.fixed_size_binary:
@@ -43,8 +55,14 @@ class TableStore(Store):
     def _to_numpy(self, leaf: Leaf, array: Any) -> Any:
         if isinstance(array, pa.ChunkedArray):
             array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
-        if leaf.kind in ("bytes", "str"):
+        if leaf.kind in ("bytes", "str", "strings"):
             return array.to_numpy(zero_copy_only=False).tolist()
+        if leaf.kind == "optional":
+            found = np.frombuffer(array.buffers()[1], leaf.dtype, len(array), 8 * array.offset)
+            valid = array.is_valid().to_numpy(zero_copy_only=False).tolist()
+            return [x if present else None for x, present in zip(found, valid, strict=True)]
+        if leaf.kind == "sparse":
+            return list(map(sparse, *map(self._to_numpy, _sparse_fields(leaf), array.flatten())))
         if leaf.kind == "fixed" and not leaf.shape:
             return array.to_numpy(zero_copy_only=False)
         buffers, count = array.buffers(), len(array)
@@ -54,7 +72,7 @@ class TableStore(Store):
         offsets = np.frombuffer(buffers[1], np.int64, count + 1, 8 * array.offset)
         if leaf.kind == "fixed":
             return np.ndarray((count, *leaf.shape), leaf.dtype, buffers[2], offsets[0])
-        values = np.frombuffer(buffers[2], leaf.dtype, offsets[-1] // leaf.width)
+        values = np.ndarray((offsets[-1] // leaf.width, *leaf.shape), leaf.dtype, buffers[2])
         return [values[a:b] for a, b in pairwise((offsets // leaf.width).tolist())]
 
     def many(self, table: Any) -> Any:
@@ -125,7 +143,7 @@ class Vortex(TableStore):
             return arrays.to_arrow().read_all().cast(schema)
 
         def take(rows: np.ndarray) -> Any:
-            wanted, places = np.unique(rows.astype(np.uint64), return_inverse=True)
+            wanted, places = np.unique(np.asarray(rows, np.uint64), return_inverse=True)
             return self.many(table(file.scan(indices=vortex.array(pa.array(wanted)))).take(places))
 
         def scan() -> Iterator[Any]:
@@ -185,6 +203,6 @@ class HuggingFace(TableStore):
         ds = self._library().Dataset.from_file(str(path / "data")).with_format("arrow")
         return Reader(
             lambda i: self.one(ds[i]),
-            lambda rows: self.many(ds[rows.tolist()]),
+            lambda rows: self.many(ds[as_list(rows)]),
             lambda: map(self.many, ds.iter(BATCH)),
         )

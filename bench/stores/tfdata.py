@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bench.stores.base import BATCH, Access, Reader, Store
-from bench.workloads import Columns
+from bench.workloads import WORKLOADS, Columns, Workload
 
 
 def tensorflow() -> Any:
@@ -29,6 +29,10 @@ class TfData(Store):
 
     name, module = "tf.data", "tensorflow"
     random_access = False
+
+    @classmethod
+    def holds(cls, workload: Workload) -> bool:
+        return workload.name in WORKLOADS
 
     @property
     def _ragged(self) -> bool:
