@@ -1,19 +1,19 @@
 """Real TensorFlow is the judge: it writes what is converted, and reads what is exported."""
 
+import shutil
 from collections import namedtuple
 
 import numpy as np
 import pytest
-from tf_support import assert_same, data_files, exact, leaves, payloads, tensorflow
+from tf_support import assert_same, data_files, exact, leaves, payloads, tensorflow, tfrecords
 
 import colsnap
 from colsnap import Column, Ragged, Sparse
-from colsnap.codecs.chunk import Chunk
-from colsnap.codecs.column import QUANTIZED, numpy_dtype
+from colsnap.codecs.column import QUANTIZED, UNTYPED, numpy_dtype
 from colsnap.codecs.rows import decode
 from colsnap.formats import tf_tensors
 from colsnap.formats.tf_messages import CODES
-from colsnap.formats.wire import Strings
+from colsnap.formats.wire import Spans, Strings
 
 tf = tensorflow()
 
@@ -167,6 +167,24 @@ def test_a_leading_component_that_strays_late_is_kept(tmp_path, monkeypatch):
     assert (exact(ds[:]), ds.version) == (exact((ids, ids * 2)), 1)
 
 
+@pytest.mark.parametrize("lost", [0, 1, 2, "the end of 1"])
+@pytest.mark.parametrize("spec", [None, "float32"])
+def test_a_lost_shard_shows_in_the_positions(lost, spec, tmp_path, monkeypatch):
+    monkeypatch.setattr("multiprocessing.cpu_count", lambda: 3)
+    monkeypatch.setattr("colsnap.formats.framing.BATCH_BYTES", 1)
+    source = tf.data.Dataset.from_tensor_slices(np.zeros(300, "f4"))
+    list(source.snapshot(str(tmp_path / "s"), compression=None))
+    assert len(colsnap.convert(tmp_path / "s", tmp_path / "whole", spec=spec)) == 300
+    files = data_files(tmp_path / "s")
+    if lost == "the end of 1":
+        files[1].write_bytes(tfrecords(payloads(files[1].read_bytes())[:-2]))
+    else:
+        shutil.rmtree(files[lost].parent)
+    with pytest.raises(colsnap.CorruptError, match=f"0{str(lost)[-1]}.shard is missing or cut"):
+        colsnap.convert(tmp_path / "s", tmp_path / "ds", spec=spec)
+    assert len(colsnap.convert(tmp_path / "s", tmp_path / "ds", spec=("int64", "float32"))) < 300
+
+
 def test_a_rank_that_varies_needs_no_spec(tmp_path, monkeypatch):
     monkeypatch.setattr("colsnap.formats.framing.BATCH_BYTES", 1)
     source = tf.data.Dataset.range(6).map(lambda i: tf.ones(tf.fill([i // 2], 2)))
@@ -227,7 +245,7 @@ def test_ragged_batches_of_arrays(splits, tmp_path):
 
 
 def test_composite_tensors_are_decoded_together(tmp_path, monkeypatch):
-    monkeypatch.delattr("colsnap.formats.tf_tensors._decode_one")
+    monkeypatch.setattr(tf_tensors, "_rewritten", None)
     source = composites(30).map(
         lambda e: (e["numbers"], e["words"], e["weights"], e["tags"], e["words"].values)
     )
@@ -241,20 +259,25 @@ def test_a_spec_may_hold_tensorflows_dtypes(tmp_path):
     assert ds.spec == {"i": Column("int64"), "s": Column("bytes")}
 
 
-def test_both_decoders_agree_on_damaged_composite_tensors(tmp_path):
+def through_protobuf(spans, reader, rewrite):
+    return reader(Strings.of(list(map(rewrite, spans.tolist()))).spans())
+
+
+def test_damaged_tensors_are_refused_or_read_as_protobuf_reads_them(tmp_path, monkeypatch):
     random = np.random.default_rng(0)
     composites(4).map(lambda e: (e, e["words"].values)).save(str(tmp_path / "saved"))
     protos = payloads(data_files(tmp_path / "saved")[0].read_bytes())
     for index in random.integers(6, len(protos), 2000):
         damaged = bytearray(protos[index])
         damaged[random.integers(len(damaged))] = random.choice([0, 1, 2, 3, 0x80, 0xFF])
-        pair = [protos[index - 6], bytes(damaged)]
+        pair = Strings.of([protos[index - 6], bytes(damaged)]).spans()
         try:
-            found = tf_tensors.decode(Strings.of(pair).spans())[1]
+            found = tf_tensors.decode(pair, UNTYPED)
         except ValueError:
             continue
-        if isinstance(found, Chunk):
-            assert_same(decode(found), [tf_tensors._decode_one(p, None)[1] for p in pair])
+        with monkeypatch.context() as patch:
+            patch.setattr(Spans, "read", through_protobuf)
+            assert_same(decode(found), decode(tf_tensors.decode(pair, UNTYPED)))
 
 
 def test_an_element_spec_may_hold_an_optional(tmp_path):

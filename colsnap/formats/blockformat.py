@@ -16,7 +16,7 @@ from colsnap.errors import CorruptError, FormatError, SpecError
 from colsnap.formats import streams, wire
 from colsnap.formats.foreign import Foreign, each_file, opaque_spec
 from colsnap.formats.framing import BATCH_BYTES
-from colsnap.formats.target import Target, part_names, refuse_none, refuse_oversize, row_bytes
+from colsnap.formats.target import Target, part_names, records_of, refuse_oversize
 from colsnap.formats.tf_messages import parse_strictly
 
 MARKER = bytes.fromhex("29d8d50658cd4c29b2bc57992171bdff")
@@ -124,10 +124,8 @@ def target(spec: Any, class_name: str, compression: str | None, shards: int) -> 
 
     def encode(chunks: list[Chunk]) -> Any:
         (chunk,) = chunks
-        refuse_none(name, chunk)
-        records = wire.join(wire.field(0x1A, [row_bytes(chunk)]), chunk.count)
         cuts = np.append(np.arange(0, chunk.count, _RECORDS_PER_BLOCK), chunk.count)
-        bodies: wire.Parts = [preamble, records.grouped(cuts)]
+        bodies: wire.Parts = [preamble, wire.repeated(0x1A, [records_of(name, chunk)], cuts)]
         sizes = wire.size_of(bodies)
         refuse_oversize(name, sizes)
         heads = wire.Strings(sizes.astype("<u4").view(np.uint8), np.arange(len(cuts)) * 4)

@@ -13,7 +13,7 @@ from colsnap.codecs.chunk import offsets_of, split
 from colsnap.codecs.column import Column
 from colsnap.codecs.tensors import Array
 from colsnap.errors import Error, FormatError, SpecError
-from colsnap.formats import wire
+from colsnap.formats import arrays, wire
 from colsnap.formats.tf_messages import parse_strictly
 from colsnap.formats.wire import IrregularError, Spans, Strings
 
@@ -90,13 +90,7 @@ def is_flat(column: Column, listed: bool) -> bool:
 def parse(records: Spans) -> dict[Key, Feature]:
     """The features of some records. Raises ValueError if one is no Example."""
     try:
-        return _parse(records)
-    except IrregularError:
-        pass
-    try:
-        # The protobuf library reads any layout, and writes the usual one.
-        usual = [parse_strictly(_Example, r).SerializeToString() for r in records.tolist()]
-        return _parse(Strings.of(usual).spans())
+        return records.read(_parse, lambda data: parse_strictly(_Example, data).SerializeToString())
     except Error:
         raise
     except ValueError:
@@ -148,11 +142,7 @@ def _text(name: bytes) -> str:
 
 
 def _ranges(offsets: Array, picks: Array) -> tuple[Array, Array]:
-    """The numbers in the picked ranges of `offsets`, end to end, and the offsets of those."""
-    starts = offsets[picks]
-    sizes = offsets[picks + 1] - starts
-    packed = offsets_of(sizes)
-    return np.arange(packed[-1]) + np.repeat(starts - packed[:-1], sizes), packed
+    return arrays.ranges(offsets[picks], offsets[picks + 1] - offsets[picks])
 
 
 class _Lists:
@@ -165,8 +155,7 @@ class _Lists:
         for index, (dtype, spans) in enumerate(zip(TAGS, lists, strict=True)):
             if not spans.found.any():
                 continue
-            if self.kinds[spans.found].any():
-                raise IrregularError
+            wire.require(not self.kinds[spans.found].any())
             self.kinds[spans.found] = 1 << index
             items, offsets = spans.repeated(0x0A)
             if dtype != "bytes":  # then each item is a run of packed numbers
@@ -174,8 +163,7 @@ class _Lists:
                 if dtype == "int64":
                     numbers, runs = wire.unpack_varints(packed)
                     packed = Strings(numbers.view(np.uint8), runs * 8)
-                elif (packed.offsets & 3).any():
-                    raise IrregularError
+                wire.require(not (packed.offsets & 3).any())
                 items = packed.grouped(offsets)
             self._values[1 << index] = dtype, items, offsets
 

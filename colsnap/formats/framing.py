@@ -247,6 +247,13 @@ class Records:
         kind = type(failure) if isinstance(failure, Error) else CorruptError
         raise kind(f"{self._place(sound)}: {failure}")
 
+    def origins(self, label: Callable[[Location], int]) -> tuple[Array, Array]:
+        """For each element, the `label` of its file, and how many of its shard came before it."""
+        counts = [len(run.ends) // self._width for run in self._runs]
+        labels = np.repeat([label(run.stream.file) for run in self._runs], counts)
+        order = slice(None) if self._order is None else self._order
+        return labels[order], _rounds(self._runs, self._width)[order]
+
     def _place(self, element: int) -> str:
         record = (element if self._order is None else int(self._order[element])) * self._width
         for run in self._runs:
@@ -287,13 +294,16 @@ def interleave(shards: Sequence[Shard]) -> Iterator[Records]:
         yield _merge(runs, shards[0].framing, shards[0].width)
 
 
+def _rounds(runs: list[_Run], width: int) -> Array:
+    return np.concatenate([run.first + np.arange(len(run.ends) // width) for run in runs])
+
+
 def _merge(runs: list[_Run], framing: Framing, width: int) -> Records:
     bases, data = offsets_of([len(run.data) for run in runs]), runs[0].data
     if len(runs) > 1:
         data = np.concatenate([run.data for run in runs], out=wire.allocate(int(bases[-1])))
     edges = np.concatenate([[0], *(run.ends + at for run, at in zip(runs, bases, strict=False))])
-    rounds = np.concatenate([run.first + np.arange(len(run.ends) // width) for run in runs])
-    order = None
+    rounds, order = _rounds(runs, width), None
     if (rounds[1:] < rounds[:-1]).any():
         order = np.argsort(rounds, kind="stable")
         data = Strings(data, edges[::width].copy()).take(order).values

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from colsnap.codecs import nest, rows, values
+from colsnap.codecs import nest
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import UNTYPED, Column
-from colsnap.codecs.stage import encode_rows
 from colsnap.errors import CorruptError, FormatError, SpecError
-from colsnap.formats import framing, streams, tf_spec, tf_tensors, wire
+from colsnap.formats import framing, streams, tf_spec, tf_tensors
 from colsnap.formats.foreign import Foreign, Restart
-from colsnap.formats.framing import FRAMES, TFRECORD
-from colsnap.formats.snapshot_layout import METADATA, Layout
+from colsnap.formats.framing import FRAMES, TFRECORD, Records
+from colsnap.formats.snapshot_layout import METADATA, Layout, shard_id
 from colsnap.formats.tf_messages import CODES, dtype_of
 from colsnap.formats.wire import Spans, Strings
 
+_MAX_CORES = 1024
+
 
 def open_snapshot(layout: Layout, spec: Any) -> Foreign:
-    """A snapshot as a source. `spec` takes the place of any structure that it stores."""
+    """A snapshot's elements. `spec` takes the place of any structure that it stores."""
     reader = _Reader(layout, spec)
     return Foreign(layout.kind, reader.batches, reader.spec, layout.metadata, layout.count)
 
@@ -42,7 +42,7 @@ class _Reader:
         self.framing = TFRECORD if layout.version == 2 else FRAMES
         self.packed = False  # version 1's Snappy form: a frame of shapes, and one of all the bytes
         self.width = len(layout.dtypes)
-        first = framing.first_record([f for files in layout.shards for f in files], self.framing)
+        first = framing.first_record(layout.files, self.framing)
         if first is not None and layout.version < 2:
             items = first.parse(lambda frame: frame.repeated(0x0A)[0].tolist())
             self.packed = layout.version == 1 and not all(item[:1] == b"\x08" for item in items)
@@ -60,7 +60,7 @@ class _Reader:
         if self.spec is None and first is None:
             names = map(dtype_of, layout.dtypes[self.skip :])
             self.spec = tuple(Column(name, () if name == "variant" else None) for name in names)
-        self.wanted: list[Column | None] = [None] * self.width
+        self.wanted: list[Column] = [UNTYPED] * self.width
         if self.spec is not None:
             self.order = tf_spec.component_order(self.spec)
             self.skip = self.width - len(self.order)
@@ -71,25 +71,28 @@ class _Reader:
                 )
             self.columns = list(nest.flatten(self.spec).values())
             self.wanted[self.skip :] = [self.columns[i] for i in self.order]
+        self.follows_positions = bool(self.skip)
 
     def batches(self) -> Iterator[Any]:
         layout, done = self.layout, 0
         records = self.width if layout.version == 2 else 1 + self.packed
         shards = [framing.Shard(files, self.framing, records) for files in layout.shards]
-        seen = [UNTYPED] * self.width
+        positions = _Positions()
         for batch in framing.interleave(shards):
-            leaves = batch.parse(self._components)
-            if self.spec is not None:
-                yield self._nested([leaf for _, leaf in leaves[self.skip :]], len(batch))
-            else:
-                chunks = [_chunk(*leaf, column) for leaf, column in zip(leaves, seen, strict=True)]
-                seen = [chunk.column for chunk in chunks]
-                if self.skip and not _are_positions(chunks[0], done):
-                    self.skip = 0
-                    if done:
-                        raise Restart
+            chunks = batch.parse(self._components)
+            if self.follows_positions:
+                positions.follow(chunks[0], batch)
+            if self.spec is None and self.skip and positions.gap is not None:
+                self.skip = 0
+                if done:
+                    raise Restart
+            if self.spec is None:
+                self.wanted = [chunk.column for chunk in chunks]
                 yield tuple(chunks[self.skip :])
+            else:
+                yield self._nested(chunks[self.skip :], len(batch))
             done += len(batch)
+        positions.refuse_gap(layout)
         for shard, stated in zip(shards, layout.shard_counts, strict=False):
             if 0 <= stated != shard.count:
                 raise CorruptError(
@@ -108,13 +111,11 @@ class _Reader:
             leaves[place] = component
         return nest.unflatten(self.spec, leaves)
 
-    def _components(self, payloads: Spans) -> list[tuple[str, Any]]:
+    def _components(self, payloads: Spans) -> list[Chunk]:
         if self.packed:
-            protos = self._unpack(payloads[::2], payloads[1::2])
-        else:
-            every = payloads if self.layout.version == 2 else self._tensors(payloads)
-            protos = [every[i :: self.width] for i in range(self.width)]
-        return [tf_tensors.decode(*pair) for pair in zip(protos, self.wanted, strict=True)]
+            return self._unpack(payloads[::2], payloads[1::2])
+        every = payloads if self.layout.version == 2 else self._tensors(payloads)
+        return [tf_tensors.decode(every[i :: self.width], c) for i, c in enumerate(self.wanted)]
 
     def _tensors(self, frames: Spans) -> Spans:
         items, offsets = frames.repeated(0x0A)
@@ -122,42 +123,57 @@ class _Reader:
             raise ValueError(f"an element does not have {self.width} tensors")
         return items
 
-    def _unpack(self, heads: Spans, blocks: Spans) -> list[Spans]:
-        """The TensorProtos of each component. Those of numbers are made from their parts."""
+    def _unpack(self, heads: Spans, blocks: Spans) -> list[Chunk]:
+        """Version 1's Snappy form, in which numbers are bare and the rest are TensorProtos."""
         data = Strings.of(list(map(streams.expand_snappy, blocks.tolist())))
         shapes, sizes = self._tensors(heads).fields(0x12, 0x18)
         sizes = sizes.reshape(-1, self.width)
         if (sizes < 0).any() or (sizes.sum(1, float) != data.sizes).any():
             raise ValueError("the sizes of an element's tensors do not add up")
         contents = Strings(data.values, offsets_of(sizes.ravel())).spans()
-        protos = []
-        for i, code in enumerate(self.layout.dtypes):
-            spans = contents[i :: self.width]
-            if dtype_of(code) not in ("bytes", "variant"):
-                parts = tf_tensors.proto_parts(
-                    code, [shapes[i :: self.width].copy()], [spans.copy()]
-                )
-                spans = wire.join(parts, len(spans)).spans()
-            protos.append(spans)
-        return protos
+        chunks = []
+        for i, (code, wanted) in enumerate(zip(self.layout.dtypes, self.wanted, strict=True)):
+            dtype, own = dtype_of(code), slice(i, None, self.width)
+            if dtype in ("bytes", "variant"):
+                chunks.append(tf_tensors.decode(contents[own], wanted))
+            else:
+                tensors = tf_tensors.from_content(dtype, shapes[own], contents[own])
+                chunks.append(tf_tensors.as_chunk("dense", [tensors], wanted))
+        return chunks
 
 
-def _chunk(dtype: str, leaf: Chunk | list[Any], before: Column) -> Chunk:
-    """Rows with no stored spec as a chunk. Where their rank varies, its column allows any."""
-    if isinstance(leaf, Chunk):
-        if before.join(leaf.column):
-            return leaf
-        leaf = list(rows.decode(leaf))
-    hint = Column(dtype)
-    column = before
-    for found in dict.fromkeys(values.describe(row, hint)[0] for row in leaf):
-        wider = column.join(found) or column.join(replace(found, shape=None))
-        if wider is None:
-            raise SpecError(f"one tensor of the snapshot is both {column} and {found}")
-        column = wider
-    return encode_rows(leaf, column)
+class _Positions:
+    """Follows a first tensor that may be the position that `Dataset.snapshot` adds.
 
+    That sends position `i` to the shard named `i % cores`. So if every element is where that rule
+    puts it, but some position never comes, part of the snapshot is lost.
+    """
 
-def _are_positions(chunk: Chunk, first: int) -> bool:
-    expected = np.arange(first, first + chunk.count)
-    return chunk.column == Column("int64") and np.array_equal(chunk.values, expected)
+    def __init__(self) -> None:
+        self.count = self.cores = 0
+        self.dealt = True  # by that rule, so far
+        self.gap: int | None = None  # the first element that does not hold its own position
+
+    def follow(self, chunk: Chunk, batch: Records) -> None:
+        if chunk.column != Column("int64"):
+            self.dealt, self.gap = False, 0
+            return
+        if self.gap is None and len(
+            others := np.flatnonzero(chunk.values != np.arange(self.count, self.count + len(chunk)))
+        ):
+            self.gap = self.count + int(others[0])
+        self.count += len(chunk)
+        if self.dealt:
+            shards, rounds = batch.origins(lambda file: min(shard_id(file), _MAX_CORES))
+            if not self.cores and rounds.any():
+                self.cores = int((chunk.values - shards)[rounds > 0][0])
+                self.dealt = 0 < self.cores <= _MAX_CORES
+            self.dealt &= np.array_equal(chunk.values, shards + self.cores * rounds)
+
+    def refuse_gap(self, layout: Layout) -> None:
+        if self.dealt and self.gap is not None and max(map(shard_id, layout.files)) < self.cores:
+            raise CorruptError(
+                f"{layout.folder} lacks element {self.gap}: its {self.gap % self.cores:08}.shard "
+                "is missing or cut short. If the first tensor is data and not the position that "
+                "TensorFlow adds, give a spec with a leaf for it"
+            )

@@ -2,38 +2,27 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import snappy
 
-from colsnap.codecs import nest, rows
+from colsnap.codecs import nest
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import NONE, Column
-from colsnap.codecs.tensors import Array, Ragged, Sparse, Variant
+from colsnap.codecs.tensors import Array
 from colsnap.errors import SpecError
 from colsnap.formats import tf_spec, tf_tensors, wire
 from colsnap.formats.framing import FRAMES, TFRECORD
 from colsnap.formats.snapshot_layout import METADATA, SPEC
-from colsnap.formats.target import Target, refusal, refuse_none, refuse_oversize, row_bytes
-from colsnap.formats.tf_messages import CODES, STRING, VARIANT, messages, parse, shape_message
+from colsnap.formats.target import Target, refusal, refuse_none, refuse_oversize
+from colsnap.formats.tf_messages import CODES, STRING, VARIANT, messages
+from colsnap.formats.tf_tensors import Encoded
 from colsnap.formats.wire import Parts, Strings
 
 _RUN = "0"
 # TensorFlow has no kernel that unpacks ragged or sparse tensors of these.
 _DENSE_ONLY = ("float8", "float4", "int4", "uint4", "int2", "uint2")
-
-
-class _Tensors(NamedTuple):
-    """One component of many elements."""
-
-    code: int
-    shapes: Parts
-    content: Parts
-
-    def protos(self) -> Parts:
-        return tf_tensors.proto_parts(*self)
 
 
 def target(spec: Any, count: int, version: int, compression: str | None, shards: int) -> Target:
@@ -90,7 +79,7 @@ def _code(column: Column) -> int:
     return CODES[column.dtype] if column.kind == "dense" else VARIANT
 
 
-def _packed(names: list[str], tensors: list[_Tensors], count: int) -> list[Parts]:
+def _packed(names: list[str], tensors: list[Encoded], count: int) -> list[Parts]:
     """Version 1's Snappy form: a frame of shapes and sizes, and a frame of all the bytes."""
     head: Parts = []
     body: Parts = []
@@ -110,62 +99,9 @@ def _packed(names: list[str], tensors: list[_Tensors], count: int) -> list[Parts
     return [head, [Strings.of(list(blocks))]]
 
 
-def _tensors(name: str, chunk: Chunk) -> _Tensors:
+def _tensors(name: str, chunk: Chunk) -> Encoded:
     refuse_none(name, chunk)
-    column, code = chunk.column, _code(chunk.column)
-    if column.form == "blob":
-        try:
-            pairs = [_shape_and_content(row, CODES[column.dtype]) for row in rows.decode(chunk)]
-        except ValueError as error:
-            raise refusal(name, str(error)) from None
-        shapes, contents = zip(*pairs, strict=True)
-        return _Tensors(code, [Strings.of(shapes)], [Strings.of(contents)])
-    content = row_bytes(chunk)
-    if column.form != "numbers":
-        return _Tensors(code, [], [*wire.number_parts(content.sizes), content])
-    if chunk.offsets is None:
-        return _Tensors(code, [_shape(column.dims)], [content])
-    sizes = [np.diff(chunk.offsets)] if chunk.shapes is None else chunk.shapes.T
-    dims = (wire.field(0x12, [b"\x08", *wire.number_parts(size)]) for size in sizes)
-    return _Tensors(code, [part for dim in dims for part in dim], [content])
-
-
-def _shape_and_content(row: Any, code: int) -> tuple[bytes, bytes]:
-    if isinstance(row, Variant):
-        tensor = parse(messages.Tensor, row.proto)
-        if tensor.dtype != VARIANT:
-            raise ValueError("a Variant holds no variant tensor")
-        row = tf_tensors.to_array(tensor)
-    elif isinstance(row, Sparse):
-        parts = (_proto(row.indices), _proto(row.values, code), _proto(row.dense_shape))
-        row = [_variant(tf_tensors.TENSOR_NAME, [part]) for part in parts]
-    elif isinstance(row, Ragged):
-        splits = []
-        while isinstance(row, Ragged):
-            splits.append(_proto(row.row_splits))
-            row = row.values
-        row = _variant(tf_tensors.RAGGED_NAME, [*splits, _proto(row, code)])
-    array = np.asarray(row, object if isinstance(row, list | bytes | str) else None)
-    if array.dtype.kind != "O":
-        return _shape(array.shape), array.tobytes()
-    strings = [s.encode() if isinstance(s, str) else s for s in array.ravel().tolist()]
-    return _shape(array.shape), b"".join([*map(wire.varint, map(len, strings)), *strings])
-
-
-def _field(tag: bytes, data: bytes) -> bytes:
-    return tag + wire.varint(len(data)) + data
-
-
-@lru_cache(maxsize=4096)
-def _shape(sizes: tuple[int, ...]) -> bytes:
-    return bytes(shape_message(sizes).SerializeToString())
-
-
-def _proto(array: Array, code: int = 0) -> bytes:
-    code = code or CODES["int32" if array.itemsize == 4 else "int64"]
-    shape, content = _shape_and_content(array, code)
-    return bytes([0x08, code]) + _field(b"\x12", shape) + _field(b"\x22", content)
-
-
-def _variant(name: str, tensors: list[bytes]) -> bytes:
-    return _field(b"\x0a", name.encode()) + b"".join(_field(b"\x1a", t) for t in tensors)
+    try:
+        return tf_tensors.encode(chunk)
+    except ValueError as error:
+        raise refusal(name, str(error)) from None

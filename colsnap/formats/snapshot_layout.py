@@ -14,7 +14,7 @@ from colsnap.errors import CorruptError, FormatError, UsageError
 from colsnap.formats.tf_messages import messages, parse
 
 METADATA, SPEC = "snapshot.metadata", "dataset_spec.pb"
-SHARD_NAME, FILE_NAME = re.compile(r"[0-9]+\.shard"), re.compile(r"([0-9]+)\.snapshot")
+_SHARD_NAME, _FILE_NAME = re.compile(r"[0-9]+\.shard"), re.compile(r"([0-9]+)\.snapshot")
 _CHUNK_NAME = re.compile(r"chunk_([0-9]+)_([0-9]+)_(-?[0-9]+)")
 
 
@@ -33,13 +33,23 @@ class Layout:
     metadata: dict[str, Any] = field(default_factory=dict)
     may_hold_positions: bool = False
 
+    @property
+    def files(self) -> list[Location]:
+        """The data files of all shards."""
+        return [file for files in self.shards for file in files]
+
+
+def shard_id(file: Location) -> int:
+    """The number in the name of a data file's shard folder."""
+    return int(file.parent.name.removesuffix(".shard"))
+
 
 def find(folder: Location) -> Layout | None:
     """The snapshot that a root, hash or run folder stands for. None if there is no sign of one."""
     if (folder / METADATA).exists():
         return _read(folder)
     names = folder.names()
-    holds_data = any(SHARD_NAME.fullmatch(name) or FILE_NAME.fullmatch(name) for name in names)
+    holds_data = any(_SHARD_NAME.fullmatch(name) or _FILE_NAME.fullmatch(name) for name in names)
     if (holds_data or not names) and (folder.parent / METADATA).exists():
         layout = _read(folder.parent)
         if (run := layout.metadata.get("run_id")) != folder.name:
@@ -80,7 +90,7 @@ def _read(folder: Location) -> Layout:
         kind, shards = "legacy snapshot", [list(numbered.values())]
     else:
         kind = "Dataset.snapshot" if stored.graph_hash else "Dataset.save"
-        shards = [_shard_files(run / name) for name in names if SHARD_NAME.fullmatch(name)]
+        shards = [_shard_files(run / name) for name in names if _SHARD_NAME.fullmatch(name)]
     facts = {key: getattr(stored, key) for key in ("run_id", "graph_hash", "creation_timestamp")}
     return Layout(
         f"tf.data {kind}, version {stored.version}",
@@ -96,7 +106,7 @@ def _read(folder: Location) -> Layout:
 
 
 def _data_files(folder: Location, names: list[str]) -> dict[int, Location]:
-    matches = filter(None, map(FILE_NAME.fullmatch, names))
+    matches = filter(None, map(_FILE_NAME.fullmatch, names))
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches))
 
 

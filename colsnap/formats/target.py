@@ -53,17 +53,13 @@ def part_names(shards: int, suffix: str) -> list[str]:
     return names if shards > 1 else [""]
 
 
-def row_bytes(chunk: Chunk) -> wire.Strings:
-    """Each row's items as raw bytes."""
-    items = np.ascontiguousarray(chunk.values)
-    return wire.Strings(items.view(np.uint8), item_offsets(chunk) * items.itemsize)
-
-
-def item_offsets(chunk: Chunk) -> Any:
-    """Where each row starts among the items, whether or not rows have a fixed size."""
-    if chunk.offsets is not None:
-        return chunk.offsets
-    return np.arange(chunk.count + 1) * (chunk.column.row_items or 0)
+def records_of(name: str, chunk: Chunk) -> wire.Strings:
+    """Rows of bytes or text that are to be records as they are."""
+    refuse_none(name, chunk)
+    assert chunk.offsets is not None
+    records = wire.Strings(np.ascontiguousarray(chunk.values), chunk.offsets)
+    refuse_oversize(name, records.sizes)
+    return records
 
 
 def refusal(name: str, problem: str) -> SpecError:

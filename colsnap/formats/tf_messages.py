@@ -19,7 +19,7 @@ messages = proto.declare(
         7 int32[] ints, 8 bytes[] strings, 9 float[] complex64s, 10 int64[] int64s, 11 bool[] bools,
         12 double[] complex128s, 13 int32[] halves, 15 bytes[] variants, 16 uint32[] uint32s,
         17 uint64[] uint64s, 18 bytes float8s""",
-    VariantData="1 string type_name, 2 bytes metadata, 3 Tensor[] tensors",
+    VariantData="1 bytes type_name, 2 bytes metadata, 3 bytes[] tensors",
     Value="""12 sint64? integer, 31 Shape shape, 32 int32? dtype, 33 TensorSpec tensor,
         34 TypeSpec typed, 52 Tuple tuple, 53 Dict dict, 54 NamedTuple named_tuple""",
     Tuple="1 Value[] values",

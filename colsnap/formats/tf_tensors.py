@@ -1,147 +1,90 @@
-"""TensorProtos as rows of a column.
-
-Dense, ragged and sparse tensors, as TensorFlow usually lays them out, become a chunk in a few array
-operations. Everything else goes through the protobuf library, one tensor at a time.
-"""
+"""TensorProtos as the rows of a column, and back."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from colsnap.codecs.chunk import Chunk, offsets_of, split
+from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import Column, numpy_dtype
-from colsnap.codecs.tensors import Array, Ragged, Sparse, Variant
+from colsnap.codecs.tensors import Array
 from colsnap.errors import FormatError
-from colsnap.formats import wire
-from colsnap.formats.tf_messages import DTYPES, STRING, VARIANT, dtype_of, messages, parse
-from colsnap.formats.wire import IrregularError, Parts, Spans, Strings
+from colsnap.formats import arrays, wire
+from colsnap.formats.arrays import Arrays
+from colsnap.formats.tf_messages import CODES, DTYPES, dtype_of, messages, parse, shape_message
+from colsnap.formats.wire import IrregularError, Parts, Spans, Strings, require
 
-RAGGED_NAME, TENSOR_NAME = "RaggedTensorVariant", "tensorflow::Tensor"
-MAX_FILL = 64 << 20  # the bytes that a tensor may imply by repeating its last value
+_RAGGED, _SPARSE_PART = b"RaggedTensorVariant", b"tensorflow::Tensor"  # names of variants
+_MAX_FILL = 64 << 20  # the bytes that a tensor may imply by repeating its last value
+_MAX_ITEMS = 2**40
 
-_RAW_TAGS = {"floats": 0x2A, "doubles": 0x32}  # typed fields that are laid out as `content` is
-_VARINT_TAGS = {"ints": 0x3A, "int64s": 0x52}
-_STORED_AS = {"halves": "uint16", "complex64s": "float32", "complex128s": "float64"}
-
-
-def decode(protos: Spans, wanted: Column | None = None) -> tuple[str, Chunk | list[Any]]:
-    """The dtype and rows of some TensorProtos. Raises ValueError if one is malformed.
-
-    If the `wanted` column is of variants, ragged and sparse tensors stay unopened, as others do.
-    """
-    try:
-        chunk = _decode_together(protos, wanted is not None and wanted.dtype == "variant")
-        return chunk.column.dtype, chunk
-    except IrregularError:
-        pass
-    dtypes, rows = zip(*(_decode_one(proto, wanted) for proto in protos.tolist()), strict=True)
-    if len(set(dtypes)) > 1:
-        raise ValueError(f"a tensor holds {dtypes[-1]}, and those before it {dtypes[0]}")
-    return dtypes[0], list(rows)
+# The typed fields that are laid out as `content` is, with the type of their values.
+_FLOATS = {"floats": "f4", "doubles": "f8", "complex64s": "f4", "complex128s": "f8"}
+_BAD_LENGTHS = "the lengths of a tensor's strings do not add up"
 
 
-def proto_parts(code: int, shapes: Parts, content: Parts) -> Parts:
-    """TensorProtos from their TensorShapeProtos and their contents."""
-    return [bytes([0x08, code]), *wire.field(0x12, shapes), *wire.field(0x22, content)]
+def read(protos: Spans) -> Arrays:
+    """The dense tensors in some TensorProtos. Raises ValueError if one is malformed."""
+    return protos.read(_read, _rewritten)
 
 
-class _Arrays(NamedTuple):
-    """Dense tensors of one dtype and rank."""
-
-    dtype: str
-    shapes: Array
-    counts: Array  # of each tensor's items
-    items: Any  # end to end: an array of numbers, or `Strings`
-
-    def blob_parts(self) -> Parts:
-        """Each tensor as a field of a blob; see `codecs.blobs`."""
-        dims = [part for sizes in self.shapes.T for part in wire.number_parts(sizes)]
-        offsets = offsets_of(self.counts)
-        if isinstance(self.items, Strings):
-            fields = wire.join(wire.field(0x1A, [self.items]), int(offsets[-1]))
-            content: Parts = [fields.grouped(offsets)]
-        else:
-            raw = Strings(self.items.view(np.uint8), offsets * self.items.itemsize)
-            content = wire.field(0x12, [raw])
-        return wire.field(0x0A, [*wire.field(0x0A, dims), *content])
-
-
-def _decode_together(protos: Spans, opaque: bool) -> Chunk:
-    arrays = _arrays(protos)
-    dtype, shapes, counts, items = arrays
-    if dtype != "variant":
-        return _dense(arrays)
-    if not opaque and not shapes.shape[1]:
-        return _ragged(*_opened(items.spans(), RAGGED_NAME))
-    if not opaque and shapes.shape[1] == 1 and (counts == 3).all():
-        parts = [_opened(items.spans()[i::3], TENSOR_NAME) for i in range(3)]
-        if all(len(part) == 1 for part in parts):
-            return _sparse(*(part[0] for part in parts))
-    raise IrregularError
-
-
-def _arrays(protos: Spans) -> _Arrays:
-    data = protos.data
-    code = int(wire.varints_at(data, protos.starts[:1] + 1)[0][0])
-    if code not in DTYPES:
-        raise IrregularError
-    dtype, typed = DTYPES[code]
-    tag = _RAW_TAGS.get(typed) or _VARINT_TAGS.get(typed)
-    try:
-        codes, heads, content, *listed = protos.fields(0x08, 0x12, 0x22, *([tag] if tag else []))
-    except IrregularError:
-        if code != STRING:
-            raise
-        sizes, starts = wire.varints_at(data, protos.starts + 3)  # of the shape
-        ends = np.minimum(starts + sizes.clip(0, wire.MAX_MESSAGE), protos.stops)
-        codes, heads = Spans(data, protos.starts, ends).fields(0x08, 0x12)
-        content, listed = None, [*Spans(data, ends, protos.stops).repeated(0x42)]
-    if (codes != code).any():
-        raise IrregularError
-    shapes = _shapes(heads)
-    counts = shapes.prod(1)
+def _read(protos: Spans) -> Arrays:
+    codes, shapes, content, rest = protos.leading(0x08, 0x12, 0x22)
+    code = int(codes[0])
+    require(code in DTYPES and (codes == code).all(), "a tensor has another dtype than the others")
+    if not rest.sizes.any():
+        return from_content(dtype_of(code), shapes, content)
+    dtype, field = DTYPES[code]
+    tag = messages.Tensor.DESCRIPTOR.fields_by_name[field].number << 3 | 2
+    require(tag < 0x80 and not content.sizes.any())
     items: Any
-    if content is None:
-        items, found = listed[0].copy(), np.diff(listed[1])
-    elif code in (STRING, VARIANT):
-        items, found = _strings(content, counts), counts
-    elif not listed or not listed[0].found.any():
-        items, found = _raw(dtype, content)
-    elif content.found.any():
-        raise IrregularError
-    elif typed in _RAW_TAGS:
-        items, found = _raw(dtype, listed[0])
+    if dtype in ("bytes", "variant"):
+        strings, offsets = rest.repeated(tag)
+        items = strings.copy()
+    elif field in _FLOATS:
+        items, offsets = arrays.numbers(dtype, *rest.fields(tag))
     else:
-        numbers, offsets = wire.unpack_varints(listed[0].copy())
-        items, found = numbers.astype(numpy_dtype(dtype)), np.diff(offsets)
-    if (found != counts).any():
-        raise IrregularError
-    return _Arrays(dtype, shapes, counts, items)
+        integers, offsets = wire.unpack_varints(rest.fields(tag)[0].copy())
+        items = _typed(integers, dtype, field)
+    return _checked(Arrays(dtype, _shapes(shapes), items, offsets))
+
+
+def from_content(dtype: str, shapes: Spans, content: Spans) -> Arrays:
+    """Tensors from their TensorShapeProtos and their contents."""
+    sizes = _shapes(shapes)
+    if dtype not in ("bytes", "variant"):
+        return _checked(Arrays(dtype, sizes, *arrays.numbers(dtype, content)))
+    counts = np.abs(sizes).prod(1)
+    return Arrays(dtype, sizes, _strings(content, counts), offsets_of(counts))
 
 
 def _shapes(protos: Spans) -> Array:
-    rank = len(protos[:1].repeated(0x12)[0])
-    if rank > 32:
-        raise IrregularError
-    shapes = np.empty((len(protos), rank), np.int64)
-    for axis, dims in enumerate(protos.fields(*[0x12] * rank)):
-        if not dims.found.all():
-            raise IrregularError
-        shapes[:, axis] = dims.fields(0x08)[0]
-    if (shapes < 0).any() or (shapes.clip(1).prod(1, float) > 2**40).any():
-        raise IrregularError
+    dimensions, offsets = protos.repeated(0x12)
+    shapes = arrays.shapes_of(dimensions.fields(0x08)[0], offsets)
+    _refuse_shapes(shapes, shapes.clip(1).prod(1, float) > _MAX_ITEMS, "which is too large")
     return shapes
 
 
-def _raw(dtype: str, content: Spans) -> tuple[Array, Array]:
-    item = numpy_dtype(dtype)
-    counts, spare = np.divmod(content.sizes, item.itemsize)
-    if spare.any():
-        raise IrregularError
-    return content.copy().values.view(item), counts
+def _checked(tensors: Arrays) -> Arrays:
+    wrong = np.abs(tensors.shapes).prod(1) != tensors.counts
+    _refuse_shapes(tensors.shapes, wrong, "and another number of values")
+    return tensors
+
+
+def _refuse_shapes(shapes: Array, wrong: Array, problem: str) -> None:
+    if wrong.any():
+        shape = [size for size in shapes[wrong][0].tolist() if size >= 0]
+        raise IrregularError(f"a tensor has shape {shape}, {problem}")
+
+
+def _typed(values: Any, dtype: str, field: str) -> Array:
+    """The numbers that the values of a typed field stand for."""
+    stored = "uint16" if field == "halves" else _FLOATS.get(field, numpy_dtype(dtype))
+    found = np.asarray(values, np.uint64 if dtype == "uint64" else None)
+    return found.astype(stored, copy=False).view(numpy_dtype(dtype))
 
 
 def _strings(content: Spans, counts: Array) -> Strings:
@@ -149,201 +92,200 @@ def _strings(content: Spans, counts: Array) -> Strings:
     data = content.data
     if (counts == 1).all():
         sizes, starts = wire.varints_at(data, content.starts)
-        if (sizes < 0).any() or (sizes != content.stops - starts).any():
-            raise IrregularError
+        require(((sizes >= 0) & (sizes == content.stops - starts)).all(), _BAD_LENGTHS)
         return Spans(data, starts, content.stops).copy()
     # A length takes at most 5 bytes, so the last one ends within these.
     reach = np.minimum(content.starts + 5 * counts, content.stops)
     heads = Spans(data, content.starts, reach).copy()
     ends = np.append(0, np.flatnonzero(heads.values < 0x80) + 1)
     before = np.searchsorted(ends, heads.offsets, "right") - 1
-    if (np.diff(before) < counts).any():
-        raise IrregularError
+    require((np.diff(before) >= counts).all(), _BAD_LENGTHS)
     starts = content.starts + (ends[before[:-1] + counts] - heads.offsets[:-1]).clip(0)
     sizes, firsts = wire.unpack_varints(Spans(data, content.starts, starts).copy())
     bodies, offsets = Spans(data, starts, content.stops).copy(), offsets_of(sizes)
-    if (sizes.view(np.uint64) > wire.MAX_MESSAGE).any() or (
-        offsets[firsts] != bodies.offsets
-    ).any():
-        raise IrregularError
+    require((sizes.view(np.uint64) <= wire.MAX_MESSAGE).all(), _BAD_LENGTHS)
+    require((offsets[firsts] == bodies.offsets).all(), _BAD_LENGTHS)
     return Strings(bodies.values, offsets)
 
 
-def _opened(variants: Spans, name: str) -> list[_Arrays]:
-    """The tensors in variants of this name, which each hold as many."""
-    count = len(parse(messages.VariantData, variants[:1].tolist()[0]).tensors)
-    if not 0 < count <= 32:
-        raise IrregularError
-    names, _, *tensors = variants.fields(0x0A, 0x12, *[0x1A] * count)
-    if names.copy().distinct()[0] != [name.encode()] or not tensors[-1].found.all():
-        raise IrregularError
-    arrays = list(map(_arrays, tensors))
-    if arrays[-1].dtype == "variant":
-        raise IrregularError
-    return arrays
-
-
-def _common(shapes: Array) -> tuple[int | None, ...]:
-    same = (shapes == shapes[0]).all(0)
-    return tuple(n if s else None for n, s in zip(shapes[0].tolist(), same, strict=True))
-
-
-def _blobs(column: Column, tensors: list[_Arrays]) -> Chunk:
-    count = len(tensors[0].counts)
-    blobs = wire.join([part for tensor in tensors for part in tensor.blob_parts()], count)
-    return Chunk(column, count, blobs.values, blobs.offsets)
-
-
-def _dense(arrays: _Arrays) -> Chunk:
-    dtype, shapes, counts, items = arrays
-    column = Column(dtype, _common(shapes))
-    if column.form == "blob":
-        return _blobs(column, [arrays])
-    if column.form == "bytes":
-        return Chunk(column, len(counts), items.values, items.offsets)
-    offsets = offsets_of(counts) if None in column.dims else None
-    return Chunk(column, len(counts), items, offsets, shapes if column.stores_shapes else None)
-
-
-def _ragged(*tensors: _Arrays) -> Chunk:
-    *levels, flat = tensors
-    if not levels:  # no ragged dimension, as in rows of tokens
-        return _dense(flat)
-    splits_dtype = levels[0].dtype
-    if splits_dtype not in ("int32", "int64") or not flat.shapes.shape[1]:
-        raise IrregularError
-    sizes = flat.shapes[:, 0]
-    for dtype, shapes, counts, splits in reversed(levels):
-        if dtype != splits_dtype or shapes.shape[1] != 1 or not counts.all():
-            raise IrregularError
-        ends = counts.cumsum()
-        falls = splits[1:] < splits[:-1]
-        falls[ends[:-1] - 1] = False  # from one tensor to the next
-        if falls.any() or splits[ends - counts].any() or (splits[ends - 1] != sizes).any():
-            raise IrregularError
-        sizes = counts - 1
-    shape = (*_common(sizes[:, None]), *[None] * len(levels), *_common(flat.shapes[:, 1:]))
-    column = Column(
-        flat.dtype, shape, kind="ragged", ragged_rank=len(levels), splits_dtype=splits_dtype
-    )
-    return _blobs(column, list(tensors))
-
-
-def _sparse(indices: _Arrays, values: _Arrays, sizes: _Arrays) -> Chunk:
-    rank = int(sizes.counts[0])
-    if (
-        (indices.dtype, sizes.dtype) != ("int64", "int64")
-        or [part.shapes.shape[1] for part in (indices, values, sizes)] != [2, 1, 1]
-        or not 0 < rank <= 32
-        or (sizes.counts != rank).any()
-        or (indices.shapes != np.stack([values.counts, sizes.counts], 1)).any()
-        or (sizes.items < 0).any()
-    ):
-        raise IrregularError
-    column = Column(values.dtype, _common(sizes.items.reshape(-1, rank)), kind="sparse")
-    return _blobs(column, [indices, sizes, values])
-
-
-def _decode_one(proto: bytes, wanted: Column | None) -> tuple[str, Any]:
+def _rewritten(proto: bytes) -> bytes:
+    """Any TensorProto with all its values in `content`. A typed field repeats its last value."""
     tensor = parse(messages.Tensor, proto)
-    if tensor.dtype != VARIANT:
-        array = to_array(tensor)
-        return dtype_of(tensor.dtype), array if array.ndim or array.dtype != object else array[()]
-    shape = _shape(tensor)
-    if wanted is None or wanted.dtype != "variant":
-        items = [parse(messages.VariantData, item) for item in to_array(tensor).ravel()]
-        found = {(item.type_name, len(item.tensors)) for item in items}
-        is_ragged = {name for name, _ in found} == {RAGGED_NAME} and min(found)[1] > 0
-        if is_ragged or (found == {(TENSOR_NAME, 1)} and shape[-1:] == (3,)):
-            codes = {item.tensors[-1].dtype for item in (items if is_ragged else items[1::3])}
-            if len(codes) == 1 and (code := codes.pop()) != VARIANT:
-                parts = [list(map(to_array, item.tensors)) for item in items]
-                if is_ragged:
-                    return dtype_of(code), _stack_ragged(parts, shape, wanted)
-                return dtype_of(code), _stack_sparse([part for (part,) in parts], shape[:-1])
-    return "variant", Variant(proto)
-
-
-def _nest(arrays: list[Array]) -> Any:
-    """A ragged tensor from its row splits, outermost first, and its values."""
-    ragged: Any = arrays[-1]
-    for splits in reversed(arrays[:-1]):
-        ragged = Ragged(ragged, splits)
-    return ragged
-
-
-def _stack_ragged(parts: list[list[Array]], batch: tuple[int, ...], wanted: Column | None) -> Any:
-    """One ragged tensor from those that `Dataset.batch` put side by side in this shape."""
-    rows = list(map(_nest, parts))
-    if not batch:
-        return rows[0]
-    if len({(len(part), part[-1].ndim) for part in parts}) > 1 or not parts[0][-1].ndim:
-        raise ValueError("the ragged tensors of a batch differ in rank, or have none")
-    *levels, flats = zip(*parts, strict=True)
-    lengths = [np.full(math.prod(batch[:axis]), batch[axis]) for axis in range(1, len(batch))]
-    lengths.append(np.array(list(map(len, rows))))
-    lengths += [np.concatenate(list(map(np.diff, level))) for level in levels]
-    # Rows with no ragged dimension do not say what dtype the splits have.
-    dtype = levels[0][0].dtype if levels else wanted.splits_dtype if wanted else "int64"
-    flat = np.concatenate([flat for flat in flats if len(flat)] or flats[:1])
-    return _nest([*(offsets_of(sizes).astype(dtype) for sizes in lengths), flat])
-
-
-def _stack_sparse(parts: list[Array], batch: tuple[int, ...]) -> Sparse:
-    """The same for sparse tensors. Each dimension gets the largest size that any of them has."""
-    rows = list(map(Sparse, parts[::3], parts[1::3], parts[2::3]))
-    if not batch:
-        return rows[0]
-    if len({len(row.dense_shape) for row in rows}) > 1:
-        raise ValueError("the sparse tensors of a batch differ in rank")
-    owners = np.repeat(np.arange(len(rows)), [len(row.values) for row in rows])
-    within = np.concatenate([row.indices for row in rows])
-    return Sparse(
-        np.column_stack([*np.unravel_index(owners, batch), within]),
-        np.concatenate([row.values for row in rows]),
-        [*batch, *np.max([row.dense_shape for row in rows], 0)],
-    )
-
-
-def _shape(tensor: Any) -> tuple[int, ...]:
-    shape = tuple([dim.size for dim in tensor.shape.dim])
-    if tensor.shape.unknown_rank or min(shape, default=0) < 0:
-        raise ValueError("a tensor's shape is not fully known")
-    return shape
-
-
-def to_array(tensor: Any) -> Array:
-    """A parsed TensorProto's numbers, or its strings or variants as an array of bytes."""
     if not tensor.dtype:
         raise ValueError("a tensor has no dtype")
-    name, shape, content = dtype_of(tensor.dtype), _shape(tensor), tensor.content
-    count, typed = math.prod(shape), DTYPES[tensor.dtype][1]
-    if tensor.dtype in (STRING, VARIANT):
-        flat = np.array(_split(content, count) if content else getattr(tensor, typed)[:], object)
-    elif content or typed == "float8s":
-        flat = np.frombuffer(content or tensor.float8s, numpy_dtype(name))
-    elif typed in _STORED_AS:
-        flat = np.array(getattr(tensor, typed)).astype(_STORED_AS[typed]).view(numpy_dtype(name))
-    else:
-        flat = np.array(getattr(tensor, typed), np.uint64 if name == "uint64" else None)
-        flat = flat.astype(numpy_dtype(name), copy=False)
-    if len(flat) < count and not content:
-        if count * flat.itemsize > MAX_FILL:
+    dtype, field = dtype_of(tensor.dtype), DTYPES[tensor.dtype][1]
+    shape = tuple(dimension.size for dimension in tensor.shape.dim)
+    if tensor.shape.unknown_rank or min(shape, default=0) < 0:
+        raise ValueError("a tensor's shape is not fully known")
+
+    def missing(given: int, size: int) -> int:
+        if (count := math.prod(shape) - given) * size > _MAX_FILL:
             raise FormatError(f"a tensor inflates to shape {shape}, past the limit of 64 MiB")
-        last = flat[-1] if len(flat) else b"" if flat.dtype == object else 0
-        given, flat = flat, np.empty(count, flat.dtype)
-        flat[: len(given)], flat[len(given) :] = given, last
-    if len(flat) != count:
-        raise ValueError(f"a tensor has shape {shape} and {len(flat)} values")
-    return flat.reshape(shape)
+        return count
+
+    content, values = tensor.content, getattr(tensor, field)[:]
+    if not content and dtype in ("bytes", "variant"):
+        last = values[-1] if values else b""
+        values += [last] * missing(len(values), len(last) + 8)
+        content = b"".join([*map(wire.varint, map(len, values)), *values])
+    elif not content:
+        size = numpy_dtype(dtype).itemsize
+        content = values if field == "float8s" else _typed(values, dtype, field).tobytes()
+        content += (content[-size:] or bytes(size)) * missing(len(content) // size, size)
+    usual = messages.Tensor(dtype=tensor.dtype, shape=shape_message(shape), content=content)
+    return bytes(usual.SerializeToString())
 
 
-def _split(content: bytes, count: int) -> list[bytes]:
-    """Strings stored as every length, and then every string."""
-    at, sizes = 0, []
-    for _ in range(min(count, len(content))):
-        size, at = wire.read_varint(content, at)
-        sizes.append(size)
-    if at + sum(sizes) != len(content):
-        raise ValueError("the lengths of a tensor's strings do not add up")
-    return split(content, offsets_of(sizes) + at)
+def decode(protos: Spans, wanted: Column) -> Chunk:
+    """The rows in some TensorProtos. Raises ValueError if one is malformed.
+
+    `wanted` is the column of the spec, or of the rows so far. If it is of variants, ragged and
+    sparse tensors stay unopened, as others do.
+    """
+    found = read(protos)
+    if found.dtype != "variant":
+        return as_chunk("dense", [found], wanted)
+    if wanted.dtype != "variant" and (opened := _opened(found, wanted)):
+        return as_chunk(*opened, wanted)
+    rows = protos.copy()
+    return Chunk(Column("variant"), len(protos), rows.values, rows.offsets)
+
+
+def as_chunk(kind: str, tensors: list[Arrays], wanted: Column) -> Chunk:
+    """Rows in their narrowest column. It allows any rank if theirs is not that of `wanted`."""
+    column = arrays.column_of(kind, tensors)
+    if column.base == wanted.base and (wanted.shape is None or not wanted.join(column)):
+        column = replace(column, shape=None)
+    return arrays.to_chunk(column, tensors)
+
+
+def _opened(variants: Arrays, wanted: Column) -> tuple[str, list[Arrays]] | None:
+    """The kind and tensors of rows whose variants are those of ragged or sparse tensors."""
+    if not variants.counts.all() or (variants.shapes < 0).any():
+        return None
+    names, protos, offsets = variants.items.spans().read(
+        _variants, lambda data: parse(messages.VariantData, data).SerializeToString()
+    )
+    width, batches = int(offsets[1]), variants.shapes
+    if not 0 < width <= arrays.MAX_RANK or (np.diff(offsets) != width).any():
+        return None
+    if names == [_RAGGED]:
+        *levels, values = (read(protos[at::width]) for at in range(width))
+        found = "ragged", _ragged(levels, values, batches, wanted.splits_dtype)
+    elif names == [_SPARSE_PART] and width == 1 and np.unique(batches[:, -1:]).tolist() == [3]:
+        indices, values, sizes = (read(protos[at::3]) for at in range(3))
+        found = "sparse", _sparse(indices, sizes, values, batches[:, :-1])
+    else:
+        return None
+    return None if values.dtype == "variant" else found
+
+
+def _variants(variants: Spans) -> tuple[list[bytes], Spans, Array]:
+    names, _, rest = variants.leading(0x0A, 0x12)
+    return names.copy().distinct()[0], *rest.repeated(0x1A)
+
+
+def _ragged(levels: list[Arrays], values: Arrays, batches: Array, dtype: str) -> list[Arrays]:
+    """Ragged rows. Each is made of the tensors that `Dataset.batch` put side by side."""
+    if not levels and not batches.size:
+        return [values]
+    problem = "the row splits of a ragged tensor do not fit its values"
+    require(values.shapes.size and (values.shapes[:, 0] >= 0).all(), problem)
+    sizes, dtype = values.shapes[:, 0], levels[0].dtype if levels else dtype
+    inner: list[tuple[Array, Array]] = []
+    for level in reversed(levels):
+        require(level.dtype == dtype and dtype in ("int32", "int64"), problem)
+        require(level.shapes.shape[1] == 1 and (level.shapes > 0).all(), problem)
+        inner.insert(0, arrays.lengths_of(level))
+        firsts, lasts = level.items[level.offsets[:-1]], level.items[level.offsets[1:] - 1]
+        require((inner[0][0] >= 0).all() and not firsts.any() and (lasts == sizes).all(), problem)
+        sizes = level.counts - 1
+    if not batches.size:
+        return [*levels, values]
+    starts, outer = offsets_of(batches.prod(1)), []
+    for axis in range(1, batches.shape[1]):
+        counts = batches[:, :axis].prod(1)
+        outer.append((np.repeat(batches[:, axis], counts), offsets_of(counts)))
+    rows = [*outer, (sizes, starts), *((lengths, offsets[starts]) for lengths, offsets in inner)]
+    return [*(arrays.splits_of(*level, dtype) for level in rows), _concatenated(values, starts)]
+
+
+def _concatenated(tensors: Arrays, starts: Array) -> Arrays:
+    """Runs of tensors, each joined along the first dimension. An empty one fits any others."""
+    owners = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+    filled = np.flatnonzero(tensors.shapes[:, 0])
+    shapes = tensors.shapes[starts[:-1]]
+    shapes[owners[filled]] = tensors.shapes[filled]
+    alike = shapes[owners[filled], 1:] == tensors.shapes[filled, 1:]
+    require(alike.all(), "the ragged tensors of a batch differ in shape")
+    shapes[:, 0] = np.add.reduceat(tensors.shapes[:, 0], starts[:-1])
+    return Arrays(tensors.dtype, shapes, tensors.items, tensors.offsets[starts])
+
+
+def _sparse(indices: Arrays, sizes: Arrays, values: Arrays, batches: Array) -> list[Arrays]:
+    """The same for sparse rows. Each dimension gets the largest size that any in the batch has."""
+    require(
+        indices.dtype == sizes.dtype == "int64"
+        and np.array_equal(values.shapes, values.counts[:, None])
+        and np.array_equal(sizes.shapes, sizes.counts[:, None])
+        and np.array_equal(indices.shapes, np.hstack([values.shapes, sizes.shapes])),
+        "a sparse tensor's indices, values and shape do not fit each other",
+    )
+    if not batches.size:
+        return [indices, sizes, values]
+    rank, counts = int(sizes.counts[0]), batches.prod(1)
+    require((sizes.counts == rank).all(), "the sparse tensors of a batch differ in rank")
+    number, starts = arrays.ranges(np.zeros_like(counts), counts)
+    places = np.empty((len(number), batches.shape[1]), np.int64)
+    for axis in reversed(range(batches.shape[1])):
+        number, places[:, axis] = np.divmod(number, np.repeat(batches[:, axis], counts))
+    within = indices.items.reshape(values.offsets[-1], rank)
+    whole = np.hstack([np.repeat(places, values.counts, 0), within])
+    largest = np.maximum.reduceat(arrays.shapes_of(sizes.items, sizes.offsets), starts[:-1])
+    shapes, offsets = np.hstack([batches, largest]), values.offsets[starts]
+    rank = shapes.shape[1]
+    index_shapes = np.column_stack([np.diff(offsets), np.full(len(shapes), rank)])
+    return [
+        Arrays("int64", index_shapes, whole.ravel(), offsets * rank),
+        arrays.vectors("int64", shapes.ravel(), np.arange(len(shapes) + 1) * rank),
+        arrays.vectors(values.dtype, values.items, offsets),
+    ]
+
+
+class Encoded(NamedTuple):
+    """A TensorProto for each of some rows, in pieces."""
+
+    code: int
+    shapes: Parts
+    content: Parts
+
+    def protos(self) -> Parts:
+        """The whole messages."""
+        head = bytes([0x08, self.code])
+        return [head, *wire.field(0x12, self.shapes), *wire.field(0x22, self.content)]
+
+
+def encode(chunk: Chunk) -> Encoded:
+    """Rows of which none is None. Raises ValueError for a `Variant` that holds none."""
+    column, tensors = chunk.column, arrays.of_chunk(chunk)
+    if column.dtype == "variant":
+        tensors = [read(tensors[0].items.spans())]
+        require(tensors[0].dtype == "variant", "a Variant holds no variant tensor")
+    if column.kind == "dense":
+        return _dense(tensors[0])
+    fields = [wire.field(0x1A, _dense(tensor).protos()) for tensor in tensors]
+    variants = [[*wire.field(0x0A, [_RAGGED]), *(p for f in fields for p in f)]]
+    if column.kind == "sparse":
+        variants = [[*wire.field(0x0A, [_SPARSE_PART]), *fields[at]] for at in (0, 2, 1)]
+    lengths = [wire.number_parts(wire.size_of(variant)) for variant in variants]
+    content = [part for parts in (*lengths, *variants) for part in parts]
+    shape = shape_message((3,) if column.kind == "sparse" else ()).SerializeToString()
+    return Encoded(CODES["variant"], [shape], content)
+
+
+def _dense(tensors: Arrays) -> Encoded:
+    shapes = arrays.shape_parts(tensors.shapes, lambda size: wire.field(0x12, [b"\x08", *size]))
+    content: Parts = [tensors.raw()]
+    if isinstance(tensors.items, Strings):
+        content.insert(0, wire.varints(tensors.items.sizes).grouped(tensors.offsets))
+    return Encoded(CODES[tensors.dtype], shapes, content)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -12,18 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from colsnap.codecs import nest
-from colsnap.codecs.chunk import Chunk, offsets_of, split
+from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import NONE, Column, numpy_dtype
-from colsnap.codecs.stage import encode_rows
-from colsnap.codecs.tensors import Array, Ragged
+from colsnap.codecs.tensors import Array
 from colsnap.engine.storage import Location
 from colsnap.errors import FormatError, SpecError
-from colsnap.formats import features, framing, wire
+from colsnap.formats import arrays, features, framing
+from colsnap.formats.arrays import Arrays
 from colsnap.formats.features import SECTIONS, Feature, Key
 from colsnap.formats.foreign import Foreign, Part, Restart, each_file, opaque_spec
 from colsnap.formats.framing import TFRECORD, Records
 from colsnap.formats.wire import Spans, Strings
 
+_EXAMPLES = "TFRecord of Examples"
 _BATCH_CELLS = 4 << 20  # a feature that a record lacks takes a slot all the same
 
 
@@ -40,9 +40,21 @@ def open_records(files: Sequence[Location], spec: Any) -> Foreign:
         spec = opaque_spec(spec)
         batches, parts = partial(_opaque, files, spec), each_file(_opaque, files, spec)
         return Foreign("TFRecord of opaque records", batches, spec, parts=parts)
-    found = _Examples(files, spec)
-    learn = found.learn if spec is None else None
-    return Foreign("TFRecord of Examples", found.batches, spec, parts=found.parts, learn=learn)
+    if spec is not None:
+        given = spec, _named_by(spec)
+        batches, parts = partial(_specified, files, *given), each_file(_specified, files, *given)
+        return Foreign(_EXAMPLES, batches, spec, parts=parts)
+    seen: dict[Key, _Seen] = {}
+
+    def guessed_parts() -> list[Part]:
+        seen.update(seen or _seen_in(files, 1))
+        return [Part(f, partial(_guessed, [f], dict(sorted(seen.items())), True)) for f in files]
+
+    def learn(map_files: Callable[[Any, Any], Iterable[dict[Key, _Seen]]]) -> None:
+        for more in map_files(_seen_in, [[file] for file in files]):
+            _note(seen, more)
+
+    return Foreign(_EXAMPLES, partial(_guessed, files, seen), parts=guessed_parts, learn=learn)
 
 
 def _records(files: Sequence[Location]) -> Iterator[Records]:
@@ -69,222 +81,145 @@ def _holds_examples(files: Sequence[Location]) -> bool:
     return False
 
 
+def _named_by(spec: Any) -> dict[Key, Column]:
+    """The features that a user's spec asks for."""
+    columns = dict(zip(features.keys_of(spec), nest.flatten(spec).values(), strict=True))
+    if not columns:
+        raise SpecError("the spec names no feature")
+    for key, column in columns.items():
+        if column != NONE and not features.is_flat(column, key.listed):
+            raise SpecError(f"feature {key.name!r} cannot be read as {column}")
+    return columns
+
+
+def _specified(files: Sequence[Location], spec: Any, columns: dict[Key, Column]) -> Iterator[Any]:
+    for records in _records(files):
+        for chunks in _in_steps(records, columns, True):
+            yield nest.unflatten(spec, chunks.values())
+
+
 class _Seen(NamedTuple):
     """What a feature has held so far."""
 
     dtype: str | None = None
-    fewest: float = math.inf  # values in a record, or in a step
-    most: float = -math.inf
+    width: int | None = None  # the values in each record or step, or 0 if that sets no shape
 
     def column(self, listed: bool) -> Column:
-        if self.dtype is None and not listed:
-            return NONE
-        dtype = self.dtype or "float32"
         if not listed:
-            return Column(dtype, () if self.fewest == self.most == 1 else (None,))
-        if self.fewest != self.most or not self.most:
-            return Column(dtype, (None, None), kind="ragged")
-        return Column(dtype, (None,) if self.most == 1 else (None, int(self.most)))
+            return Column(self.dtype, () if self.width == 1 else (None,)) if self.dtype else NONE
+        if not self.width:
+            return Column(self.dtype or "float32", (None, None), kind="ragged")
+        return Column(self.dtype, (None,) if self.width == 1 else (None, self.width))
 
 
-def _merged(seen: dict[Key, _Seen], more: dict[Key, _Seen]) -> dict[Key, _Seen]:
-    seen = dict(seen)
+def _note(seen: dict[Key, _Seen], more: dict[Key, _Seen]) -> None:
     for key, new in more.items():
-        dtype, fewest, most = seen.get(key, _Seen())
+        dtype, width = seen.get(key, new)
         if dtype and new.dtype not in (None, dtype):
             raise features.mixed_types(key.name, [dtype, str(new.dtype)])
-        seen[key] = _Seen(dtype or new.dtype, min(fewest, new.fewest), max(most, new.most))
+        widths = {width, new.width} - {None}
+        seen[key] = _Seen(dtype or new.dtype, 0 if len(widths) > 1 else next(iter(widths), None))
     features.refuse_too_many(len(seen))
+
+
+def _survey(seen: dict[Key, _Seen], records: Spans) -> dict[Key, Feature]:
+    """The features of some records, which are noted in `seen`."""
+    found, more = features.parse(records), {}
+    for key, feature in found.items():
+        width = int(feature.counts[0]) if len(feature.counts) else None
+        if width and ((feature.counts != width).any() or (width > 1 and not key.listed)):
+            width = 0
+        more[key] = _Seen(feature.dtype, width)
+    _note(seen, more)
+    return found
+
+
+def _seen_in(files: Sequence[Location], batches: int | None = None) -> dict[Key, _Seen]:
+    seen: dict[Key, _Seen] = {}
+    for records in islice(_records(files), batches):
+        records.parse(partial(_survey, seen))
     return seen
 
 
-def _seen_in(file: Location) -> dict[Key, _Seen]:
-    examples = _Examples([file], None)
-    for records in _records([file]):
-        examples.seen = records.parse(examples._survey)[1]
-    return examples.seen
+def _guessed(
+    files: Sequence[Location], seen: dict[Key, _Seen], bound: bool = False
+) -> Iterator[Any]:
+    """Batches in the columns that `seen` implies. Once `bound` to those, a change is a restart."""
+
+    def implied() -> dict[Key, Column]:
+        return {key: seen[key].column(key.listed) for key in sorted(seen)}
+
+    stream, columns = _records(files), implied()
+    for records in stream:
+        before, found = dict(seen), records.parse(partial(_survey, seen))
+        if seen != before and (wider := implied()) != columns:
+            if bound:
+                for rest in stream:
+                    rest.parse(partial(_survey, seen))
+                raise Restart
+            columns = wider
+        bound = True
+        for chunks in _in_steps(records, columns, False, found) if columns else ():
+            sections = [{k.name: c for k, c in chunks.items() if k.listed == i} for i in (0, 1)]
+            yield dict(zip(SECTIONS, sections, strict=True)) if sections[1] else sections[0]
 
 
-class _Examples:
-    def __init__(self, files: Sequence[Location], spec: Any) -> None:
-        self.files, self.spec = files, spec
-        self.seen: dict[Key, _Seen] = {}
-        self.columns: dict[Key, Column] = {}
-        if spec is not None:
-            self.columns = dict(
-                zip(features.keys_of(spec), nest.flatten(spec).values(), strict=True)
-            )
-            if not self.columns:
-                raise SpecError("the spec names no feature")
-            for key, column in self.columns.items():
-                if column != NONE and not features.is_flat(column, key.listed):
-                    raise SpecError(f"feature {key.name!r} cannot be read as {column}")
+def _in_steps(
+    records: Records, columns: dict[Key, Column], enforced: bool, found: Any = None
+) -> Iterator[dict[Key, Chunk]]:
+    """Records as chunks of bounded size. `found` is their features, if those are parsed."""
 
-    def __colsnap_key__(self) -> Any:
-        """What the batches depend on, however many records it took to learn the columns."""
-        return list(self.files), self.spec, self.columns
-
-    def parts(self) -> list[Part]:
-        """Each file, with the columns that are known, or else that the first batch suggests."""
-        if self.spec is None and not self.seen:
-            for records in islice(_records(self.files), 1):
-                self.seen = records.parse(self._survey)[1]
-        parts = []
-        for file in self.files:
-            one = _Examples([file], self.spec)
-            if self.spec is None:
-                one.seen = self.seen
-                one._settle()
-            parts.append(Part(file, partial(one.batches, started=True)))
-        return parts
-
-    def learn(self, map_files: Callable[[Any, Any], Iterable[dict[Key, _Seen]]]) -> None:
-        """Survey every file."""
-        for seen in map_files(_seen_in, self.files):
-            self.seen = _merged(self.seen, seen)
-
-    def batches(self, started: bool = False) -> Iterator[Any]:
-        stream = _records(self.files)
-        for records in stream:
-            found = None
-            if self.spec is None:
-                found, self.seen = records.parse(self._survey)
-                if self._settle() and started:
-                    for rest in stream:
-                        self.seen = rest.parse(self._survey)[1]
-                    self._settle()
-                    raise Restart
-            if self.columns:
-                step = _BATCH_CELLS // len(self.columns) + 1
-                if found is not None and len(records) <= step:
-                    yield self._batch(records.payloads, found)
-                else:
-                    for start in range(0, len(records), step):
-                        yield records.parse(self._batch, start, start + step)
-            started = True
-
-    def _survey(self, records: Spans) -> tuple[dict[Key, Feature], dict[Key, _Seen]]:
-        found = features.parse(records)
-        more = {
-            key: _Seen(f.dtype, f.counts.min(), f.counts.max()) if len(f.counts) else _Seen(f.dtype)
-            for key, f in found.items()
-        }
-        return found, _merged(self.seen, more)
-
-    def _settle(self) -> bool:
-        """Choose columns for all that has been seen, and say whether that changed them."""
-        before = self.columns
-        self.columns = {key: self.seen[key].column(key.listed) for key in sorted(self.seen)}
-        return self.columns != before
-
-    def _batch(self, records: Spans, found: dict[Key, Feature] | None = None) -> Any:
-        found = features.parse(records) if found is None else found
-        chunks = {}
-        for key, column in self.columns.items():
+    def chunks(some: Spans) -> dict[Key, Chunk]:
+        held = found if found and len(some) == len(records) else features.parse(some)
+        made = {}
+        for key, column in columns.items():
             try:
-                chunks[key] = _chunk(found.get(key), column, len(records), self.spec is not None)
+                made[key] = _chunk(held.get(key), column, len(some), enforced)
             except SpecError as error:
                 raise SpecError(f"feature {key.name!r}: expected {column}, found {error}") from None
-        if self.spec is not None:
-            return nest.unflatten(self.spec, chunks.values())
-        sections = [{k.name: c for k, c in chunks.items() if k.listed == i} for i in (False, True)]
-        return dict(zip(SECTIONS, sections, strict=True)) if sections[1] else sections[0]
+        return made
+
+    for start in range(0, len(records), step := _BATCH_CELLS // len(columns) + 1):
+        yield records.parse(chunks, start, start + step)
 
 
 def _chunk(feature: Feature | None, column: Column, count: int, enforced: bool) -> Chunk:
-    """A feature of `count` records as `column`, or else as the narrowest form of it that fits."""
+    """A feature of `count` records in the narrowest form of `column` that holds it."""
     valid = np.zeros(count, bool)
     if feature is not None:
         valid[feature.rows] = True
-    if not valid.all():
-        if enforced and not column.optional:
-            raise SpecError("a record without it")
-        column = replace(column, optional=True)
+    if enforced and not column.optional and not valid.all():
+        raise SpecError("a record without it")
     if feature is None or not len(feature.rows):
         if column.shape != ():  # no row says what shape the column has
             return Chunk(NONE, count, np.empty(0, np.uint8), valid=valid)
         feature = Feature(np.empty(0, np.int64), None, None, np.empty(0, np.int64))
+    tensors = _tensors(feature, column)
+    found = arrays.column_of(column.kind, tensors) if column.shape else column
+    return arrays.spread(arrays.to_chunk(found, tensors), valid)
 
-    values, counts = _cast(feature, column), feature.counts
-    if feature.steps is not None:
-        ends = offsets_of(counts)
+
+def _tensors(feature: Feature, column: Column) -> list[Arrays]:
+    values, counts, steps = _cast(feature, column), feature.counts, feature.steps
+    offsets = offsets_of(counts)
+    if steps is not None:
+        offsets = offsets[steps]
         if column.kind == "ragged":
-            flat = _objects(values, column) if isinstance(values, Strings) else values
-            splits = (
-                offsets_of(n).astype(column.splits_dtype) for n in split(counts, feature.steps)
-            )
-            return _rows(list(map(Ragged, split(flat, ends[feature.steps]), splits)), valid, column)
+            splits = arrays.splits_of(counts, steps, column.splits_dtype)
+            return [splits, arrays.vectors(column.dtype, values, offsets)]
         _check_counts(counts, counts != math.prod(column.dims[1:]), "a step")
-        counts = np.diff(ends[feature.steps])
-
+        counts = np.diff(offsets)
     unit = math.prod(size for size in column.dims if size is not None)
-    if None not in column.dims:
-        _check_counts(counts, counts != unit, "a record")
-    else:
-        _check_counts(counts, counts % unit > 0, "a record")
-    sizes = counts // max(unit, 1)  # of the dimension that varies
-    if None in column.dims and (sizes == sizes[0]).all():
-        column = replace(column, shape=_fill(column, int(sizes[0])))
-
-    if column.dtype == "bytes" and len(column.dims) == 1:
-        blobs = _string_vectors(values, counts)
-        offsets = offsets_of(_spread(blobs.sizes, valid))
-        return Chunk(column, count, blobs.values, offsets, valid=valid if column.optional else None)
-    if column.form in ("blob", "str"):
-        flat_rows = split(_objects(values, column), offsets_of(counts))
-        shapes = (_fill(column, size) for size in sizes.tolist())
-        return _rows(list(map(np.reshape, flat_rows, shapes)), valid, column)
-    chunk = Chunk(column, count, values, valid=valid if column.optional else None)
-    if column.form == "bytes":
-        chunk.values, counts = values.values, values.sizes
-    if column.row_items is None:
-        chunk.offsets = offsets_of(_spread(counts, valid))
-    else:
-        chunk.values = _spread(values.reshape(len(counts), column.row_items), valid).ravel()
-    if column.stores_shapes:
-        shape = np.broadcast_arrays(*(sizes if size is None else size for size in column.dims))
-        chunk.shapes = _spread(np.stack(shape, 1), valid)
-    return chunk
-
-
-def _string_vectors(strings: Strings, counts: Array) -> Strings:
-    """Runs of strings as the blobs that `codecs.blobs.encode` would make of them one by one."""
-    items = wire.join(wire.field(0x1A, [strings]), len(strings.sizes)).grouped(offsets_of(counts))
-    shapes = wire.field(0x0A, wire.number_parts(counts))
-    return wire.join(wire.field(0x0A, [*shapes, items]), len(counts))
-
-
-def _fill(column: Column, size: int) -> tuple[int, ...]:
-    return tuple(size if known is None else known for known in column.dims)
+    _check_counts(counts, counts % unit > 0 if None in column.dims else counts != unit, "a record")
+    shapes = np.empty((len(counts), len(column.dims)), np.int64)
+    for axis, size in enumerate(column.dims):
+        shapes[:, axis] = counts // unit if size is None else size
+    return [Arrays(column.dtype, shapes, values, offsets)]
 
 
 def _check_counts(counts: Array, wrong: Array, where: str) -> None:
     if wrong.any():
         raise SpecError(f"{where} with {counts[wrong][0]} values")
-
-
-def _spread(rows: Array, valid: Array) -> Array:
-    """The rows at the valid places, with zeros between."""
-    if len(rows) == len(valid):
-        return rows
-    spread = np.zeros((len(valid), *rows.shape[1:]), rows.dtype)
-    spread[valid] = rows
-    return spread
-
-
-def _rows(rows: list[Any], valid: Array, column: Column) -> Chunk:
-    given = iter(rows)
-    return encode_rows([next(given) if has else None for has in valid.tolist()], column)
-
-
-def _objects(values: Any, column: Column) -> Array:
-    strings = values.spans().tolist()
-    try:
-        return np.array(
-            list(map(bytes.decode, strings)) if column.dtype == "str" else strings, object
-        )
-    except UnicodeError:
-        raise SpecError("bytes that are not UTF-8") from None
 
 
 def _cast(feature: Feature, column: Column) -> Any:
@@ -294,6 +229,8 @@ def _cast(feature: Feature, column: Column) -> Any:
         return Strings.of([]) if textual else np.empty(0, numpy_dtype(column.dtype or "float32"))
     if column.dtype is None or textual != (feature.dtype == "bytes"):
         raise SpecError(feature.dtype)
+    if column.dtype == "str" and not feature.values.is_text():
+        raise SpecError("bytes that are not UTF-8")
     if textual:
         return feature.values
     cast, lost = features.exactly(feature.values, numpy_dtype(column.dtype))

@@ -7,21 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from colsnap.codecs import nest, rows
+from colsnap.codecs import nest
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import Column
 from colsnap.codecs.tensors import Array
-from colsnap.formats import features, wire
+from colsnap.formats import arrays, features, wire
 from colsnap.formats.features import TAGS, Key
 from colsnap.formats.framing import TFRECORD
 from colsnap.formats.target import (
     Target,
-    item_offsets,
     part_names,
+    records_of,
     refusal,
-    refuse_none,
     refuse_oversize,
-    row_bytes,
 )
 from colsnap.formats.wire import Parts, Strings
 
@@ -33,9 +31,7 @@ def target(spec: Any, compression: str | None, shards: int, float32: bool) -> Ta
         _check_column(name, column, key.listed)
 
     def records(chunks: list[Chunk]) -> Array:
-        refuse_none("", chunks[0])
-        payload = row_bytes(chunks[0])
-        refuse_oversize("", payload.sizes)
+        payload = records_of("", chunks[0])
         return TFRECORD.build([[payload]], chunks[0].count)
 
     def examples(chunks: list[Chunk]) -> Array:
@@ -72,56 +68,42 @@ def _check_column(name: str, column: Column, listed: bool) -> None:
 
 def _entry(name: str, key: Key, chunk: Chunk, float32: bool) -> Parts:
     """Each row as an entry of the map of features. A None has no entry."""
-    values, offsets, steps = _flatten(chunk, key.listed)
+    if chunk.valid is not None and not chunk.valid.any():
+        return []
+    *splits, (_, _, values, offsets) = arrays.of_chunk(chunk)
+    count, steps = len(offsets) - 1, None
+    if splits:
+        lengths, steps = arrays.lengths_of(*splits)
+        offsets = offsets_of(lengths)
+    elif key.listed:
+        width = math.prod(chunk.column.dims[1:])
+        offsets, steps = np.arange(0, offsets[-1] + 1, width), offsets // width
     kind = str(_list_type(chunk.column))
-    if kind == "bytes":
-        items = wire.join(wire.field(0x0A, [values]), len(values.offsets) - 1)
-        content: Parts = [items.grouped(offsets)]
+    if kind != "bytes":
+        content = wire.field(0x0A, [_packed(name, values, offsets, kind, float32)])
+    elif (np.diff(offsets) == 1).all():  # saves a copy of what may be images
+        content = wire.field(0x0A, [values])
     else:
-        cast, lost = features.exactly(values, np.dtype(kind))
-        if lost is not None and kind == "int64":
-            raise refusal(name, f"it holds {lost}, and an Example's integers are int64")
-        if lost is not None and not float32:
-            problem = f"it holds {lost}, and an Example's floats are float32"
-            raise refusal(name, f"{problem}; ask for float32 to have them rounded")
-        if lost is not None and (np.isinf(cast) != np.isinf(values)).any():
-            raise refusal(name, "it holds a number beyond the range of float32")
-        packed = wire.varints(cast) if kind == "int64" else None
-        raw = packed.grouped(offsets) if packed else Strings(cast.view(np.uint8), offsets * 4)
-        content = wire.field(0x0A, [raw])
+        content = [wire.repeated(0x0A, [values], offsets)]
     body = wire.field(TAGS[kind], content)
     if steps is not None:
-        body = [wire.join(wire.field(0x0A, body), len(offsets) - 1).grouped(steps)]
+        body = [wire.repeated(0x0A, body, steps)]
     entry = wire.field(0x0A, [*wire.field(0x0A, [key.name.encode()]), *wire.field(0x12, body)])
-    if chunk.valid is None or chunk.valid.all():
+    if chunk.valid is None or count == chunk.count:
         return entry
-    kept = wire.join(entry, chunk.count).take(np.flatnonzero(chunk.valid))
-    return [kept.grouped(offsets_of(chunk.valid))]
+    return [wire.join(entry, count).grouped(offsets_of(chunk.valid))]
 
 
-def _flatten(chunk: Chunk, listed: bool) -> tuple[Any, Array, Array | None]:
-    """All values, each Feature's offset in them, and for a feature list each row's first step."""
-    column = chunk.column
-    if column.form in ("bytes", "str"):
-        return row_bytes(chunk), np.arange(chunk.count + 1), None
-    values, offsets = chunk.values, item_offsets(chunk)
-    if column.form == "untyped":
-        none = np.zeros(1 if listed else chunk.count + 1, np.int64)
-        return np.empty(0, np.float32), none, offsets if listed else None
-    if column.form == "blob":
-        found = rows.decode(chunk)
-        arrays = [
-            r.values if column.kind == "ragged" else r.ravel() for r in found if r is not None
-        ]
-        values = np.concatenate(arrays) if arrays else np.empty(0, np.int64)
-        if _list_type(column) == "bytes":
-            values = Strings.of([s.encode() if isinstance(s, str) else s for s in values.tolist()])
-        if column.kind == "ragged":
-            sizes = [np.diff(row.row_splits) for row in found if row is not None]
-            steps = offsets_of([0 if row is None else len(row) for row in found])
-            return values, offsets_of(np.concatenate([np.empty(0, np.int64), *sizes])), steps
-        offsets = offsets_of([0 if row is None else row.size for row in found])
-    if not listed:
-        return values, offsets, None
-    width = math.prod(column.dims[1:])
-    return values, np.arange(0, offsets[-1] + 1, width), offsets // width
+def _packed(name: str, values: Array, offsets: Array, kind: str, float32: bool) -> Strings:
+    """Runs of numbers as the contents of lists of this kind."""
+    cast, lost = features.exactly(values, np.dtype(kind))
+    if kind == "int64":
+        if lost is not None:
+            raise refusal(name, f"it holds {lost}, and an Example's integers are int64")
+        return wire.varints(cast).grouped(offsets)
+    if lost is not None and not float32:
+        problem = f"it holds {lost}, and an Example's floats are float32"
+        raise refusal(name, f"{problem}; ask for float32 to have them rounded")
+    if lost is not None and (np.isinf(cast) != np.isinf(values)).any():
+        raise refusal(name, "it holds a number beyond the range of float32")
+    return Strings(cast.view(np.uint8), offsets * 4)

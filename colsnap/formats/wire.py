@@ -2,14 +2,15 @@
 
 Each step is an array operation over one field of every message, so a small row costs no Python.
 Only the layout that protobuf libraries write is read here: fields in order, one-byte tags.
-Anything else raises `IrregularError`, and the caller turns to the protobuf library.
+For anything else, `Spans.read` has the protobuf library write the messages afresh.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,8 @@ import pyarrow.compute as pc
 
 from colsnap.codecs.chunk import offsets_of
 from colsnap.codecs.tensors import Array
+
+T = TypeVar("T")
 
 MAX_MESSAGE = 2**31 - 1  # protobuf's own limit
 
@@ -62,7 +65,8 @@ class Strings:
     @property
     def sizes(self) -> Array:
         """Each string's length."""
-        return np.diff(self.offsets)
+        sizes: Array = self.offsets[1:] - self.offsets[:-1]
+        return sizes
 
     def spans(self) -> Spans:
         """The same strings, for parsing."""
@@ -76,6 +80,13 @@ class Strings:
     def grouped(self, offsets: Array) -> Strings:
         """Runs of neighbours, each joined into one string."""
         return Strings(self.values, self.offsets[offsets])
+
+    def is_text(self) -> bool:
+        """Whether each string is UTF-8."""
+        with suppress(pa.ArrowInvalid):
+            self._to_arrow().view(pa.large_string()).validate(full=True)
+            return True
+        return False
 
     def distinct(self) -> tuple[list[bytes], Array]:
         """The different strings in order of appearance, and which of them each string is."""
@@ -116,11 +127,23 @@ class Spans:
         ranges = map(slice, self.starts.tolist(), self.stops.tolist())
         return list(map(bytes, map(self.data.data.__getitem__, ranges)))
 
+    def read(self, reader: Callable[[Spans], T], rewrite: Callable[[bytes], bytes]) -> T:
+        """Apply `reader` to the messages: as they are, or else after `rewrite` of each."""
+        with suppress(IrregularError):
+            return reader(self)
+        return reader(Strings.of(list(map(rewrite, self.tolist()))).spans())
+
     def fields(self, *tags: int) -> list[Any]:
         """Split messages that hold at most these fields, in this order.
 
         A varint field comes as an array, and a length-delimited one as `Spans`.
         """
+        *fields, rest = self.leading(*tags)
+        require((rest.starts == rest.stops).all())
+        return fields
+
+    def leading(self, *tags: int) -> list[Any]:
+        """As `fields`, and then the `Spans` of whatever follows them."""
         at, fields = self.starts, list[Any]()
         for tag in tags:
             found = (_bytes_at(self.data, at) == tag) & (at < self.stops)
@@ -131,12 +154,12 @@ class Spans:
                 values[found], at[found] = varints_at(self.data, at[found] + 1)
             if tag & 7:
                 starts, at = at, at + values.clip(0, 1 << 62)
-                _require((values >= 0) & (at <= self.stops))
+                require(((values >= 0) & (at <= self.stops)).all())
                 fields.append(Spans(self.data, starts, at, found))
             else:
                 fields.append(values)
-        _require(at == self.stops)
-        return fields
+        require((at <= self.stops).all())
+        return [*fields, Spans(self.data, at, self.stops)]
 
     def repeated(self, tag: int) -> tuple[Spans, Array]:
         """Split messages of one repeated field: every item, and each message's offset in them."""
@@ -158,13 +181,14 @@ class Spans:
         offsets = np.append(np.searchsorted(at, self.starts), len(at))
         sizes, starts = varints_at(self.data, at + 1)
         limits = np.repeat(self.stops, np.diff(offsets))
-        _require((self.data[at] == tag) & (sizes >= 0) & (sizes <= limits - starts))
+        require(((self.data[at] == tag) & (sizes >= 0) & (sizes <= limits - starts)).all())
         return Spans(self.data, starts, starts + sizes), offsets
 
 
-def _require(conditions: Array) -> None:
-    if not conditions.all():
-        raise IrregularError("a field is out of place, or overruns its message")
+def require(condition: Any, problem: str = "a field is out of place, or overruns") -> None:
+    """Raise `IrregularError` unless the condition holds."""
+    if not condition:
+        raise IrregularError(problem)
 
 
 def _bytes_at(data: Array, at: Array) -> Array:
@@ -203,7 +227,7 @@ def unpack_varints(packed: Strings) -> tuple[Array, Array]:
     """The numbers in strings of varints, and each string's offset in them."""
     data = allocate(len(packed.values) + 13)  # a 0 before, so that each varint follows an end
     data[0], data[1:-12], data[-12:] = 0, packed.values, 0
-    _require(data[packed.offsets] < 0x80)
+    require((data[packed.offsets] < 0x80).all())
     first = np.less(data[:-13], 0x80, out=allocate(len(packed.values)).view(bool))
     numbers = allocate(8 * int(np.count_nonzero(first))).view(np.int64)
     offsets = np.full(len(packed.offsets), len(numbers))
@@ -226,7 +250,7 @@ def _from_words(window: Array, at: Array, depth: int) -> Array:
     word = word & 0x007F007F | (word & 0x7F007F00) >> 1
     values: Array = word & 0x3FFF | (word & 0x3FFF0000) >> 2
     if depth == 2:
-        _require(ends & 0x8080 > 0)
+        require((ends & 0x8080).all())
     elif not ends.all():
         longer, values = np.flatnonzero(ends == 0), values.astype(np.int64)
         values[longer] |= _from_words(window, at[longer] + 4, depth + 1).astype(np.int64) << 28
@@ -279,6 +303,11 @@ def number_parts(numbers: Any) -> Parts:
 def field(tag: int, parts: Parts) -> Parts:
     """`parts` as one length-delimited field."""
     return [bytes([tag]), *number_parts(size_of(parts)), *parts]
+
+
+def repeated(tag: int, parts: Parts, offsets: Array) -> Strings:
+    """Runs of messages, each run as one repeated field."""
+    return join(field(tag, parts), int(offsets[-1])).grouped(offsets)
 
 
 def join(parts: Parts, count: int) -> Strings:
