@@ -15,10 +15,8 @@ if TYPE_CHECKING:
     from colsnap.conversion import convert as convert
     from colsnap.dataset import Dataset as Dataset
     from colsnap.dataset import concat as concat
-    from colsnap.dataset import mix as mix
     from colsnap.dataset import open as open
     from colsnap.dataset import write as write
-    from colsnap.engine.mix import Mix as Mix
     from colsnap.engine.padding import Padded as Padded
     from colsnap.engine.writer import Writer as Writer
     from colsnap.errors import CommitUnknownError as CommitUnknownError
@@ -38,6 +36,8 @@ if TYPE_CHECKING:
     from colsnap.maintenance import clean as clean
     from colsnap.maintenance import compact as compact
     from colsnap.maintenance import versions as versions
+    from colsnap.mixture import Mix as Mix
+    from colsnap.mixture import mix as mix
 
 # Each name is imported on first use, so that a program pays only for what it calls.
 _NAMES = {
@@ -47,8 +47,7 @@ _NAMES = {
     "codecs.column": ["Column"],
     "codecs.tensors": ["Ragged", "Sparse", "Variant"],
     "conversion": ["convert"],
-    "dataset": ["Dataset", "concat", "mix", "open", "write"],
-    "engine.mix": ["Mix"],
+    "dataset": ["Dataset", "concat", "open", "write"],
     "engine.padding": ["Padded"],
     "engine.writer": ["Writer"],
     "errors": [
@@ -67,6 +66,7 @@ _NAMES = {
     ],
     "exporting": ["export"],
     "maintenance": ["add_columns", "clean", "compact", "versions"],
+    "mixture": ["Mix", "mix"],
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}
 

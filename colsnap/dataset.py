@@ -6,7 +6,7 @@ import copy
 import sys
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,16 +15,14 @@ from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.rows import writable
 from colsnap.engine import iterator, versions
 from colsnap.engine.elements import Rows, tree
+from colsnap.engine.padding import padders
 from colsnap.engine.reader import Reader
 from colsnap.engine.source import Source
 from colsnap.engine.storage import PathLike, StorageOptions, locate
 from colsnap.engine.stream import Stream
 from colsnap.errors import CorruptError, NotFoundError, UsageError
 from colsnap.index import keys
-from colsnap.index.cursor import Splits, whole
-
-if TYPE_CHECKING:
-    from colsnap.engine.mix import Mix
+from colsnap.index.cursor import Schedule, Splits, whole
 
 _MAX_LISTED = 20
 
@@ -125,7 +123,7 @@ class Dataset:
         return [found[row] for row in range(len(picked))]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(Stream.of(self.source))
+        return iter(self.iterate().rest)
 
     def iterate(
         self,
@@ -163,22 +161,21 @@ class Dataset:
             pad_multiple: round padded sizes up to a multiple of this.
             prefetch: how many steps a thread keeps ready.
         """
-        order, ranks = (shuffle, seed, epoch, epochs, start), (rank, world_size, drop_last, uneven)
-        stream = Stream.of(self.source, batch_size, *order, *ranks, pad, pad_multiple)
+        source, batched = self.source, batch_size is not None
+        order, size = source.order(shuffle, seed), 1 if batch_size is None else batch_size
+        first = whole("epoch", epoch) * order.count
+        stop = None if epochs is None else first + whole("epochs", epochs) * order.count
+        schedule = Schedule(order.count, stop, size, rank, world_size, bool(drop_last), uneven)
+        padding = padders(source.spec, pad, pad_multiple, batched)
+        stream = Stream(source, order, schedule, first + whole("start", start), batched, padding)
         return iterator.Iterator(stream, prefetch)
 
     def splits(self, size: int, *, rank: int = 0, world_size: int = 1) -> Splits:
         """This rank's ranges of up to `size` elements, for threads to pull at their own pace."""
-        stream = Stream.of(
-            self.source, whole("size", size, 1), rank=rank, world_size=world_size, uneven="allow"
+        steps = self.iterate(
+            whole("size", size, 1), rank=rank, world_size=world_size, uneven="allow"
         )
-        # Ranks move at their own pace here, so one's state means nothing to another.
-        share = (
-            {"rank": int(rank), "world_size": int(world_size), "size": int(size)}
-            if world_size > 1
-            else {}
-        )
-        return Splits(stream.schedule, {**stream.identity, **share})
+        return Splits(steps.rest.schedule, steps.rest.identity)
 
     def to_tf(
         self, *args: Any, state: Mapping[str, Any] | None = None, prefetch: int = 0, **options: Any
@@ -308,7 +305,8 @@ def _reshape(batch: Any, shape: tuple[int, ...]) -> Any:
     return np.fromiter(batch, object, len(batch)).reshape(shape).tolist()
 
 
-def _sources(datasets: Iterable[Dataset]) -> list[Source]:
+def sources_of(datasets: Iterable[Dataset]) -> list[Source]:
+    """What each of a user's datasets reads from."""
     listed = isinstance(datasets, Iterable) and not isinstance(datasets, Dataset)
     found = list(datasets) if listed else []
     if not found or not all(isinstance(dataset, Dataset) for dataset in found):
@@ -320,14 +318,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     """A view of datasets end to end. Their specs may differ as far as a spec can widen."""
     from colsnap.engine.views import Concat
 
-    return Dataset(Concat(_sources(datasets)))
-
-
-def mix(datasets: Iterable[Dataset], weights: Iterable[float]) -> Mix:
-    """An endless stream that draws elements from datasets in proportion to their weights."""
-    from colsnap.engine.mix import Mix
-
-    return Mix(_sources(datasets), weights)
+    return Dataset(Concat(sources_of(datasets)))
 
 
 def open(

@@ -5,6 +5,8 @@ import json
 import multiprocessing
 import pickle
 import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice, pairwise
@@ -240,6 +242,17 @@ def test_prefetching_is_bounded_and_ends_with_a_dropped_iterator():
     for thread in threads:
         thread.join(30)
     assert threads and not prefetching() and len(ds.source.log) <= 4
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_an_iterator_that_outlives_the_modules_ends_quietly(fifty, prefetch):
+    script = (
+        "import colsnap, gc, os, sys; "
+        f"os.kept = steps = colsnap.open(sys.argv[1]).iterate(2, prefetch={prefetch}); "
+        "next(steps); gc.freeze()"
+    )
+    done = subprocess.run([sys.executable, "-c", script, fifty], capture_output=True, check=True)
+    assert not done.stderr
 
 
 def _send_rest(steps, pipe):

@@ -16,7 +16,7 @@ LAYERS = [
     *["errors", "codecs", "index", "engine", "formats", "fingerprint", "workers"],
     *["display", "thumbnails", "overview", "preview", "tf"],
     *["dataset", "building", "conversion", "exporting", "maintenance", "cache_entries", "caching"],
-    *["__init__", "torch_transfer", "torch_batches", "torch", "ray", "cli", "__main__"],
+    *["mixture", "__init__", "torch", "ray", "cli", "__main__"],
 ]
 
 

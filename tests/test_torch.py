@@ -219,6 +219,7 @@ def test_misuse_is_refused(ds):
         (lambda: next(old), "started again"),
         (lambda: Loader(ds, 8, rank=0), "both rank and world_size"),
         (lambda: Loader(ds, 8, epochs=2), "one epoch"),
+        (lambda: Loader(ds, 8, prefetch=2), "num_workers"),
         (lambda: Loader([1, 2], 8), "found a list"),
         (lambda: iter(Loader(ds, 1, rank=3, world_size=4)), "uneven"),
     ):

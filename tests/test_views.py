@@ -1,6 +1,7 @@
 """Views and mixes, against plain lists."""
 
 import pickle
+import shutil
 from itertools import islice
 
 import numpy as np
@@ -99,6 +100,41 @@ def test_a_column_of_empty_lists_takes_its_type_from_the_other_dataset(tmp_path)
         joined = colsnap.concat([empty, colsnap.write(tmp_path / name, [row])])
         assert_holds(joined, [np.arange(0), np.arange(0), row])
         assert len(joined.windows(None, 1)) == len(row)
+
+
+def test_stored_parts_and_selections_of_them_are_read_in_one_gather(corpora):
+    parts = [ds for ds, _ in corpora] + [corpora[0][0].select([7, 2, 3])]
+    joined = colsnap.concat(parts)
+    assert joined.source.fan_out() == joined.windows("tokens", 8).source.fan_out() == 1
+
+
+def test_parts_whose_columns_are_stored_differently_still_join(tmp_path):
+    def write(name, start, keys="ab"):
+        rows = ({key: i * n for n, key in enumerate(keys, 1)} for i in range(start, start + 4))
+        return colsnap.write(tmp_path / name, rows, shard_size=16)
+
+    def added(name, start):
+        write(name, start, "a")
+        return colsnap.add_columns(tmp_path / name, lambda element: {"b": 2 * element["a"]})
+
+    write("wide", 16, "abc")
+    chosen = colsnap.open(tmp_path / "wide", ["a", "b"])
+    joined = colsnap.concat([write("0", 0), added("1", 4), write("2", 8), added("3", 12), chosen])
+    assert_holds(joined, [{"a": np.int64(i), "b": np.int64(2 * i)} for i in range(20)])
+    colsnap.write(tmp_path / "pairs", [(1, 2)])
+    halves = colsnap.concat([colsnap.open(tmp_path / "pairs", [place]) for place in (1, 0)])
+    assert halves[[0, 1]][0].tolist() == [2, 1]
+
+
+def test_a_concat_says_which_part_has_gone(tmp_path):
+    joined = colsnap.concat([colsnap.write(tmp_path / name, range(3)) for name in ("a", "b")])
+    next((tmp_path / "b/shards").iterdir()).unlink()
+    with pytest.raises(colsnap.CorruptError, match=r"missing.*b/shards"):
+        joined[[0, 5]]
+    shutil.rmtree(tmp_path / "b")
+    with pytest.raises(colsnap.NotFoundError, match="b' was moved or deleted"):
+        joined[[0, 5]]
+    assert joined[[2, 0]].tolist() == [2, 0]
 
 
 def test_a_selection_is_its_own_copy_and_collapses():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import weakref
 from collections.abc import Iterable
 from collections.abc import Iterator as Feed
 from dataclasses import replace
@@ -38,11 +38,10 @@ class Stats(NamedTuple):
 class Iterator(Cursor):
     """Elements or batches, from `iterate`. Threads may share it, and each value goes to one."""
 
-    _feed: Feed[tuple[Read, Rows]] | None = None
-
     def __init__(self, stream: Stream, prefetch: int = 0) -> None:
         super().__init__(stream.schedule, stream.identity, stream.first)
         self._stream, self._prefetch = stream, whole("prefetch", prefetch)
+        self._feed: Feed[tuple[Read, Rows]] | None = None
         self._closed = False
         columns = stream.source.columns.values()
         self._listed = [(place, c) for place, c in enumerate(columns) if not c.stacks]
@@ -93,7 +92,9 @@ class Iterator(Cursor):
         feed = ((read, stream.values(read)) for read in stream.reads(self._position))
         if not self._prefetch:
             return feed
-        return Prefetcher(feed, lambda loaded: loaded[0].run.steps, self._prefetch)
+        ahead = Prefetcher(feed, lambda loaded: loaded[0].run.steps, self._prefetch)
+        self._stop_thread = weakref.finalize(self, ahead.stop)
+        return ahead
 
     def _check_open(self) -> None:
         if self._closed:
@@ -116,7 +117,7 @@ class Iterator(Cursor):
     def _stop(self) -> None:
         feed, self._feed = self._feed, None
         if isinstance(feed, Prefetcher):
-            feed.stop()
+            self._stop_thread()
 
     def _move(self, position: int) -> None:
         self._retire()
@@ -142,10 +143,6 @@ class Iterator(Cursor):
         with self._lock:
             self._move(self._position)
 
-    def __del__(self) -> None:
-        if not sys.is_finalizing():  # by then the thread may be frozen while it holds its lock
-            self._stop()
-
     def __enter__(self) -> Self:
         return self
 
@@ -157,8 +154,10 @@ class Iterator(Cursor):
 
 
 def _list_bytes(batch: Iterable[Any], column: Column) -> int:
-    if column.form in ("numbers", "bytes", "str") and not (column.optional or column.stores_shapes):
-        return sum(map(len, batch)) * column.item_dtype.itemsize
+    if column.form in ("bytes", "str"):
+        return sum(map(len, filter(None, batch)))
+    if column.form == "numbers":
+        return sum([row.nbytes for row in batch if row is not None])
     return sum(map(_value_bytes, batch))
 
 

@@ -68,13 +68,14 @@ class Padder:
         return Padded(end_to_end(pieces, dtype).reshape(len(rows), size), lengths)
 
 
-def padders(spec: Any, columns: dict[str, Column], pad: Any, multiple: int) -> dict[int, Padder]:
+def padders(spec: Any, pad: Any, multiple: int, batched: bool) -> dict[int, Padder]:
     """What `iterate`'s `pad` asks for, by each column's place in a flat batch."""
     multiple = whole("pad_multiple", multiple, 1)
     if pad is None or pad is False:
         if multiple > 1:
             raise UsageError("pad_multiple needs pad=")
         return {}
+    columns = nest.flatten(spec)
     variable = [n for n, c in columns.items() if c.form == "numbers" and c.row_items is None]
     fills = dict.fromkeys(variable, pad)
     if isinstance(pad, Mapping):
@@ -89,6 +90,8 @@ def padders(spec: Any, columns: dict[str, Column], pad: Any, multiple: int) -> d
                     f"column {odd[0]!r} has a fixed shape, so pad= cannot fill its Nones"
                 )
             fills.update({name: fill for name in names if name in variable})
+    if fills and not batched:
+        raise UsageError("pad= needs a batch_size")
     return {
         place: Padder(name, column, fills[name], multiple)
         for place, (name, column) in enumerate(columns.items())

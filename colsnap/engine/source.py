@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import Column
 from colsnap.codecs.tensors import Array
 from colsnap.engine.elements import Rows
+from colsnap.index.picks import Picks, as_array, consecutive
+from colsnap.index.shuffle import Order, order_of
 
 STEP_BYTES = 1 << 24
 """About how much `chunks` holds at a time where it has to copy."""
@@ -37,6 +40,11 @@ class Source(ABC):
         self.ends = [count]
         self.nest = nest.builder(spec)
 
+    @cached_property
+    def signature(self) -> str:
+        """The same for sources whose flat batches are alike. Equal specs may differ in order."""
+        return repr(self.spec)
+
     @abstractmethod
     def take(self, indices: Array) -> list[Any]:
         """The elements at an int64 array of indices, which is not empty."""
@@ -48,6 +56,11 @@ class Source(ABC):
     def range(self, start: int, stop: int) -> list[Any]:
         """Consecutive elements, of which there is at least one."""
         return self.take(np.arange(start, stop))
+
+    def read(self, picks: Picks) -> list[Any]:
+        """`range` or `take`, whichever suits."""
+        span = consecutive(picks)
+        return self.range(span.start, span.stop) if span else self.take(as_array(picks))
 
     def none(self) -> list[Any]:
         """A batch of no elements."""
@@ -66,6 +79,14 @@ class Source(ABC):
 
     def announce(self, indices: Array) -> None:  # noqa: B027
         """Have the disk start on elements that will be taken soon."""
+
+    def fan_out(self) -> int:
+        """Into how many reads one `take` may fall apart, each with its fixed cost."""
+        return 1
+
+    def order(self, shuffle: bool | str, seed: int) -> Order:
+        """The order in which `iterate` goes through the elements."""
+        return order_of(self.count, self.nbytes, shuffle, seed)
 
     def step(self, size: int = STEP_BYTES) -> int:
         """How many elements take about `size` bytes."""

@@ -16,15 +16,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from colsnap.engine import elements
-from colsnap.engine.padding import Padder, padders
+from colsnap.engine.padding import Padder
 from colsnap.engine.source import Source
-from colsnap.errors import Error, UsageError
-from colsnap.index.cursor import Run, Schedule, whole
-from colsnap.index.shuffle import Order, Picks, as_array, order_of
+from colsnap.errors import Error
+from colsnap.index.cursor import Run, Schedule
+from colsnap.index.picks import Picks, as_array
+from colsnap.index.shuffle import Order
 
 _READ_BYTES = 1 << 20  # small enough to be in the processor's cache still when it is used
 _READ_ROWS = 1 << 13
-_PLANNED_ROWS = 1 << 15
+_MAX_FAN_OUT = 8  # a source that splits a read into many gets up to this many times as much
+_PLANNED_ROWS = 1 << 17
 _GROWTH = 8
 _WORTH_A_TREE = 16  # steps; a tree nests quicker, but takes a while to build
 _REMEMBERED_BLOCKS = 1024
@@ -48,46 +50,17 @@ class Stream:
     batched: bool
     padders: dict[int, Padder]
 
-    @classmethod
-    def of(
-        cls,
-        source: Source,
-        batch_size: int | None = None,
-        shuffle: bool | str | Order = False,
-        seed: int = 0,
-        epoch: int = 0,
-        epochs: int | None = 1,
-        start: int = 0,
-        rank: int = 0,
-        world_size: int = 1,
-        drop_last: bool = False,
-        uneven: str = "error",
-        pad: Any = None,
-        pad_multiple: int = 1,
-    ) -> Stream:
-        """The stream for `iterate`'s options, which this checks."""
-        order = shuffle
-        if not isinstance(order, Order):
-            order = order_of(source.count, source.nbytes, shuffle, seed)
-        first = whole("epoch", epoch) * order.count
-        stop = None if epochs is None else first + whole("epochs", epochs) * order.count
-        size = 1 if batch_size is None else batch_size
-        schedule = Schedule(order.count, stop, size, rank, world_size, bool(drop_last), uneven)
-        padding = padders(source.spec, source.columns, pad, pad_multiple)
-        if padding and batch_size is None:
-            raise UsageError("pad= needs a batch_size")
-        first += whole("start", start)
-        return cls(source, order, schedule, first, batch_size is not None, padding)
-
     @property
     def identity(self) -> dict[str, Any]:
         """What a saved state must agree on."""
         return {"data": self.source.fingerprint, **self.order.identity}
 
-    def plan(self, position: int, size: int = _READ_BYTES) -> Iterator[tuple[Run, Picks]]:
+    def plan(self, position: int, size: int | None = None) -> Iterator[tuple[Run, Picks]]:
         """The steps from `position` on, about `size` bytes at a time, with their elements."""
         schedule, in_order = self.schedule, type(self.order) is Order
         schedule.check(position)
+        if size is None:
+            size = _READ_BYTES * min(_MAX_FAN_OUT, self.source.fan_out())
         per_read = max(1, min(_READ_ROWS, self.source.step(size)) // schedule.batch_size)
         per_plan, most = max(1, _PLANNED_ROWS // schedule.batch_size), 1
         while run := schedule.run(position, most):
@@ -103,12 +76,6 @@ class Stream:
                 yield run.part(step, per_read), part
             position, most = run.end, min(per_plan, most * _GROWTH)
 
-    def read(self, picks: Picks) -> list[Any]:
-        """A flat batch."""
-        if isinstance(picks, range):
-            return self.source.range(picks.start, picks.stop)
-        return self.source.take(picks)
-
     def reads(self, position: int) -> Iterator[Read]:
         """The steps from `position` on, read."""
         for run, picks in self.announced(self.plan(position)):
@@ -117,13 +84,15 @@ class Stream:
     def reads_of(self, run: Run, picks: Picks) -> Iterator[Read]:
         """One read of some steps. If that fails, the steps before the one at fault still come."""
         try:
-            yield Read(run, self.read(picks))
+            flat = self.source.read(picks)
         except Error:
             if run.steps == 1:
                 raise
             for step in range(run.steps):
                 part = picks[step * run.size : (step + 1) * run.size]
-                yield Read(run.part(step, 1), self.read(part))
+                yield Read(run.part(step, 1), self.source.read(part))
+        else:
+            yield Read(run, flat)
 
     def announced(self, plan: Iterator[tuple[Run, Picks]]) -> Iterator[tuple[Run, Picks]]:
         """The same plan. While the source is cold, the disk is kept one read ahead."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,12 @@ from colsnap.codecs import fit, nest, rows
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.tensors import Array
 from colsnap.engine.elements import Rows
+from colsnap.engine.joined import join
 from colsnap.engine.source import STEP_BYTES, Source
 from colsnap.errors import RangeError, SpecError, UsageError
 from colsnap.index import keys
-from colsnap.index.runs import Runs, group
-from colsnap.index.shuffle import Picks, as_array
+from colsnap.index.picks import Picks, Route, as_array, consecutive, simplest, within
+from colsnap.index.runs import Runs
 
 
 def fingerprint(*parts: Any) -> str:
@@ -46,9 +48,9 @@ class Select(Source):
 
     def __init__(self, source: Source, picks: Picks) -> None:
         if isinstance(source, Select):
-            picks, source = source.within(picks), source.source
+            picks, source = within(source.picks, picks), source.source
         self.source: Source = source
-        self.picks: Picks = _simplest(picks)
+        self.picks: Picks = simplest(picks)
         if isinstance(self.picks, range):
             named = repr(self.picks)
         else:
@@ -74,33 +76,15 @@ class Select(Source):
     def __reduce__(self) -> tuple[Any, ...]:
         return Select, (self.source, self.picks)
 
-    def within(self, mine: Picks) -> Picks:
-        """Some of this view's elements, as `source` numbers them."""
-        picks = self.picks
-        if not isinstance(picks, range):
-            return picks[as_array(mine)]
-        if isinstance(mine, range):
-            start, step = picks.start + mine.start * picks.step, mine.step * picks.step
-            return range(start, start + len(mine) * step, step)
-        return (mine if picks.step == 1 else mine * picks.step) + picks.start
-
-    def consecutive(self, start: int, stop: int) -> tuple[int, int] | None:
-        """Where a range of this view starts and stops in `source`, if it is a range there."""
-        if isinstance(self.picks, range) and self.picks.step == 1:
-            return self.picks.start + start, self.picks.start + stop
-        return None
-
     def take(self, indices: Array) -> list[Any]:
-        return self.source.take(as_array(self.within(indices)))
+        return self.source.take(as_array(within(self.picks, indices)))
 
     def range(self, start: int, stop: int) -> list[Any]:
-        if span := self.consecutive(start, stop):
-            return self.source.range(*span)
-        return self.source.take(as_array(self.picks[start:stop]))
+        return self.source.read(self.picks[start:stop])
 
     def chunks(self, start: int, stop: int) -> Iterator[list[Chunk]]:
-        span = self.consecutive(start, stop)
-        return self.source.chunks(*span) if span else super().chunks(start, stop)
+        span = consecutive(self.picks[start:stop])
+        return self.source.chunks(span.start, span.stop) if span else super().chunks(start, stop)
 
     def __getitem__(self, index: int) -> Any:
         return self._elements[int(self.picks[index])]
@@ -115,18 +99,10 @@ class Select(Source):
         return self.source.is_cold()
 
     def announce(self, indices: Array) -> None:
-        self.source.announce(as_array(self.within(indices)))
+        self.source.announce(as_array(within(self.picks, indices)))
 
-
-def _simplest(picks: Picks) -> Picks:
-    """One form for the same picks however they were given: a range wherever there is one."""
-    if not len(picks):
-        return range(0)
-    first = int(picks[0])
-    step = int(picks[1]) - first if len(picks) > 1 else 1
-    if isinstance(picks, range) or (step and not np.count_nonzero(np.diff(picks) != step)):
-        return range(first, first + len(picks) * step, step)
-    return picks
+    def fan_out(self) -> int:
+        return self.source.fan_out()
 
 
 class Concat(Source):
@@ -135,12 +111,15 @@ class Concat(Source):
     def __init__(self, sources: Sequence[Source]) -> None:
         if not sources:
             raise UsageError("expected at least one dataset, found none")
-        spec = sources[0].spec
-        for number, source in enumerate(sources[1:], 1):
-            try:
-                spec = nest.join_specs(spec, source.spec)
-            except SpecError as error:
-                raise SpecError(f"dataset {number} does not fit those before it: {error}") from None
+        spec, fitted = sources[0].spec, {sources[0].signature}
+        for number, source in enumerate(sources):
+            if source.signature not in fitted:
+                fitted.add(source.signature)
+                try:
+                    spec = nest.join_specs(spec, source.spec)
+                except SpecError as error:
+                    message = f"dataset {number} does not fit those before it: {error}"
+                    raise SpecError(message) from None
         self.parts: list[Source] = [
             part for s in sources for part in (s.parts if isinstance(s, Concat) else [s])
         ]
@@ -148,33 +127,42 @@ class Concat(Source):
         named = fingerprint(*(part.fingerprint for part in self.parts))
         super().__init__(spec, self.runs.total, named, sum(part.nbytes for part in self.parts))
         self.ends = self.runs.ends.tolist()
-        self._alike = [repr(part.spec) == repr(spec) for part in self.parts]
         self._elements = [_Elements(part) for part in self.parts]
         self._latest = self.parts[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Concat, (self.parts,)
 
-    def _widened(self, number: int, flat: list[Any]) -> list[Any]:
-        """A batch of one part, with this view's columns in this view's order."""
-        self._latest = part = self.parts[number]
-        if self._alike[number]:
+    @cached_property
+    def route(self) -> Route[Source]:
+        """The way from this view's elements to as few sources as can give them."""
+        pieces = [
+            (part.source, part.picks) if isinstance(part, Select) else (part, range(part.count))
+            for part in self.parts
+            if part.count
+        ]
+        shared = join((source for source, _ in pieces), self.spec)
+        for number, (source, picks) in enumerate(pieces):
+            if source in shared:
+                reader, start = shared[source]
+                pieces[number] = reader, within(range(start, reader.count), picks)
+        return Route(pieces)
+
+    def _read(self, source: Source, picks: Picks) -> list[Any]:
+        """A batch of another source, with this view's columns in this view's order."""
+        self._latest, flat = source, source.read(picks)
+        if source.signature == self.signature:
             return flat
-        found = dict(zip(part.columns, flat, strict=True))
+        found = dict(zip(source.columns, flat, strict=True))
         batches = []
         for name, column in self.columns.items():
-            batch = rows.widen(found[name], part.columns[name], column)
+            batch = rows.widen(found[name], source.columns[name], column)
             batches.append(np.asarray(batch) if column.stacks else batch)
         return batches
 
-    def by_part(self, indices: Array) -> list[tuple[int, Array, Array]]:
-        """Each part that has some of `indices`, with their places and its own numbers for them."""
-        numbers, local = self.runs.find(indices)
-        return [(number, places, local[places]) for number, places in group(numbers)]
-
     def take(self, indices: Array) -> list[Any]:
-        shares = self.by_part(indices)
-        found = [self._widened(n, self.parts[n].take(local)) for n, _, local in shares]
+        shares = self.route.shares(indices)
+        found = [self._read(source, own) for source, _, own in shares]
         if len(found) == 1:
             return found[0]
         places = [places for _, places, _ in shares]
@@ -182,8 +170,7 @@ class Concat(Source):
         return [rows.merge(parts, places, column) for column, *parts in batches]
 
     def range(self, start: int, stop: int) -> list[Any]:
-        spans = self.runs.cover(start, stop)
-        found = [self._widened(n, self.parts[n].range(first, last)) for n, first, last in spans]
+        found = [self._read(source, picks) for source, picks in self.route.cover(start, stop)]
         batches = zip(self.columns.values(), *found, strict=True)
         return [rows.join(parts, column) for column, *parts in batches]
 
@@ -195,8 +182,9 @@ class Concat(Source):
                 yield [fit.conform(found[name], column) for name, column in self.columns.items()]
 
     def elements(self, run: int, known: dict[int, tuple[int, Rows]]) -> tuple[int, Rows]:
+        alike = self.parts[run].signature == self.signature
         known[run] = found = (
-            (self.runs.starts.item(run), self._elements[run]) if self._alike[run] else (0, self)
+            (self.runs.starts.item(run), self._elements[run]) if alike else (0, self)
         )
         return found
 
@@ -210,5 +198,8 @@ class Concat(Source):
         return self._latest.is_cold()  # asking every part would cost more than a warm read
 
     def announce(self, indices: Array) -> None:
-        for number, _, local in self.by_part(indices):
-            self.parts[number].announce(local)
+        for source, _, own in self.route.shares(indices):
+            source.announce(own)
+
+    def fan_out(self) -> int:
+        return sum(source.fan_out() for source in self.route.targets) or 1

@@ -6,7 +6,7 @@ stored rows are a tape as they lie. Rows in any other order need a table of thei
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,34 +18,35 @@ from colsnap.engine.source import Source
 from colsnap.engine.views import Concat, Select, fingerprint
 from colsnap.errors import UsageError
 from colsnap.index.cursor import whole
-from colsnap.index.runs import Runs, expand, group
-from colsnap.index.shuffle import as_array
+from colsnap.index.picks import Picks, Route, as_array, consecutive, within
+from colsnap.index.runs import Runs, expand
 
 
-class _StoredTape:
-    """The items of consecutive rows of a stored dataset."""
+class _StoredTape(NamedTuple):
+    """The items of a stored dataset."""
 
-    def __init__(self, source: Reader, name: str, start: int, stop: int) -> None:
-        self.source, self._name = source, name
-        self._first = source.item_spans(name, np.array([start])).item(0) if start else 0
-        if stop == source.count:
-            self.total = source.count_items(name) - self._first
-        else:
-            self.total = source.item_spans(name, np.array([stop])).item(0) - self._first
+    source: Reader
+    name: str
+
+    def item_at(self, row: int) -> int:
+        """How many items come before a row."""
+        if row == self.source.count:
+            return self.source.count_items(self.name)
+        return row and self.source.item_spans(self.name, np.array([row])).item(0)
 
     def stretches(self, starts: Array, length: int) -> Array:
-        return self.source.stretches(self._name, starts + self._first, length)
+        return self.source.stretches(self.name, starts, length)
 
     def announce(self, starts: Array, length: int) -> None:
-        self.source.announce_stretches(self._name, starts + self._first, length)
+        self.source.announce_stretches(self.name, starts, length)
 
 
 class _RowTape:
-    """The items of consecutive rows of any source, read row by row."""
+    """The items of some rows of any source, read row by row."""
 
-    def __init__(self, source: Source, name: str, start: int, stop: int) -> None:
-        self.source, self._start = _only(source, name), start
-        self._rows = Runs(_lengths(source, name, np.arange(start, stop)))
+    def __init__(self, source: Source, name: str, picks: Picks) -> None:
+        self.source, self._picks = _only(source, name), picks
+        self._rows = Runs(_lengths(source, name, as_array(picks)))
         self.total = self._rows.total
 
     def _cover(self, starts: Array, length: int) -> tuple[Array, Array, Array, Array]:
@@ -53,7 +54,7 @@ class _RowTape:
         first, head = self._rows.find(starts)
         last, tail = self._rows.find(np.minimum(starts + length, self.total) - 1)
         counts = last - first + 1
-        return expand(first + self._start, counts), counts, head, tail + 1
+        return as_array(within(self._picks, expand(first, counts))), counts, head, tail + 1
 
     def stretches(self, starts: Array, length: int) -> Array:
         indices, counts, heads, tails = self._cover(starts, length)
@@ -68,17 +69,25 @@ class _RowTape:
         self.source.announce(self._cover(starts, length)[0])
 
 
-def _tapes(source: Source, name: str, start: int, stop: int) -> list[_StoredTape | _RowTape]:
-    if start == stop or source.columns[name].row_items == 0:
+_Tape: TypeAlias = _StoredTape | _RowTape
+
+
+def _tapes(source: Source, name: str, picks: Picks) -> list[tuple[_Tape, range]]:
+    """The items of some rows, as ranges on tapes."""
+    if not len(picks) or source.columns[name].row_items == 0:
         return []
-    if isinstance(source, Reader):
-        return [_StoredTape(source, name, start, stop)]
-    if isinstance(source, Concat):
-        spans = source.runs.cover(start, stop)
-        return [tape for n, a, b in spans for tape in _tapes(source.parts[n], name, a, b)]
-    if isinstance(source, Select) and (span := source.consecutive(start, stop)):
-        return _tapes(source.source, name, *span)
-    return [_RowTape(source, name, start, stop)]
+    if isinstance(source, Select):
+        return _tapes(source.source, name, within(source.picks, picks))
+    span = consecutive(picks)
+    if span and isinstance(source, Reader):
+        stored = _StoredTape(source, name)
+        return [(stored, range(stored.item_at(span.start), stored.item_at(span.stop)))]
+    if span and isinstance(source, Concat):
+        pieces = list(source.route.cover(span.start, span.stop))
+        if all(consecutive(own) for _, own in pieces):
+            return [tape for part, own in pieces for tape in _tapes(part, name, own)]
+    tape = _RowTape(source, name, picks)
+    return [(tape, range(tape.total))]
 
 
 def _lengths(source: Source, name: str, indices: Array) -> Array:
@@ -86,13 +95,13 @@ def _lengths(source: Source, name: str, indices: Array) -> Array:
     if (width := source.columns[name].row_items) is not None:
         return np.full(len(indices), width)
     if isinstance(source, Select):
-        return _lengths(source.source, name, as_array(source.within(indices)))
+        return _lengths(source.source, name, as_array(within(source.picks, indices)))
     if isinstance(source, Reader):
         return np.diff(source.item_spans(name, indices))[:, 0]
     assert isinstance(source, Concat)
     lengths = np.empty_like(indices)
-    for number, places, local in source.by_part(indices):
-        lengths[places] = _lengths(source.parts[number], name, local)
+    for part, places, own in source.route.shares(indices):
+        lengths[places] = _lengths(part, name, own)
     return lengths
 
 
@@ -124,12 +133,11 @@ class Windows(Source):
                 "windows need a one-dimensional column of numbers that is not optional, "
                 f"and {name!r} is {found}"
             )
-        self._tapes = _tapes(source, name, 0, source.count)
-        self._runs = Runs([tape.total for tape in self._tapes])
-        self._window = Column(found.dtype, (length,))
+        self._route = Route[_Tape](_tapes(source, name, range(source.count)))
+        self._window, total = Column(found.dtype, (length,)), self._route.runs.total
         spec = nest.unflatten(nest.select(source.spec, names), [self._window])
-        count = max(0, (self._runs.total - length) // stride + 1)
-        named = fingerprint(source.fingerprint, name, self._runs.total, length, stride)
+        count = max(0, (total - length) // stride + 1)
+        named = fingerprint(source.fingerprint, name, total, length, stride)
         super().__init__(spec, count, named, count * length * found.item_dtype.itemsize)
         self.metadata = source.metadata
         self._latest = source
@@ -138,26 +146,26 @@ class Windows(Source):
         return Windows, (self._source, self._column, self._length, self._stride)
 
     def take(self, indices: Array) -> list[Any]:
-        starts, length, runs = indices * self._stride, self._length, self._runs
-        numbers, local = runs.find(starts)
-        self._latest = self._tapes[numbers.item(0)].source
-        if len(self._tapes) == 1:
-            return [self._tapes[0].stretches(starts, length)]
-        numbers[starts + length > runs.ends[numbers]] = -1
-        shares = group(numbers)
-        found = [
-            self._tapes[number].stretches(local[places], length)
-            if number >= 0
-            else np.stack([self._across(start) for start in starts[places].tolist()])
-            for number, places in shares
-        ]
-        return [rows.merge(found, [places for _, places in shares], self._window)]
+        starts, length, route = indices * self._stride, self._length, self._route
+        if len(route.pieces) > 1:
+            crossing = starts + length > route.runs.ends[route.runs.which(starts)]
+            if np.count_nonzero(crossing):
+                result = np.empty((len(starts), length), self._window.item_dtype)
+                result[crossing] = list(map(self._across, starts[crossing].tolist()))
+                if not crossing.all():
+                    result[~crossing] = self.take(indices[~crossing])[0]
+                return [result]
+        shares = route.shares(starts)
+        self._latest = shares[0][0].source
+        found = [tape.stretches(own, length) for tape, _, own in shares]
+        if len(found) == 1:
+            return found
+        return [rows.merge(found, [places for _, places, _ in shares], self._window)]
 
     def _across(self, start: int) -> Array:
-        """A window that begins in one tape and ends in another."""
-        spans = self._runs.cover(start, start + self._length)
-        pieces = [self._tapes[n].stretches(np.array([a]), b - a)[0] for n, a, b in spans]
-        return np.concatenate(pieces)
+        """A window that begins in one piece of tape and ends in another."""
+        pieces = self._route.cover(start, start + self._length)
+        return np.concatenate([t.stretches(as_array(own[:1]), len(own))[0] for t, own in pieces])
 
     def readers(self) -> list[Any]:
         return self._source.readers()
@@ -166,6 +174,8 @@ class Windows(Source):
         return self._latest.is_cold()
 
     def announce(self, indices: Array) -> None:
-        numbers, local = self._runs.find(indices * self._stride)
-        for number, places in group(numbers):
-            self._tapes[number].announce(local[places], self._length)
+        for tape, _, own in self._route.shares(indices * self._stride):
+            tape.announce(own, self._length)
+
+    def fan_out(self) -> int:
+        return sum(tape.source.fan_out() for tape in self._route.targets) or 1

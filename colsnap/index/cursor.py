@@ -242,6 +242,12 @@ class Cursor:
 class Splits(Cursor):
     """Ranges of element numbers, each handed out once, from `Dataset.splits`."""
 
+    def __init__(self, schedule: Schedule, identity: dict[str, Any]) -> None:
+        if schedule.world_size > 1:  # ranks move at their own pace, so each has its own state
+            ranks = {"rank": schedule.rank, "world_size": schedule.world_size}
+            identity = {**identity, **ranks, "size": schedule.batch_size}
+        super().__init__(schedule, identity)
+
     def __iter__(self) -> Self:
         return self
 

@@ -63,15 +63,12 @@ class Table:
     def __init__(self, slots: Sequence[int]) -> None:
         self.slots = np.array(slots, np.int64)
         self.slots *= -(-_MIN_TABLE // sum(slots)) | 1
-        self._given = list(slots)
         sources = np.arange(len(slots)).repeat(self.slots)
         turns = expand(np.zeros_like(self.slots), self.slots)
         within = noise("mix", len(turns), "<u2") / (1 << 16)
         ranked = ((turns + within) / self.slots[sources]).argsort(kind="stable")
-        self.sources, self.turns = sources[ranked], turns[ranked]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Table, (self._given,)
+        self.sources = sources[ranked].astype(np.min_scalar_type(len(slots)))  # quickest to sort
+        self.turns = turns[ranked]
 
 
 class Mixed(Order):
@@ -86,10 +83,11 @@ class Mixed(Order):
         table, result = self._table, np.empty_like(offsets)
         periods, places = np.divmod(offsets, len(table.sources))
         sources = table.sources[places]
-        drawn = periods * table.slots[sources] + table.turns[places]
         for source, mine in group(sources):
             order, first = self._orders[source], self._runs.starts[source]
-            epochs, own = np.divmod(drawn[mine], order.count)
+            drawn = periods[mine] * table.slots[source] + table.turns[places[mine]]
+            epochs = drawn // order.count
+            own = drawn - epochs * order.count
             for number, some in group(epochs):
                 result[mine[some]] = first + order.indices(number, own[some])
         return result

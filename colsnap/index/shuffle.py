@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -17,20 +17,13 @@ from colsnap.errors import UsageError
 from colsnap.index.cursor import whole
 from colsnap.index.runs import group
 
-Picks: TypeAlias = "Array | range"
-
 _MAX_SORTED = 1024  # a Feistel network mixes poorly when its halves have only a few values
 _ROUNDS = 6
 _MULTIPLIERS = np.uint32(0x7FEB352D), np.uint32(0x846CA68B)
 _BLOCK_BYTES = 1 << 22
 _MAX_BLOCK = 1 << 18
 _BLOCKS_MIXED = 16
-_PIECE = 1 << 15  # offsets permuted at once, so that the work stays in the processor's cache
-
-
-def as_array(picks: Picks) -> Array:
-    """Element numbers as int64."""
-    return np.arange(picks.start, picks.stop, picks.step) if isinstance(picks, range) else picks
+_PIECE = 1 << 15  # numbers permuted at once, so that the work stays in the processor's cache
 
 
 def noise(label: str, count: int, dtype: str) -> Array:
@@ -58,14 +51,18 @@ def _feistel(keys: Array, count: int, numbers: Array) -> Array:
     """A bijection of a grid that is a power of two wide, and just high enough for `count`."""
     bits = (count - 1).bit_length() // 2
     height = -(-count >> bits)
-    low, high = (numbers & (1 << bits) - 1).astype(np.uint32), (numbers >> bits).astype(np.uint32)
-    for low_key, high_key in keys.reshape(-1, 2):
-        low ^= _scramble(high, low_key, bits)
-        high += _scramble(low, high_key, min(31, bits + 8))
-        high -= high // height * height  # NumPy vectorises division, but not the remainder
-    result = high.astype(np.int64)
-    result <<= bits
-    result |= low
+    result = np.empty_like(numbers)
+    for at in range(0, len(numbers), _PIECE):
+        some, out = numbers[at : at + _PIECE], result[at : at + _PIECE]
+        low, high = some.astype(np.uint32), (some >> bits).astype(np.uint32)
+        low &= (1 << bits) - 1
+        for low_key, high_key in keys.reshape(-1, 2):
+            low ^= _scramble(high, low_key, bits)
+            high += _scramble(low, high_key, min(31, bits + 8))
+            high -= high // height * height  # NumPy vectorises division, but not the remainder
+        out[:] = high
+        out <<= bits
+        out |= low
     return result
 
 
@@ -73,9 +70,6 @@ def permute(label: str, count: int, offsets: Array) -> Array:
     """Where the permutation of `range(count)` that `label` names sends each offset."""
     if count <= _MAX_SORTED:
         return _sorted_order(label, count).take(offsets)
-    if len(offsets) > _PIECE:
-        pieces = range(0, len(offsets), _PIECE)
-        return np.concatenate([permute(label, count, offsets[at : at + _PIECE]) for at in pieces])
     keys = noise(label, _ROUNDS, "<u4")
     result = _feistel(keys, count, offsets)
     # Only part of the grid's last row lies outside. From there, walk on until back inside.

@@ -21,8 +21,8 @@ from colsnap.engine.padding import Padded
 from colsnap.engine.stream import Read, Stream
 from colsnap.errors import Error
 from colsnap.index.cursor import Run
-from colsnap.index.shuffle import Picks
-from colsnap.torch_transfer import Sender
+from colsnap.index.picks import Picks
+from colsnap.torch.transfer import Sender
 
 
 @cache
@@ -104,7 +104,7 @@ class Batches:
         """In a worker: the steps and a message for `received`, or the task if it cannot be read."""
         run, picks = task
         try:
-            columns = self._columns(Read(run, self._stream.read(picks)))
+            columns = self._columns(Read(run, self._stream.source.read(picks)))
         except Error:
             return task, None
         content = columns if self._transform is None else list(self._values(run, columns))

@@ -1,0 +1,85 @@
+"""Stored datasets end to end as one reader, so that a batch from all of them is one gather."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+from typing import Any, cast
+
+from colsnap.codecs import nest
+from colsnap.engine.manifest import Group, counts_items
+from colsnap.engine.reader import Reader
+from colsnap.engine.source import Source
+from colsnap.engine.storage import Location
+from colsnap.errors import CorruptError, Error, NotFoundError
+
+
+def join(sources: Iterable[Source], spec: Any) -> dict[Source, tuple[Source, int]]:
+    """For each source that can share a reader with others: that reader, and its start there.
+
+    `spec` must hold the elements of all.
+    """
+    alike: dict[Hashable, list[Reader]] = {}
+    for source in dict.fromkeys(sources):
+        typed = [name for name, column in source.columns.items() if column.form != "untyped"]
+        if isinstance(source, Reader) and source.stored_names == typed:  # and not renumbered
+            key = source.mmap, source.root.is_remote, frozenset(_groups(source))
+            alike.setdefault(key, []).append(source)
+    found: dict[Source, tuple[Source, int]] = {}
+    for readers in alike.values():
+        if len(readers) > 1:
+            joined, start = _Joined(readers, spec), 0
+            for reader in readers:
+                found[reader] = joined, start
+                start += reader.count
+    return found
+
+
+def _groups(reader: Reader) -> dict[frozenset[str], Group]:
+    """The groups that a reader uses, by the columns that it reads from each."""
+    wanted = frozenset(reader.stored_names)
+    groups = reader.manifest.groups
+    return {names: group for group in groups if (names := wanted.intersection(group.sizes))}
+
+
+class _Joined(Reader):
+    """Reads as if each dataset had been appended to the one before."""
+
+    def __init__(self, readers: list[Reader], spec: Any) -> None:
+        self._readers, first, columns = readers, readers[0], nest.flatten(spec)
+        stored, groups = list(map(_groups, readers)), []
+        for names in stored[0]:
+            joined = Group(dict.fromkeys(names, 0), dict.fromkeys(names, 0))
+            joined.items.update({name: [] for name in names if counts_items(columns[name])})
+            for reader, own in zip(readers, stored, strict=True):
+                group = own[names]
+                for name in names:
+                    joined.sizes[name] += group.sizes[name]
+                    joined.raw_sizes[name] += group.raw_sizes[name]
+                for field, values in joined.shards.items():
+                    values += group.shards[field]
+                for name, counts in joined.items.items():
+                    counts += group.item_counts(name, reader.columns[name])
+            groups.append(joined)
+        manifest = replace(first.manifest, spec=spec, groups=groups)
+        super().__init__(cast(Location, _Folders(readers)), manifest, mmap=first.mmap)
+
+    def only(self, name: str) -> Reader:
+        readers = [reader.only(name) for reader in self._readers]
+        return _Joined(readers, nest.select(self.spec, [name]))
+
+    def _explain(self, error: NotFoundError) -> Error:
+        causes = (reader._explain(error) for reader in self._readers)
+        gone = (cause for cause in causes if not isinstance(cause, CorruptError))
+        return next(gone, CorruptError(f"a shard is missing: {error}"))
+
+
+class _Folders:
+    """Stands for one dataset's folder, and finds each shard in the folder that has it."""
+
+    def __init__(self, readers: list[Reader]) -> None:
+        self.is_remote, self.can_map = readers[0].root.is_remote, readers[0].root.can_map
+        self._roots = {name: r.root for r in readers for name in r.manifest.shard_names}
+
+    def __truediv__(self, path: str) -> Location:
+        return self._roots[path.removeprefix("shards/").removesuffix(".shard")] / path
