@@ -18,7 +18,7 @@ except ImportError as error:
     raise ImportError("colsnap.ray needs Ray Data: pip install 'colsnap[ray]'") from error
 
 from colsnap import dataset
-from colsnap.codecs import arrow_in, nest
+from colsnap.codecs import arrow_in, arrow_types, nest
 from colsnap.dataset import Dataset
 from colsnap.engine import arrow, receipts
 from colsnap.engine.leases import Lease
@@ -110,7 +110,7 @@ def _by_column(rows: list[Any]) -> Any:
 
 def _for_ray(array: Any, field: Any) -> tuple[Any, Any]:
     """An array and its field, with tensors in the types that Ray turns into NumPy's arrays."""
-    column = arrow_in.mark_of(field).get("column")
+    column = arrow_types.mark_of(field).get("column")
     if column is None and pa.types.is_struct(array.type):
         arrays, fields = zip(*map(_for_ray, array.flatten(), array.type), strict=True)
         array = pa.StructArray.from_arrays(arrays, fields=fields)

@@ -176,6 +176,107 @@ def test_views_and_nested_columns():
     assert [len(batch) for batch in ds.to_arrow_reader(batch_size=4)] == [4, 4, 1]
 
 
+@pytest.mark.parametrize("stretch", [1 << 25, 100_000], ids=["one stretch", "many"])
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_views_of_every_kind_in_any_order(stretch, compression, monkeypatch):
+    monkeypatch.setattr("colsnap.engine.arrow._SCAN_STEP", stretch)
+    ds = colsnap.write("ds", samples.every_kind(14), compression=compression, shard_size=120_000)
+    shuffled = ds.select(np.random.default_rng(0).integers(0, 14, 30))
+    both = colsnap.concat([shuffled, ds.select(slice(None, None, -1))])
+    for at, view in enumerate([shuffled, both, both.select([40, 2, 31, 2]), ds.select([13, 0])]):
+        (table := view.to_arrow()).validate(full=True)
+        assert samples.exact(colsnap.convert(table, str(at))[:]) == samples.exact(view[:])
+
+
+def test_a_view_may_skip_a_row_that_arrow_cannot_hold():
+    ds = store({"day": np.array([1, 2**40, 0], "M8[D]")})
+    assert ds.select([2, 0]).to_arrow()["day"].cast("int32").to_pylist() == [0, 1]
+    with pytest.raises(colsnap.SpecError, match="column 'day': a date is beyond"):
+        ds.select([1, 0]).to_arrow()
+
+
+@st.composite
+def complex_tensors(draw):
+    """A column of blobs, and rows for it whose sizes need varints of several lengths."""
+    rng = np.random.default_rng(draw(st.integers(0, 99)))
+    dtype = draw(st.sampled_from(["str", "bytes", "bool", "int16", "datetime64[D]"]))
+    kind = draw(st.sampled_from(["dense", "ragged", "sparse"]))
+    rank, depth = draw(st.integers(1, 2)), draw(st.integers(1, 3)) * (kind == "ragged")
+    known = draw(st.booleans()) and (kind != "dense" or dtype in ("str", "bytes"))
+
+    def tensor(*shape):
+        numbers = rng.choice([0, 1, 2, 130, 17_000], shape, p=[0.3, 0.3, 0.3, 0.09, 0.01])
+        if dtype not in ("str", "bytes"):
+            return np.asarray(numbers).astype(dtype)
+        unit = "é" if dtype == "str" else b"\x22"
+        return np.array([unit * n for n in numbers.ravel().tolist()], object).reshape(shape)
+
+    def row():
+        shape = [rng.choice([0, 1, 3, 130]), *rng.integers(0, 3, rank - 1)]
+        if kind == "sparse":
+            return colsnap.Sparse(
+                rng.integers(0, 9, (shape[0], rank)), tensor(shape[0]), [9] * rank
+            )
+        value = tensor(*shape)
+        for _ in range(depth):
+            cuts = np.sort(rng.integers(0, len(value) + 1, rng.integers(0, 3)))
+            value = colsnap.Ragged(value, [0, *cuts, len(value)] if len(value) + len(cuts) else [0])
+        return value
+
+    shape = (None,) * (rank + depth) if known else None
+    rows = [row() if present else None for present in draw(st.lists(st.booleans(), max_size=6))]
+    return Column(dtype, shape, optional=True, kind=kind, ragged_rank=depth), rows
+
+
+@settings(max_examples=120)
+@given(complex_tensors())
+def test_complex_tensors_survive_in_any_slice(tmp_path_factory, drawn):
+    path = tmp_path_factory.mktemp("blobs")
+    ds = colsnap.write(path / "ds", drawn[1], spec=drawn[0])
+    (table := ds.to_arrow()).validate(full=True)
+    back = colsnap.convert(table[1:], path / "back")
+    assert samples.exact(back[:]) == samples.exact(ds[1:])
+    assert back.to_arrow() == table[1:]
+
+
+SPARSE = colsnap.Sparse([[0, 1]], [5], [2, 2])
+RAGGED = colsnap.Ragged(np.ones((2, 1)), [0, 1, 2])
+
+
+@pytest.mark.parametrize(
+    ("value", "change", "cause"),
+    [
+        (SPARSE, {"indices": [0]}, "number of its items"),
+        (SPARSE, {"dense_shape": [2, 3]}, "another shape"),
+        (SPARSE, {"dense_shape": [2, -2]}, "negative"),
+        (RAGGED, {"shape": [2]}, "another shape"),
+        (RAGGED, {"shape": [2, 2]}, "number of its items"),
+        *((RAGGED, {"row_splits_0": s}, "rise") for s in ([], [1, 1, 2], [0, 3, 2], [0, 1, 1])),
+    ],
+)
+def test_a_complex_tensor_that_was_changed_into_nonsense_is_refused(value, change, cause):
+    table = colsnap.write("ds", [{"x": value}]).to_arrow()
+    row = table.to_pylist()[0]
+    bad = pa.Table.from_pylist([row, {"x": row["x"] | change}], table.schema)
+    with pytest.raises(colsnap.SpecError, match=f"column 'x': a row is not the .*{cause}"):
+        colsnap.convert(bad, "back")
+
+
+def test_what_lies_under_a_null_is_not_stored(tmp_path):
+    bits = pa.py_buffer(bytes([0b101]))
+    text = pa.array(["a", "SECRET!!", "b"])
+    numbers = pa.array(np.frombuffer(b"12345678SECRET!!12345678", "i8"))
+    lists = pa.ListArray.from_arrays([0, 1, 2, 3], numbers)
+    columns = {
+        str(at): pa.Array.from_buffers(
+            array.type, 3, [bits, *array.buffers()[1 : array.type.num_buffers]], children=children
+        )
+        for at, (array, children) in enumerate([(text, None), (numbers, None), (lists, [numbers])])
+    }
+    assert listed(store(pa.table(columns))) == pa.table(columns).to_pylist()
+    assert b"SECRET" not in next(tmp_path.glob("ds/shards/*.shard")).read_bytes()
+
+
 @pytest.mark.parametrize("options", [{}, {"compression": "zstd"}])
 def test_a_stream_holds_a_small_part_of_the_data(options, monkeypatch):
     monkeypatch.setattr("colsnap.engine.source.Source.step.__defaults__", (1 << 18,))
@@ -461,6 +562,13 @@ def test_polars(ds):
     assert listed(colsnap.convert(frame, "back")) == listed(ds)
     assert listed(store({"s": frame["s"]}, "leaf")) == [{"s": row["s"]} for row in ds]
     assert list(store(frame["n"], "lone")) == list(range(40))
+
+
+def test_tensors_of_variable_shape_come_back_through_polars():
+    polars = pytest.importorskip("polars")
+    rows = [{"^t$": np.ones((i, 2), "f4"), "m": {"n": i, "t": np.eye(i)}} for i in range(3)]
+    ds = colsnap.write("ds", [*rows, rows[1] | {"^t$": None}])
+    assert_same(colsnap.convert(polars.DataFrame(ds), "back"), ds)
 
 
 def test_pandas(ds):

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from colsnap.codecs import arrow_items, arrow_out, arrow_plain
+from colsnap.codecs import arrow_arrays, arrow_types
 from colsnap.errors import SpecError
 
 _BATCH_BYTES = 4 << 20
@@ -50,12 +50,7 @@ def open_stream(data: Any) -> tuple[Any, Iterator[Any], int | None]:
         if _is_instance(data, "datasets", "Dataset"):
             tables = data.with_format("arrow").iter(_HUGGING_FACE_ROWS)  # in its shuffled order
             return data.data.schema, (b for t in tables for b in t.to_batches()), len(data)
-        if _is_instance(data, "pandas", "DataFrame"):
-            data = _from_pandas(data)
-        elif isinstance(data, pa.RecordBatch):
-            data = pa.Table.from_batches([data])
-        elif not isinstance(data, pa.Table | pa.RecordBatchReader):
-            data = _from_protocol(data)
+        data = _as_pyarrow(data)
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         reason = "; ".join(map(str, error.args))
         raise SpecError(
@@ -66,19 +61,49 @@ def open_stream(data: Any) -> tuple[Any, Iterator[Any], int | None]:
     return *with_pandas_index(data.schema, data.to_reader(), len(data)), len(data)
 
 
-def _from_protocol(data: Any) -> Any:
+def _as_pyarrow(data: Any) -> Any:
+    """A table or a reader."""
+    if isinstance(data, pa.Table | pa.RecordBatchReader):
+        return data
+    if isinstance(data, pa.RecordBatch):
+        return pa.Table.from_batches([data])
+    if _is_instance(data, "pandas", "DataFrame"):
+        return _from_pandas(data)
+    if _is_instance(data, "pandas", "Series"):
+        frame = data.reset_index(drop=True).to_frame(arrow_types.LONE_NAME)
+        return arrow_types.lone_table(_from_pandas(frame).column(0))
     if _is_instance(data, "polars", "DataFrame"):
-        for name, dtype in data.schema.items():
-            if dtype.is_object():  # Polars would hand over their addresses
-                raise TypeError(f"column {name!r} holds Python objects; drop it from the frame")
+        return pa.table(_polars_mended(data))
+    if _is_instance(data, "polars", "LazyFrame"):
+        return pa.RecordBatchReader.from_stream(_polars_mended(data).collect_batches())
     if not hasattr(data, "__arrow_c_stream__"):
-        return arrow_out.lone_table(one_array(data))
+        return arrow_types.lone_table(one_array(data))
     if not isinstance(data, pa.ChunkedArray):
-        try:
+        with suppress(pa.ArrowInvalid):  # a stream of something other than structs is one column
             return pa.RecordBatchReader.from_stream(data)
-        except pa.ArrowInvalid:  # a stream of something other than structs: one column
-            data = pa.chunked_array(data)
-    return arrow_out.lone_table(data)
+        data = pa.chunked_array(data)
+    return arrow_types.lone_table(data)
+
+
+def _polars_mended(frame: Any) -> Any:
+    """A frame, lazy or not, whose tensors of variable shape have a name that pyarrow lets in."""
+    import polars
+
+    def renamed(column: Any, dtype: Any) -> Any:
+        if isinstance(dtype, polars.Struct) and arrow_types.VARIABLE_TENSOR in str(dtype):
+            fields = [renamed(column.struct[at], f.dtype) for at, f in enumerate(dtype.fields)]
+            return column.struct.with_fields(fields)
+        if not str(dtype).startswith(f"Extension('{arrow_types.VARIABLE_TENSOR}'"):
+            return column
+        parameters = dtype.ext_storage(), dtype.ext_metadata()
+        return column.ext.storage().ext.to(polars.Extension(arrow_types.POLARS_TENSOR, *parameters))
+
+    for at, (name, dtype) in enumerate(frame.collect_schema().items()):
+        if dtype.is_object():  # Polars would hand over their addresses
+            raise TypeError(f"column {name!r} holds Python objects; drop it from the frame")
+        if arrow_types.VARIABLE_TENSOR in str(dtype):
+            frame = frame.with_columns(renamed(polars.nth(at), dtype))
+    return frame
 
 
 def _from_pandas(frame: Any) -> Any:
@@ -100,7 +125,7 @@ def _exact(series: Any, column: Any, field: Any) -> Any:
             f"column {field.name!r} mixes {lost.__name__} with other values, and would become "
             f"{type}; give it one type, or drop it from the frame"
         )
-    parts = (part for chunk in column.chunks for part in arrow_plain.parts(chunk))
+    parts = (part for chunk in column.chunks for part in arrow_arrays.parts(chunk))
     if type.num_fields and any(p.null_count and pa.types.is_floating(p.type) for p in parts):
         with suppress(pa.ArrowException):  # where a NaN stands for missing text, say
             return pa.array(values, type, mask=series.isna().to_numpy(), from_pandas=False)
@@ -123,7 +148,7 @@ def with_pandas_index(
         left = numbers
         for batch in batches:
             mine, left = left[: len(batch)], left[len(batch) :]
-            column = arrow_items.encode(np.arange(mine.start, mine.stop, mine.step), "int64")
+            column = arrow_arrays.from_numbers(np.arange(mine.start, mine.stop, mine.step))
             yield batch.append_column(str(name), column)
 
     return schema.append(pa.field(str(name), pa.int64())), extended()
@@ -139,7 +164,7 @@ def one_array(data: Any) -> Any:
     try:
         encoded = "dictionary<" in str(chunked.type)  # joined, their indices could overflow
         return pa.concat_arrays(
-            map(arrow_plain.plain, chunked.chunks) if encoded else chunked.chunks
+            map(arrow_arrays.plain, chunked.chunks) if encoded else chunked.chunks
         )
     except pa.ArrowException as error:
         raise SpecError(f"cannot join the chunks of a column ({error}); pass a table") from None

@@ -1,123 +1,241 @@
-"""Complex tensors as Arrow lists and structs, so that other programs can look into them."""
+"""Complex tensors between their blobs and Arrow's lists and structs, all rows at once.
+
+A function here raises ValueError for rows that are impossible for their column.
+"""
 
 from __future__ import annotations
 
-from itertools import chain, pairwise
-from typing import Any
+from functools import reduce
+from itertools import pairwise, zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from google.protobuf.message import DecodeError
+from pyarrow import compute
 
-from colsnap.codecs import arrow_items, rows
-from colsnap.codecs.chunk import Chunk, offsets_of, split
+from colsnap.codecs import blobs, proto
+from colsnap.codecs.arrow_arrays import (
+    build,
+    from_lists,
+    from_numbers,
+    to_lists,
+    to_numbers,
+    validity,
+)
+from colsnap.codecs.arrow_types import STRINGS, storage_type
+from colsnap.codecs.chunk import offsets_of
 from colsnap.codecs.column import Column, numpy_dtype
-from colsnap.codecs.tensors import Array, Ragged, Sparse
+from colsnap.codecs.tensors import Array
 
-_INTEGERS = pa.large_list(pa.int64())
+# Blobs end to end parse as one. A field that is not repeated merges all of its messages.
+_MESSAGES = proto.declare(
+    Apart="1 Tensor[] tensors",
+    Merged="1 Tensor tensors",
+    Tensor="1 int64[] shape, 2 bytes[] numbers, 3 bytes[] bytes, 4 bytes[] str",
+)
 
 
-def _is_lists(column: Column) -> bool:
-    """Whether lists within lists say all: only the ragged dimensions follow the first."""
-    return column.kind != "sparse" and len(column.dims) == column.ragged_rank + 1
+class Tensors(NamedTuple):
+    """One tensor of each row: its items as Arrow lists, and its shape, padded with -1."""
+
+    items: Any
+    shapes: Array
 
 
-def type_of(column: Column) -> Any:
-    """The Arrow type of a column of blobs."""
-    items = pa.large_list(arrow_items.item_type(column.dtype))
+def from_arrow(array: Any, column: Column) -> Any:
+    """The blobs for an array of `storage_type(column)` that has no nulls."""
     if column.kind == "sparse":
-        return pa.struct({"indices": _INTEGERS, "values": items, "dense_shape": _INTEGERS})
-    if _is_lists(column):
-        for _ in range(column.ragged_rank):
-            items = pa.large_list(items)
-        return items
-    splits = {f"row_splits_{level}": _INTEGERS for level in range(column.ragged_rank)}
-    return pa.struct({"data": items, "shape": _INTEGERS, **splits})
-
-
-def _lists(arrays: list[Any], dtype: str) -> Any:
-    stored = np.dtype(object) if dtype in arrow_items.STRINGS else numpy_dtype(dtype)
-    flat = [np.asarray(array, stored).ravel() for array in arrays]
-    items = arrow_items.encode(np.concatenate([np.empty(0, stored), *flat]), dtype)
-    return arrow_items.lists_of(items, offsets_of([len(array) for array in flat]))
-
-
-def encode(chunk: Chunk) -> Any:
-    """A chunk as an array of `type_of` its column."""
-    column = chunk.column
-    values = [value for value in rows.decode(chunk) if value is not None]
-    splits = []
-    for _ in range(column.ragged_rank):
-        splits.append([value.row_splits for value in values])
-        values = [value.values for value in values]
-    if _is_lists(column):
-        array = _nested(_lists(values, column.dtype), splits)
-    else:
-        if column.kind == "sparse":
-            fields = [
-                _lists([value.indices for value in values], "int64"),
-                _lists([value.values for value in values], column.dtype),
-                _lists([value.dense_shape for value in values], "int64"),
-            ]
-        else:
-            shapes = [getattr(value, "shape", ()) for value in values]
-            fields = [_lists(values, column.dtype)]
-            fields += [_lists(integers, "int64") for integers in (shapes, *splits)]
-        array = pa.StructArray.from_arrays(fields, fields=list(type_of(column)))
-    if chunk.valid is None:
-        return array
-    return array.take(arrow_items.encode(chunk.valid.cumsum() - 1, "int64", chunk.valid))
-
-
-def _nested(lists: Any, splits: list[list[Array]]) -> Any:
-    """Rows of items, cut further by each row's splits at each level from the outermost."""
-    if not splits:
-        return lists
-    array = lists.values
-    for level in reversed(splits):
-        lengths = np.concatenate([np.empty(0, np.int64), *map(np.diff, level)])
-        array = arrow_items.lists_of(array, offsets_of(lengths))
-    return arrow_items.lists_of(array, offsets_of([len(row) - 1 for row in splits[0]]))
-
-
-def _arrays(lists: Any, dtype: str) -> list[Array]:
-    offsets = arrow_items.offsets_in(lists)
-    return split(arrow_items.decode(lists.flatten(), dtype), offsets - offsets[0])
-
-
-def decode(array: Any, column: Column) -> list[Any]:
-    """The inverse of `encode`, for an array without nulls. Raises ValueError for a bad row."""
-    if _is_lists(column):
-        return _from_lists(array, column)
-    if column.kind == "sparse":
-        fields = map(_arrays, array.flatten(), ("int64", column.dtype, "int64"))
-        return [
-            Sparse(indices.reshape(len(values), len(shape)), values, shape)
-            for indices, values, shape in zip(*fields, strict=True)
-        ]
-    fields = map(_arrays, array.flatten(), chain([column.dtype], ["int64"] * array.type.num_fields))
-    return [
-        _ragged(data.reshape(shape), splits, column)
-        for data, shape, *splits in zip(*fields, strict=True)
-    ]
-
-
-def _from_lists(array: Any, column: Column) -> list[Any]:
+        indices, values, shapes = array.flatten()
+        sizes = np.column_stack([_lengths(values), _lengths(shapes)])
+        return pack([Tensors(indices, sizes), _vectors(shapes), _vectors(values)], column)
+    if pa.types.is_struct(array.type):
+        data, shapes, *splits = array.flatten()
+        return pack([*map(_vectors, splits), Tensors(data, _as_shapes(shapes))], column)
     levels = []
-    for _ in range(column.ragged_rank + 1):
-        offsets = arrow_items.offsets_in(array)
-        levels.append(offsets - offsets[0])
-        array = array.flatten()
-    items, found = arrow_items.decode(array, column.dtype), []
-    for start, stop in pairwise(levels[0].tolist()):
-        splits = []
-        for offsets in levels[1:]:
-            splits.append(offsets[start : stop + 1] - offsets[start])
-            start, stop = offsets[start], offsets[stop]
-        found.append(_ragged(items[start:stop], splits, column))
-    return found
+    for _ in range(column.ragged_rank):
+        inner, bounds = to_lists(array)
+        items, offsets = to_lists(inner)
+        # Each row's splits are its stretch of the offsets, with both ends, counted from 0.
+        counts = np.diff(bounds) + 1
+        row = np.arange(len(array)).repeat(counts)
+        splits = offsets[np.arange(len(row)) - row] - offsets[bounds][row]
+        levels.append(from_lists(from_numbers(splits), offsets_of(counts)))
+        array = from_lists(items, offsets[bounds])
+    return pack([*map(_vectors, levels), _vectors(array)], column)
 
 
-def _ragged(values: Any, splits: list[Array], column: Column) -> Any:
-    for level in reversed(splits):
-        values = Ragged(values, level.astype(column.splits_dtype))
-    return values
+def to_arrow(rows: Any, column: Column) -> Any:
+    """The inverse of `from_arrow`, in which a null stays null."""
+    if (valid := validity(rows)) is not None:
+        places = from_numbers(valid.cumsum() - 1, valid=valid)
+        return to_arrow(rows.drop_null(), column).take(places)
+    if len(rows) > 1 and rows.nbytes > blobs.MAX_BLOB:
+        half = len(rows) // 2
+        return pa.concat_arrays([to_arrow(rows[:half], column), to_arrow(rows[half:], column)])
+    _check(tensors := _unpack(rows, column), column)
+    *indexes, values = (tensor.items for tensor in tensors)
+    if column.kind == "sparse":
+        fields = [indexes[0], values, indexes[1]]
+    elif pa.types.is_struct(storage_type(column)):
+        sizes, offsets = _unpadded(tensors[-1].shapes)
+        fields = [values, from_lists(from_numbers(sizes), offsets)]
+        fields += [splits.cast(fields[1].type) for splits in indexes]
+    else:
+        for splits in reversed(indexes):
+            inner = from_lists(values.values, offsets_of(_row_lengths(splits)))
+            values = from_lists(inner, offsets_of(_lengths(splits) - 1))
+        return values
+    return build(storage_type(column), len(rows), None, children=fields)
+
+
+def pack(tensors: list[Tensors], column: Column) -> Any:
+    """Each row's tensors as the message that `blobs.encode` gives, in an array of bytes."""
+    _check(tensors, column)
+    pieces = []
+    for (lists, shapes), dtype in zip(tensors, _dtypes(column), strict=True):
+        (items, offsets), (sizes, ranks) = to_lists(lists), _unpadded(shapes)
+        if dtype in STRINGS:
+            strings = _field(4 if dtype == "str" else 3, _binary(*to_lists(items)))
+            content = [_merged(_joined(strings), offsets)]
+        else:
+            numbers = to_numbers(items, dtype)
+            content = _field(2, _binary(numbers, offsets * numbers.itemsize))
+        pieces += _field(1, *_field(1, _merged(_varints(sizes), ranks)), *content)
+    rows = _joined(pieces)
+    if _lengths(rows).max(initial=0) > blobs.MAX_BLOB:
+        raise ValueError("it is larger than the limit of 2 GiB")
+    return rows
+
+
+def _unpack(rows: Any, column: Column) -> list[Tensors]:
+    data, dtypes = to_lists(rows)[0].data, _dtypes(column)
+    try:
+        merged = _MESSAGES.Merged.FromString(data).tensors
+    except DecodeError as error:
+        raise ValueError(error) from None
+    if column.kind == "sparse":
+        ranks = np.tile([2, 1, 1], len(rows))
+    elif column.shape is None:
+        ranks = np.array([len(t.shape) for t in _MESSAGES.Apart.FromString(data).tensors], int)
+    else:
+        depth = column.ragged_rank
+        ranks = np.tile([1] * depth + [len(column.dims) - depth], len(rows))
+    shapes = _padded(np.array(merged.shape, np.int64), ranks)
+    if (counts := _counts(shapes)).sum() > len(data):
+        raise ValueError("its shape disagrees with the number of its items")
+    counts = counts.astype(np.int64).reshape(len(rows), len(dtypes))
+    widths = [0 if dtype in STRINGS else numpy_dtype(dtype).itemsize for dtype in dtypes]
+    data = np.frombuffer(b"".join(merged.numbers), np.uint8)
+    numbers = _binary(data, offsets_of((counts * widths).ravel()))
+    tensors = []
+    for at, dtype in enumerate(dtypes):
+        if dtype in STRINGS:
+            items = pa.array(getattr(merged, dtype)[:], STRINGS[dtype])
+        else:
+            own = numbers.take(from_numbers(np.arange(at, len(numbers), len(dtypes))))
+            items = from_numbers(to_lists(own)[0].view(numpy_dtype(dtype)), dtype)
+        lists = from_lists(items, offsets_of(counts[:, at]))
+        tensors.append(Tensors(lists, shapes[at :: len(dtypes)]))
+    return tensors
+
+
+def _dtypes(column: Column) -> list[str]:
+    """The dtype of each tensor in a blob."""
+    splits = [column.splits_dtype] * column.ragged_rank
+    return [*(["int64"] * 2 if column.kind == "sparse" else splits), column.dtype]
+
+
+def _check(tensors: list[Tensors], column: Column) -> None:
+    if not all(np.array_equal(_counts(shapes), _lengths(items)) for items, shapes in tensors):
+        raise ValueError("its shape disagrees with the number of its items")
+    last = _as_shapes(tensors[1].items) if column.kind == "sparse" else tensors[-1].shapes
+    sizes = list(last.T)
+    if column.kind == "ragged":
+        sizes[:1] = [tensors[0].shapes[:, 0] - 1]
+        for level, (own, inner) in enumerate(pairwise(tensors), 1):
+            items, offsets = to_lists(own.items)
+            splits, ends = to_numbers(items), inner.shapes[:, 0] - (inner is not tensors[-1])
+            if (
+                not own.shapes[:, 0].all()
+                or splits[offsets[:-1]].any()
+                or (splits[offsets[1:] - 1] != ends).any()
+                or (lengths := _row_lengths(own.items)).min(initial=0) < 0
+            ):
+                raise ValueError("its row splits do not rise from 0 to the number of its values")
+            sizes.insert(level, lengths)
+    if column.shape is not None and len(last):
+        for size, dim in zip_longest(sizes, column.dims, fillvalue=-1):
+            if not np.all(size >= 0 if dim is None else size == dim):
+                raise ValueError("it has another shape")
+
+
+def _lengths(lists: Any) -> Array:
+    return np.diff(to_lists(lists)[1])
+
+
+def _row_lengths(splits: Any) -> Array:
+    """The steps within each list of row splits."""
+    items, offsets = to_lists(splits)
+    return np.delete(np.diff(to_numbers(items)), offsets[1:-1] - 1)
+
+
+def _vectors(lists: Any) -> Tensors:
+    return Tensors(lists, _lengths(lists)[:, None])
+
+
+def _counts(shapes: Array) -> Array:
+    """How many items each shape holds, as floats, which cannot wrap around."""
+    return np.asarray(np.abs(shapes.T, dtype=float, order="C").prod(0))
+
+
+def _as_shapes(lists: Any) -> Array:
+    items, offsets = to_lists(lists)
+    return _padded(to_numbers(items), np.diff(offsets))
+
+
+def _padded(sizes: Array, ranks: Array) -> Array:
+    if sizes.min(initial=0) < 0:
+        raise ValueError("its shape has a negative size")
+    shapes = np.full((len(ranks), ranks.max(initial=1)), -1)
+    shapes[np.arange(shapes.shape[1]) < ranks[:, None]] = sizes
+    return shapes
+
+
+def _unpadded(shapes: Array) -> tuple[Array, Array]:
+    """The sizes that are no padding, and where each row's start among them."""
+    used = shapes >= 0
+    return shapes[used], offsets_of(used.ravel())[:: shapes.shape[1]].copy()
+
+
+def _binary(data: Array, offsets: Array) -> Any:
+    return build(pa.large_binary(), len(offsets) - 1, None, offsets, data)
+
+
+def _merged(strings: Any, bounds: Array) -> Any:
+    """The strings between neighbouring bounds as one string each."""
+    data, offsets = to_lists(strings)
+    return _binary(data, offsets[bounds])
+
+
+def _varints(numbers: Array) -> Any:
+    bits = int(numbers.max(initial=0)).bit_length()
+    if bits <= 7:
+        return _binary(numbers.astype(np.uint8), np.arange(len(numbers) + 1))
+    rest = numbers[:, None] >> np.arange(0, bits, 7)
+    digits = rest & 127 | (rest > 127) << 7
+    digits[:, 1:][rest[:, 1:] == 0] = -1
+    data, offsets = _unpadded(digits)
+    return _binary(data.astype(np.uint8), offsets)
+
+
+def _field(number: int, *pieces: Any) -> list[Any]:
+    """The pieces of a protobuf field for each row: a tag, a length, and the given pieces."""
+    count = len(pieces[0])
+    tags = _binary(np.full(count, number << 3 | 2, np.uint8), np.arange(count + 1))
+    return [tags, _varints(reduce(np.add, map(_lengths, pieces))), *pieces]
+
+
+def _joined(pieces: list[Any]) -> Any:
+    nothing = _binary(np.empty(0), np.zeros(2, np.int64))[0]
+    return compute.binary_join_element_wise(*pieces, nothing)

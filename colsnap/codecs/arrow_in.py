@@ -2,54 +2,25 @@
 
 from __future__ import annotations
 
-import json
-import math
-from collections import Counter
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from colsnap.codecs import arrow_items, arrow_out, arrow_plain, fit, nest, rows
-from colsnap.codecs.arrow_plain import FIXED_TENSOR, VARIABLE_TENSOR, alike
+from colsnap.codecs import arrow_arrays, arrow_types, fit, nest, rows
+from colsnap.codecs.arrow_arrays import from_lists, from_numbers, has_nulls, to_lists, to_numbers
+from colsnap.codecs.arrow_types import FIXED_TENSOR, VARIABLE_TENSOR, alike, mark_of, storage_type
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import EMPTY, NONE, UNTYPED, Column
-from colsnap.codecs.stage import Misfit, encode_rows
 from colsnap.codecs.tensors import Array
 from colsnap.errors import SpecError
 
-LEAVE_OUT = "to leave it out, name the others with columns= (--columns)"
+_NATIVE_EXTENSIONS = (FIXED_TENSOR, VARIABLE_TENSOR, "arrow.json")
 
 _column = lru_cache(maxsize=4096)(Column)
-
-
-def mark_of(holder: Any) -> dict[str, Any]:
-    """What `arrow_out` noted on a field or a schema. Not to be changed."""
-    text = (holder.metadata or {}).get(arrow_out.MARK)
-    return _parse_mark(text) if text else {}
-
-
-@lru_cache(maxsize=4096)
-def _parse_mark(text: bytes) -> dict[str, Any]:
-    try:
-        mark = dict(json.loads(text))
-        if not isinstance(mark.get("metadata", {}), dict):
-            raise TypeError
-        if mark.get("tuple") is not None:
-            nest.named_tuple(mark["tuple"], ())
-        return mark | {"column": Column.from_json(mark["column"])} if "column" in mark else mark
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, OSError):
-        raise SpecError(f"the colsnap metadata of a field is damaged: {text!r:.100}") from None
-
-
-def refuse_duplicates(names: list[str]) -> None:
-    """Raise if two fields have one name."""
-    if len(set(names)) < len(names):
-        name, count = Counter(names).most_common(1)[0]
-        raise SpecError(f"{count} columns are named {name!r}; rename them, or, {LEAVE_OUT}")
 
 
 def chunks_of(batch: Any, spec: Any, enforced: bool) -> Any:
@@ -63,7 +34,7 @@ def chunks_of(batch: Any, spec: Any, enforced: bool) -> Any:
 def _branch(
     arrays: list[Any], fields: list[Any], mark: dict[str, Any], spec: Any, enforced: bool, path: str
 ) -> Any:
-    refuse_duplicates([path + field.name for field in fields])
+    arrow_types.refuse_duplicates([path + field.name for field in fields])
     wanted = {str(key): child for key, child in (nest.children(spec) or {}).items()}
     children = {}
     for array, field in zip(arrays, fields, strict=True):
@@ -85,10 +56,10 @@ def node_of(array: Any, field: Any, spec: Any, enforced: bool, name: str) -> Any
         if types.is_null(type) and ("tuple" in mark or "dict" in mark):
             return _branch([], [], mark, None, enforced, name)
         if types.is_null(type) and isinstance(spec, dict) and spec:  # structs, all of them null
-            type = arrow_plain.plain_type(pa.struct(arrow_out.schema_of(spec, {}, False)))
+            type = arrow_types.plain_type(pa.struct(arrow_types.schema_of(spec, {}, False)))
             array = pa.nulls(len(array), type)
         branches = types.is_struct(type) and type.num_fields and not array.null_count
-        if branches and arrow_plain.EXTENSION_NAME not in (field.metadata or {}):
+        if branches and arrow_types.EXTENSION_NAME not in (field.metadata or {}):
             return _branch(array.flatten(), list(type), mark, spec, enforced, f"{name}/")
     column = spec if isinstance(spec, Column) else UNTYPED
     return chunk_of(array, column, enforced, name, field)
@@ -98,11 +69,11 @@ def chunk_of(array: Any, wanted: Column, enforced: bool, name: str, field: Any =
     """An array as a chunk that may share its memory: of the column `wanted`, if its rows allow."""
     field = pa.field("", array.type) if field is None else field
     try:
-        arrow_plain.check_storable(field, any_extension=enforced)
-        array = arrow_plain.plain(array)
+        arrow_types.check_storable(field, any_extension=enforced)
+        array = arrow_arrays.plain(array)
         array.validate(full=True)  # Parquet's reader passes text that is no UTF-8
         marked = mark_of(field).get("column")
-        if marked and not alike(arrow_out.storage_type(marked), array.type):
+        if marked and not alike(storage_type(marked), array.type):
             marked = None  # the values were changed, and the metadata was left behind
         paged = next((c for c in (wanted, marked) if c and c.kind == "arrow"), None)
         if paged is None or types.is_null(array.type):
@@ -110,15 +81,15 @@ def chunk_of(array: Any, wanted: Column, enforced: bool, name: str, field: Any =
             if chunk is not None:
                 return _retyped(chunk, wanted) if enforced else chunk
         return _paged(array, paged)
-    except (SpecError, pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
-        raise SpecError(f"column {name!r}: {error}; {LEAVE_OUT}") from None
+    except (SpecError, ValueError, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
+        raise SpecError(f"column {name!r}: {error}; {arrow_types.LEAVE_OUT}") from None
 
 
 def _paged(array: Any, column: Column | None) -> Chunk:
     if column and array.type != column.dtype and alike(array.type, column.dtype):
         array = array.cast(column.dtype)
     has_times = any(word in str(array.type) for word in ("time", "date", "duration"))
-    for part in arrow_plain.parts(array) if has_times else ():
+    for part in arrow_arrays.parts(array) if has_times else ():
         if types.is_temporal(part.type) and not types.is_interval(part.type):
             _check_times(part.drop_null())
     optional = bool(array.null_count or (column and column.optional))
@@ -132,7 +103,7 @@ def _check_times(times: Any) -> None:
     if not len(times) or getattr(times.type, "unit", None) == "ns":  # which is always in range
         return
     dtype = f"int{times.type.bit_width}"
-    numbers = arrow_items.decode(times.view(dtype), dtype)
+    numbers = to_numbers(times.view(dtype), dtype)
     for at in (numbers.argmin(), numbers.argmax()):
         try:
             times[int(at)].as_py()
@@ -143,155 +114,153 @@ def _check_times(times: Any) -> None:
 
 
 def _native(array: Any, field: Any, marked: Column | None, wanted: Column) -> Chunk | None:
-    valid, count = arrow_items.validity(array), len(array)
+    """The rows as a native column, or None if there is none that holds them."""
+    valid, count = arrow_arrays.validity(array), len(array)
     if types.is_null(array.type):
         column = UNTYPED if not count and marked != NONE else NONE
         return Chunk(column, count, np.empty(0, np.uint8), valid=np.zeros(count, bool))
-    nats = valid is not None and marked is not None and arrow_out.nat_is_null(marked)
-    chunk = _present(array if valid is None else array.drop_null(), field, marked, wanted)
-    if chunk is not None and valid is not None:
-        chunk = _spread(chunk, valid)
-        if nats:
-            chunk.values.view(np.int64)[~valid] = arrow_items.NAT
-            chunk = Chunk(replace(chunk.column, optional=False), count, chunk.values)
-    if chunk is None or marked is None:
-        return chunk
-    return fit.conform(chunk, marked.join(chunk.column) or chunk.column)
-
-
-def _spread(chunk: Chunk, valid: Array) -> Chunk:
-    """The rows of `chunk` in the places where `valid` is set, and None in the others."""
-
-    def spread(present: Array) -> Array:
-        every = np.zeros((len(valid), *present.shape[1:]), present.dtype)
-        every[valid] = present
-        return every
-
-    column, values, offsets = replace(chunk.column, optional=True), chunk.values, chunk.offsets
-    if offsets is not None:
-        offsets = offsets_of(spread(np.diff(offsets)))
-    elif column.row_items:
-        values = spread(values.reshape(-1, column.row_items) if column.dims else values).ravel()
-    shapes = None if chunk.shapes is None else spread(chunk.shapes)
-    return Chunk(column, len(valid), values, offsets, shapes, valid)
-
-
-def _present(array: Any, field: Any, marked: Column | None, wanted: Column) -> Chunk | None:
-    """Rows that are not null, or None if no native column holds them."""
-    extension, options = arrow_plain.extension_of(field)
-    if extension.startswith("arrow.") and extension not in (
-        FIXED_TENSOR,
-        VARIABLE_TENSOR,
-        "arrow.json",
-    ):
+    extension, options = arrow_types.extension_of(field)
+    if extension.startswith("arrow.") and extension not in _NATIVE_EXTENSIONS:
         return None
-    if not marked and wanted.kind == "ragged" and alike(arrow_out.storage_type(wanted), array.type):
+    if not marked and wanted.kind == "ragged" and alike(storage_type(wanted), array.type):
         marked = wanted
     if marked and marked.form == "blob" and marked.dtype != "variant":
-        return _blobs(array, replace(marked, optional=False))
-    dtype, count = marked.dtype if marked else None, len(array)
-    if extension == VARIABLE_TENSOR or (marked and types.is_struct(array.type)):
-        return _variable_tensors(array, options, marked)
-    hint = tuple(options.get("shape") or (marked or wanted).dims)
-    peeled = _peel(array, hint)
-    if peeled is None:
+        chunk = _blobs(array, valid, replace(marked, optional=False))
+    elif extension == VARIABLE_TENSOR or (marked and types.is_struct(array.type)):
+        chunk = _variable_tensors(array, valid, options, marked)
+    else:
+        chunk = _lists(array, valid, options, marked, wanted)
+    if chunk is None:
         return None
-    items, dims, lengths = peeled
+    if valid is not None and marked and arrow_types.nat_is_null(marked):
+        chunk.values.view(np.int64)[~valid] = arrow_arrays.NAT
+    elif valid is not None:
+        chunk = replace(chunk, column=replace(chunk.column, optional=True), valid=valid)
+    return fit.conform(chunk, marked.join(chunk.column) or chunk.column) if marked else chunk
+
+
+def _lists(
+    array: Any, valid: Array | None, options: Any, marked: Column | None, wanted: Column
+) -> Chunk | None:
+    """Scalars within any number of lists, of which only the outermost may vary in length."""
+    hint, count = tuple(options.get("shape") or (marked or wanted).dims), len(array)
+    if (peeled := _peel(array, hint)) is None:
+        return None
+    items, dims, offsets = peeled
     if types.is_null(items.type) and len(dims) == 1:
         return Chunk(EMPTY, count, np.empty(0, np.uint8))
-    if (dtype := dtype or arrow_items.dtype_of(items.type)) is None:
+    if (dtype := marked.dtype if marked else arrow_types.dtype_of(items.type)) is None:
         return None
-    if dtype in arrow_items.STRINGS and not dims:
-        return Chunk(_column(dtype), count, *arrow_items.string_parts(items))
-    if extension == FIXED_TENSOR or (marked and types.is_fixed_size_list(array.type)):
-        dims = hint
-    values = arrow_items.decode(items, dtype)
-    if extension == FIXED_TENSOR and (order := options["permutation"]):
-        tensors = values.reshape(count, *dims).transpose(0, *(axis + 1 for axis in order))
-        values, dims = tensors.ravel(), tensors.shape[1:]
-    if lengths is None:
-        return _tensors(_column(dtype, dims), count, values, None)
-    shapes = np.column_stack([lengths, *(np.full(count, size) for size in dims[1:])])
-    return _tensors(_column(dtype, dims), count, values, shapes.astype(np.int64, copy=False))
+    if not dims and dtype in arrow_types.STRINGS:
+        return Chunk(_column(dtype), count, *to_lists(items))
+    if not dims:
+        return Chunk(_column(dtype), count, _zeroed(to_numbers(items, dtype), valid))
+    if "permutation" in options or (marked and types.is_fixed_size_list(array.type)):
+        dims = hint  # a tensor, in one flat list
+    if (order := options.get("permutation")) and order != sorted(order):
+        places = np.arange(len(items)).reshape(-1, *dims).transpose(0, *(a + 1 for a in order))
+        items, dims = items.take(from_numbers(places.ravel())), places.shape[1:]
+    column = _column(dtype, dims)
+    if column.form == "numbers" and len(dims) == 1 and offsets is not None:
+        return Chunk(column, count, to_numbers(items, dtype), offsets)
+    shapes = np.tile([size or 0 for size in dims], (count, 1))
+    if offsets is not None:
+        shapes[:, 0] = np.diff(offsets)
+    return _tensors(column, items, shapes if valid is None else shapes[valid], valid)
 
 
 def _peel(array: Any, hint: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...], Array | None] | None:
-    """The items within lists, the lists' sizes, and the outermost's lengths if it has no size.
+    """The items within lists, the lists' sizes, and the outermost's offsets if it has no size.
 
     A list has a size if its type says so, or if each is as long as `hint` says.
     """
     dims: list[int | None] = []
     outer = None
-    while True:
+    while arrow_types.is_list(array.type) or types.is_fixed_size_list(array.type):
         if types.is_fixed_size_list(array.type):
-            dims.append(array.type.list_size)
-        elif arrow_plain.is_list(array.type):
-            lengths = np.diff(arrow_items.offsets_in(array))
+            size, items = array.type.list_size, array.flatten()
+        else:
+            items, offsets = to_lists(array)
             size = hint[len(dims)] if len(dims) < len(hint) else None
-            if size is None or np.count_nonzero(lengths != size):
+            nulls = array.null_count if size else 0  # which have no items, and so differ too
+            if size is None or np.count_nonzero(np.diff(offsets) != size) > nulls:
                 if dims:
                     return None
-                size, outer = None, lengths
-            dims.append(size)
-        else:
-            break
-        array = array.flatten()
-        if array.null_count:
+                size, outer = None, offsets
+        if items.null_count:
             return None
+        array, dims = items, [*dims, size]
     return array, tuple(dims), outer
 
 
-def _variable_tensors(array: Any, options: dict[str, Any], marked: Column | None) -> Chunk | None:
+def _variable_tensors(
+    array: Any, valid: Array | None, options: Any, marked: Column | None
+) -> Chunk | None:
     if (order := options.get("permutation")) and order != sorted(order):
         raise SpecError(f"a {VARIABLE_TENSOR} with a permutation cannot be kept exactly")
-    data, sizes = array.flatten()
-    dtype = marked.dtype if marked else arrow_items.dtype_of(data.type.value_type)
-    if dtype is None or _has_nulls(array):
+    present = array if valid is None else array.drop_null()
+    data, sizes = present.flatten()
+    dtype = marked.dtype if marked else arrow_types.dtype_of(data.type.value_type)
+    if dtype is None or not sizes.type.list_size or has_nulls(present):
         return None
-    rank = sizes.type.list_size
-    shapes = arrow_items.decode(sizes.flatten(), "int32").reshape(len(array), rank).astype(np.int64)
+    (items, offsets), rank = to_lists(data), sizes.type.list_size
+    shapes = to_numbers(sizes.flatten()).reshape(len(present), rank)
     dims = marked.dims if marked else tuple(options.get("uniform_shape") or [None] * rank)
     column = Column(dtype, dims)
-    try:
-        rows.check_shapes(column, shapes)
-    except ValueError as error:
-        raise SpecError(error) from None
-    if not np.array_equal(shapes.prod(1, dtype=float), np.diff(arrow_items.offsets_in(data))):
+    rows.check_shapes(column, shapes)
+    if not np.array_equal(shapes.prod(1, dtype=float), np.diff(offsets)):
         raise SpecError("a tensor's shape disagrees with the number of its items")
-    values = arrow_items.decode(data.flatten(), dtype)
-    return _tensors(column, len(array), values, shapes if None in column.dims else None)
+    return _tensors(column, items, shapes, valid)
 
 
-def _tensors(column: Column, count: int, values: Array, shapes: Array | None) -> Chunk:
-    """A chunk from items end to end, and from each row's shape unless the column fixes it."""
-    if shapes is None and column.form == "numbers":
-        return Chunk(column, count, values)
-    if shapes is None:
-        shapes = np.tile(np.array(column.dims, np.int64), (count, 1))
-    offsets = offsets_of(math.prod(shapes.T, start=np.ones(count, np.int64)))
-    if column.form == "numbers":
-        return Chunk(column, count, values, offsets, shapes if column.stores_shapes else None)
-    from colsnap.codecs import blobs
+def _tensors(column: Column, items: Any, shapes: Array, valid: Array | None) -> Chunk:
+    """A chunk from the items and the shapes of those rows that are not null."""
+    count, sizes = len(shapes if valid is None else valid), reduce(np.multiply, shapes.T)
+    if column.form != "numbers":
+        from colsnap.codecs.arrow_blobs import Tensors, pack
 
-    encoded = [
-        blobs.encode(values[start : start + math.prod(shape)].reshape(shape), column)
-        for start, shape in zip(offsets.tolist(), shapes.tolist(), strict=False)
-    ]
-    data = np.frombuffer(b"".join(encoded), np.uint8)
-    return Chunk(column, count, data, offsets_of(list(map(len, encoded))))
+        tensors = Tensors(from_lists(items, offsets_of(sizes)), shapes)
+        return _of_blobs(column, pack([tensors], column), valid)
+    values = to_numbers(items, column.dtype)
+    if column.row_items is not None:
+        slots = _spread(values.reshape(len(shapes), column.row_items), valid)
+        return Chunk(column, count, slots.ravel())
+    stored = _spread(shapes, valid) if column.stores_shapes else None
+    return Chunk(column, count, values, offsets_of(_spread(sizes, valid)), stored)
 
 
-def _blobs(array: Any, column: Column) -> Chunk | None:
+def _blobs(array: Any, valid: Array | None, column: Column) -> Chunk | None:
     from colsnap.codecs import arrow_blobs
 
+    if has_nulls(present := array if valid is None else array.drop_null()):
+        return None
     try:
-        return None if _has_nulls(array) else encode_rows(arrow_blobs.decode(array, column), column)
-    except (Misfit, ValueError):
-        raise SpecError(f"a row is not the {column} that it is said to be") from None
+        return _of_blobs(column, arrow_blobs.from_arrow(present, column), valid)
+    except ValueError as error:
+        raise SpecError(f"a row is not the {column} that it is said to be: {error}") from None
 
 
-def _has_nulls(array: Any) -> bool:
-    return any(part.null_count for part in arrow_plain.parts(array))
+def _of_blobs(column: Column, present: Any, valid: Array | None) -> Chunk:
+    data, offsets = to_lists(present)
+    offsets = offsets if valid is None else offsets[offsets_of(valid)]
+    return Chunk(column, len(offsets) - 1, data, offsets)
+
+
+def _spread(present: Array, valid: Array | None) -> Array:
+    """The rows of `present` in the places where `valid` is set, and zeros in the others."""
+    if valid is None:
+        return present
+    every = np.zeros((len(valid), *present.shape[1:]), present.dtype)
+    every[valid] = present
+    return every
+
+
+def _zeroed(values: Array, valid: Array | None) -> Array:
+    """Scalars without whatever lay under their nulls."""
+    if valid is None:
+        return values
+    bits: Array = values[:, None].view(f"u{min(8, values.itemsize)}") * valid[:, None]
+    return bits.view(values.dtype).ravel()
 
 
 def _retyped(chunk: Chunk, wanted: Column) -> Chunk:
@@ -326,4 +295,4 @@ def outgrown(spec: Any, batch: Any, path: tuple[Any, ...] = ()) -> dict[tuple[An
         nest.join_specs(spec, nest.map_leaves(lambda chunk: chunk.column, empty))
     except SpecError:
         return {}
-    return {path: array.type} if _has_nulls(array) else {}
+    return {path: array.type} if has_nulls(array) else {}

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
-from colsnap.codecs import arrow_batches, arrow_in, arrow_out, nest
+from colsnap.codecs import arrow_arrays, arrow_batches, arrow_in, arrow_out, arrow_types, nest
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import Column
+from colsnap.codecs.tensors import Array
 from colsnap.engine import versions
 from colsnap.engine.manifest import Manifest
 from colsnap.engine.reader import Reader
 from colsnap.engine.source import Source
 from colsnap.engine.views import Concat, Select
-from colsnap.errors import Error, FormatError, SpecError
+from colsnap.errors import CorruptError, Error, FormatError, SpecError
 from colsnap.index.cursor import whole
+from colsnap.index.picks import as_array, consecutive
+from colsnap.index.runs import group
 
 if TYPE_CHECKING:
     from colsnap.engine.intake import Intake, Moment
@@ -25,6 +29,9 @@ if TYPE_CHECKING:
 Places: TypeAlias = dict[tuple[Any, ...], Any]  # an Arrow type for each of some key paths
 
 _TABLE_STEP = 1 << 30  # some Arrow types count a batch's items in 32 bits
+_SCAN_STEP = 1 << 25
+# How many bytes a scan skips in the time that it takes to gather a row, and a page's or a blob's.
+_ROW_COST, _COMPLEX_ROW_COST = 1 << 11, 1 << 14
 
 
 def narrowed(source: Source, columns: Any) -> Source:
@@ -48,16 +55,72 @@ def narrowed(source: Source, columns: Any) -> Source:
 
 def batches(source: Source, schema: Any, start: int, stop: int, step: int) -> Iterator[Any]:
     """Some elements as record batches of at most `step` rows. None spans two shards."""
-    names = list(source.columns)
     for first in range(start, stop, step):
-        for chunks in source.chunks(first, min(first + step, stop)):
-            yield arrow_out.batch_of(schema, source.spec, names, chunks)
+        for flat in _flat(source, first, min(first + step, stop)):
+            arrays = _by_column(source, arrow_out.opened, flat.columns, source.columns.values())
+            yield arrow_out.batch_of(schema, source.spec, arrays)
+
+
+def _flat(source: Source, start: int, stop: int) -> Iterator[Any]:
+    """Some elements as record batches with an array from `array_of` for each column."""
+    if isinstance(source, Concat):
+        spans = [
+            (source.parts[n], first, last) for n, first, last in source.runs.cover(start, stop)
+        ]
+        if all(part.signature == source.signature for part, _, _ in spans):
+            for span in spans:
+                yield from _flat(*span)
+            return
+    if isinstance(source, Select) and not consecutive(source.picks[start:stop]):
+        picks = as_array(source.picks[start:stop])
+        forms = {column.form for column in source.columns.values()}
+        cost = _COMPLEX_ROW_COST if forms & {"arrow", "blob"} else _ROW_COST
+        if np.ptp(picks) < len(picks) + source.step(cost * len(picks)):
+            with suppress(SpecError):  # the row that Arrow cannot hold may be one to skip
+                yield _scanned(source.source, picks)
+                return
+    for chunks in source.chunks(start, stop):
+        arrays = _by_column(source, arrow_out.array_of, chunks)
+        yield pa.RecordBatch.from_arrays(arrays, list(source.columns))
+
+
+def _scanned(source: Source, picks: Array) -> Any:
+    """Elements that lie close together, taken from stretches with no Python object for each."""
+
+    def take(picks: Array) -> Any:
+        low = int(picks.min())
+        return taken(list(_flat(source, low, int(picks.max()) + 1)), picks - low)
+
+    def taken(found: list[Any], rows: Array) -> Any:
+        whole = pa.concat_batches(found) if len(found) > 1 else found[0]
+        return whole.take(arrow_arrays.from_numbers(rows))
+
+    if np.ptp(picks) < (step := source.step(_SCAN_STEP)):
+        return take(picks)
+    stretches = (picks // step).astype(np.min_scalar_type(source.count // step))  # sorts quicker
+    shares = [places for _, places in group(stretches)]
+    order = np.empty_like(picks)
+    order[np.concatenate(shares)] = np.arange(len(picks))
+    return taken([take(picks[places]) for places in shares], order)
+
+
+def _by_column(source: Source, convert: Callable[..., Any], *inputs: Iterable[Any]) -> list[Any]:
+    """`map`, with errors that name the column."""
+    arrays = []
+    for name, *own in zip(source.columns, *inputs, strict=True):
+        try:
+            arrays.append(convert(*own))
+        except SpecError as error:
+            raise SpecError(f"column {name!r}: {error}") from None
+        except ValueError as error:
+            raise CorruptError(f"a row of column {name!r} is impossible: {error}") from None
+    return arrays
 
 
 def table(source: Source, columns: Any, extensions: bool) -> Any:
     """`Dataset.to_arrow`."""
     source = narrowed(source, columns)
-    schema = arrow_out.schema_of(source.spec, source.metadata, extensions)
+    schema = arrow_types.schema_of(source.spec, source.metadata, extensions)
     found = batches(source, schema, 0, source.count, source.step(_TABLE_STEP))
     return pa.Table.from_batches(list(found), schema)
 
@@ -65,7 +128,7 @@ def table(source: Source, columns: Any, extensions: bool) -> Any:
 def reader(source: Source, columns: Any, batch_size: int | None, extensions: bool) -> Any:
     """`Dataset.to_arrow_reader`."""
     source = narrowed(source, columns)
-    schema = arrow_out.schema_of(source.spec, source.metadata, extensions)
+    schema = arrow_types.schema_of(source.spec, source.metadata, extensions)
     step = source.step() if batch_size is None else whole("batch_size", batch_size, 1)
     return pa.RecordBatchReader.from_batches(schema, batches(source, schema, 0, source.count, step))
 

@@ -7,7 +7,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from colsnap.codecs import arrow_batches, arrow_out
+from colsnap.codecs import arrow_batches, arrow_types
 from colsnap.engine import arrow
 from colsnap.engine.source import Source
 from colsnap.engine.storage import Location
@@ -19,7 +19,7 @@ _ROW_GROUP_BYTES = 64 << 20
 
 def target(source: Source, format: str, compression: str | None, shards: int) -> TableTarget:
     """The plan for `"parquet"` or `"arrow"`."""
-    schema = arrow_out.schema_of(source.spec, source.metadata)
+    schema = arrow_types.schema_of(source.spec, source.metadata)
 
     def write(file: Location, start: int, stop: int, advance: Callable[[int], Any]) -> None:
         batches = arrow.batches(source, schema, start, stop, source.step())

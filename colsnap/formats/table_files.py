@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from colsnap.codecs import arrow_batches, arrow_in, arrow_items, arrow_plain
+from colsnap.codecs import arrow_arrays, arrow_batches, arrow_types
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, Error, FormatError, SpecError, StorageError
 
@@ -30,7 +30,7 @@ def opened(format: str, file: Location, columns: list[Any] | None) -> Iterator[O
     """Open a file. Whatever pyarrow raises within leaves as an error that names it."""
     try:
         with file.stream() as stream:
-            yield _parquet(stream, columns) if format == "Parquet" else _ipc(stream)
+            yield _parquet(stream, columns) if format == "Parquet" else _ipc(file, stream)
     except (Error, MemoryError):
         raise
     except pa.ArrowNotImplementedError as error:
@@ -41,10 +41,13 @@ def opened(format: str, file: Location, columns: list[Any] | None) -> Iterator[O
         raise CorruptError(f"{file} is damaged, cut short or encrypted: {error}") from None
 
 
-def _ipc(stream: IO[bytes]) -> Opened:
+def _ipc(file: Location, stream: IO[bytes]) -> Opened:
     has_footer = stream.read(6) == b"ARROW1"
     stream.seek(0)
-    reader = pa.ipc.open_file(stream) if has_footer else pa.ipc.open_stream(stream)
+    # Unmapped, each record batch is read whole, with all of its columns, however large it is.
+    mapped = None if file.is_remote else file.map()
+    data = stream if mapped is None else pa.py_buffer(mapped)
+    reader = pa.ipc.open_file(data) if has_footer else pa.ipc.open_stream(data)
 
     def batches(names: list[str]) -> Iterator[Any]:
         wanted = set(names)
@@ -56,15 +59,7 @@ def _ipc(stream: IO[bytes]) -> Opened:
             batch.validate(full=True)  # the reader trusts the file's offsets
             yield batch
 
-    return Opened(reader.schema, _ipc_count(stream, reader.schema) if has_footer else None, batches)
-
-
-def _ipc_count(stream: IO[bytes], schema: Any) -> int | None:
-    """The number of rows, if pandas may have left an index that depends on it."""
-    if b"pandas" not in (schema.metadata or {}) or not len(schema):
-        return None
-    reader = pa.ipc.open_file(stream, options=pa.ipc.IpcReadOptions(included_fields=[0]))
-    return sum(len(reader.get_batch(at)) for at in range(reader.num_record_batches))
+    return Opened(reader.schema, reader.count_rows() if has_footer else None, batches)
 
 
 def _parquet(stream: IO[bytes], columns: list[Any] | None) -> Opened:
@@ -126,15 +121,15 @@ def _needs_nanoseconds(coarse: Any, fine: Any, names: list[str]) -> bool:
     precise = distant = False
     streams = (file.reader.iter_batches(1 << 16, groups, leaves) for file in (coarse, fine))
     for batches in zip(*streams, strict=True):
-        parts = (arrow_plain.parts(batch.to_struct_array()) for batch in batches)
+        parts = (arrow_arrays.parts(batch.to_struct_array()) for batch in batches)
         for pair in zip(*parts, strict=True):
             if pair[0].type != pair[1].type and pa.types.is_timestamp(pair[0].type):
-                us, ns = (arrow_items.decode(times.drop_null(), "int64") for times in pair)
+                us, ns = (arrow_arrays.to_numbers(times.drop_null()) for times in pair)
                 precise |= bool(np.count_nonzero(us * 1000 != ns))  # both wrap alike
                 distant |= bool(np.count_nonzero(us != ns // 1000))
     if precise and distant:
         raise SpecError(
             f"the INT96 times in {names} have both nanoseconds and years outside "
-            f"1678 to 2261, which no Arrow type holds; {arrow_in.LEAVE_OUT}"
+            f"1678 to 2261, which no Arrow type holds; {arrow_types.LEAVE_OUT}"
         )
     return precise

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
-from colsnap.codecs import arrow_batches, arrow_in, arrow_items, arrow_out, arrow_plain, nest
+from colsnap.codecs import arrow_arrays, arrow_batches, arrow_types, nest
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
 from colsnap.formats import table_files
@@ -103,13 +103,13 @@ def _metadata(schema: Any) -> dict[str, Any]:
     """What a schema's writers noted in text. pandas's note is about types that are gone."""
     found: dict[str, Any] = {}
     for key, value in (schema.metadata or {}).items():
-        if key not in (arrow_out.MARK, b"pandas", b"ARROW:schema"):
+        if key not in (arrow_types.MARK, b"pandas", b"ARROW:schema"):
             with suppress(ValueError):
                 name, text = key.decode(), value.decode()
                 found[name] = (
                     json.loads(text, parse_constant=str) if name == "huggingface" else text
                 )
-    return found | dict(arrow_in.mark_of(schema).get("metadata", {}))
+    return found | dict(arrow_types.mark_of(schema).get("metadata", {}))
 
 
 def _outline(fields: Iterable[Any]) -> dict[str, Any]:
@@ -143,7 +143,7 @@ def _picks(schemas: list[Any], spec: Any, columns: list[Any] | None) -> tuple[di
 
 def _picked(fields: Iterable[Any], picks: dict[str, Any]) -> list[Any]:
     kept = [field for field in fields if field.name in picks]
-    arrow_in.refuse_duplicates([field.name for field in kept])
+    arrow_types.refuse_duplicates([field.name for field in kept])
     return [
         field
         if picks[field.name] is True or not types.is_struct(field.type)
@@ -161,7 +161,7 @@ def _unified(schemas: list[tuple[Location, Any]], picks: dict[str, Any]) -> list
             if (wider := _wider(known, field)) is None:
                 raise SpecError(
                     f"column {field.name!r} is {known.type} in {origin}, but {field.type} in "
-                    f"{file}; {arrow_in.LEAVE_OUT}"
+                    f"{file}; {arrow_types.LEAVE_OUT}"
                 )
             if wider is not known:
                 fields[field.name] = (file, wider)
@@ -178,9 +178,9 @@ def _wider(first: Any, second: Any) -> Any:
         return None
     if first.equals(second, check_metadata=True):
         return first
-    if second.nullable and arrow_in.mark_of(first) != arrow_in.mark_of(second):
-        marked = arrow_in.mark_of(first).get("column")
-        if marked and arrow_out.nat_is_null(marked):  # or the second's None would become NaT
+    if second.nullable and arrow_types.mark_of(first) != arrow_types.mark_of(second):
+        marked = arrow_types.mark_of(first).get("column")
+        if marked and arrow_types.nat_is_null(marked):  # or the second's None would become NaT
             first = first.remove_metadata()
     if first.type == second.type and not types.is_struct(first.type):
         return first
@@ -191,11 +191,11 @@ def _wider(first: Any, second: Any) -> Any:
         if any(child is None for child in children.values()):
             return None
         return first.with_type(pa.struct([c.with_nullable(True) for c in children.values()]))
-    one, other = (arrow_plain.plain_type(field.type) for field in (first, second))
-    if arrow_plain.is_list(one) and arrow_plain.is_list(other):
+    one, other = (arrow_types.plain_type(field.type) for field in (first, second))
+    if arrow_types.is_list(one) and arrow_types.is_list(other):
         item = _wider(one.value_field, other.value_field)
         return None if item is None else first.with_type(pa.large_list(item.type))
-    if arrow_plain.alike(one, other) or any(is_a(one) and is_a(other) for is_a in _FAMILIES):
+    if arrow_types.alike(one, other) or any(is_a(one) and is_a(other) for is_a in _FAMILIES):
         with suppress(pa.ArrowException):
             pair = [pa.schema({"": one}), pa.schema({"": other})]
             return first.with_type(pa.unify_schemas(pair, promote_options="permissive").types[0])
@@ -204,10 +204,10 @@ def _wider(first: Any, second: Any) -> Any:
 
 def _claims(field: Any) -> tuple[Any, ...]:
     """What the values mean beyond their type, so that float8 of two kinds is never mixed."""
-    marked = arrow_in.mark_of(field).get("column")
+    marked = arrow_types.mark_of(field).get("column")
     dtype = marked.dtype if marked and marked.kind != "arrow" else None
-    evident = dtype is None or arrow_items.dtype_of(arrow_items.item_type(dtype)) == dtype
-    return arrow_plain.extension_of(field), None if evident else dtype
+    evident = dtype is None or arrow_types.dtype_of(arrow_types.item_type(dtype)) == dtype
+    return arrow_types.extension_of(field), None if evident else dtype
 
 
 def _conformed(
@@ -242,6 +242,6 @@ def _as_field(array: Any, field: Any) -> Any:
         mask = array.is_null() if array.null_count else None
         return pa.StructArray.from_arrays(children, fields=list(type), mask=mask)
     try:
-        return arrow_plain.plain(array).cast(type)
+        return arrow_arrays.plain(array).cast(type)
     except pa.ArrowException as error:
         raise SpecError(f"column {field.name!r} does not fit {type}: {error}") from None
