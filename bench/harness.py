@@ -126,7 +126,7 @@ def generate(name: str, quick: bool) -> Data:
 def shuffled(size: int, seed: int = 0) -> list[np.ndarray]:
     """One shuffled epoch, as the indices of its full batches."""
     order = np.random.default_rng(seed).permutation(size)
-    return list(order[: size - size % BATCH].reshape(-1, BATCH))
+    return list(order[: size - size % BATCH].reshape(-1, BATCH)) or [order]
 
 
 def check(store: Store, path: Path, data: Data) -> None:

@@ -104,12 +104,10 @@ class Dataset:
     def _batch(self, key: Any) -> Any:
         source = self.source
         if type(key) is slice and (picked := keys.as_range(key, self._count)).step == 1:
-            return source.nest(
-                iter(source.range(picked.start, picked.stop) if picked else source.none())
-            )
+            return source.nest(source.range(picked.start, picked.stop) if picked else source.none())
         indices = keys.as_indices(key, self._count)
         if indices.ndim == 1:
-            return source.nest(iter(source.take(indices) if len(indices) else source.none()))
+            return source.nest(source.take(indices) if len(indices) else source.none())
         if not indices.ndim:
             return self[int(indices)]
         batches = source.take(indices.ravel()) if indices.size else source.none()

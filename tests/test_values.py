@@ -108,7 +108,53 @@ def test_fixed_columns_read_the_same_once_every_block_is_checked(
     for _ in range(12):
         picks = rng.permutation(12)
         assert exact(ds[picks]) == exact(tuple(column[picks] for column in columns))
-    assert ds.source.tables[0]._shortcut
+    assert ds.source.tables[0]._settled
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_reads_the_same_once_every_block_is_checked(tmp_path, kind, compression):
+    plain, optional = rows(kind, 90), rows(kind, 90, optional=True)
+    elements = [
+        (*pair, np.int64(i), np.int64(-i))
+        for i, pair in enumerate(zip(plain, optional, strict=True))
+    ]
+    spec = colsnap.write(tmp_path / "spec", elements).spec
+    ds = colsnap.write(
+        tmp_path / "a", elements, spec=spec, shard_size=3000, compression=compression
+    )
+    for seed in range(4):
+        assert_holds(ds, elements, seed)
+    assert compression or kind == "records" or ds.source.tables[0]._settled
+
+
+@given(
+    st.lists(st.text("a\0é☃", max_size=70) | st.text("ab", max_size=5), min_size=1, max_size=4),
+    st.booleans(),
+    st.booleans(),
+)
+def test_many_short_strings_keep_their_nuls_and_accents(tmp_path_factory, words, text, mmap):
+    path, elements = tmp_path_factory.mktemp("short"), [w if text else w.encode() for w in words]
+    with colsnap.Writer(path) as writer:
+        for _ in range(2):
+            writer.write_batch(elements * 60)
+    assert_holds(colsnap.open(path, mmap=mmap), elements * 120)
+
+
+@pytest.mark.parametrize(
+    ("value", "field", "changed"),
+    [
+        (colsnap.Ragged([1, 2], [0, 1, 2]), "row_splits", np.array([0, 3, 2])),
+        (colsnap.Sparse([[0]], [1], [4]), "indices", np.zeros((2, 1), "i8")),
+    ],
+)
+def test_a_tensor_that_was_changed_since_it_was_made_is_checked(tmp_path, value, field, changed):
+    with colsnap.Writer(tmp_path) as writer:
+        writer.write(value)
+        setattr(value, field, changed)
+        with pytest.raises(colsnap.SpecError, match=field):
+            writer.write(value)
+    assert len(colsnap.open(tmp_path)) == 1
 
 
 def test_bfloat16_from_torch_jax_and_numpy_keeps_its_bits(tmp_path):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from functools import lru_cache
+from itertools import accumulate, chain, pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -14,60 +17,138 @@ from colsnap.errors import SpecError
 
 MAX_BLOB = (1 << 31) - (1 << 20)  # protobuf's own limit, less room for its framing
 
-_Blob = proto.declare(
+_SMALL_BYTES = 1 << 14
+_STEP_BYTES = 1 << 18  # parsed at once
+
+# Protobuf merges the repeats of a single field. So blobs end to end, parsed as `Merged`, give the
+# sizes, numbers and strings of all their tensors in one list each.
+_messages = proto.declare(
     Blob="1 Tensor[] tensors",
     Tensor="1 uint64[] shape, 2 bytes numbers, 3 bytes[] byte_strings, 4 string[] texts",
-).Blob
+    Merged="1 Tensors tensors",
+    Tensors="1 uint64[] shape, 2 bytes[] numbers, 3 bytes[] byte_strings, 4 string[] texts",
+)
+_INT64 = np.dtype(np.int64)
 
 
 def encode(value: Any, column: Column) -> bytes:
     """A value that `values.describe` gave, as a blob."""
     if isinstance(value, Variant):
         return bytes(value.proto)
-    blob, size = _Blob(), 0
+    pieces: list[bytes] = []
     for array in _arrays(value):
         if array.dtype.kind in "OSUT":
-            content: Any = array.ravel().tolist()
-            field = "texts" if column.dtype == "str" else "byte_strings"
-            size += sum(map(len, content)) + 2 * len(content)
+            pieces.append(encode_strings(array.ravel().tolist(), array.shape, column.dtype))
+        elif (size := array.nbytes) <= _SMALL_BYTES:
+            pieces += _head(array.shape, size), array.tobytes()
         else:
-            field, content = "numbers", array.tobytes()
-            size += len(content)
-        if size > MAX_BLOB:
-            raise SpecError("a complex tensor larger than the limit of 2 GiB")
-        blob.tensors.add(shape=array.shape, **{field: content})
-    return bytes(blob.SerializeToString())
+            _check_size(size)
+            pieces.append(_tensor(array.shape, numbers=array.tobytes()))
+    _check_size(len(blob := b"".join(pieces)))
+    return blob
+
+
+def encode_strings(items: list[Any], shape: tuple[int, ...], dtype: str) -> bytes:
+    """A blob of one tensor of `bytes` or of `str`."""
+    _check_size(sum(map(len, items)) + 2 * len(items))
+    return _tensor(shape, texts=items) if dtype == "str" else _tensor(shape, byte_strings=items)
+
+
+def _tensor(shape: tuple[int, ...], **content: Any) -> bytes:
+    blob = _messages.Blob()
+    blob.tensors.add(shape=shape, **content)
+    serialized: bytes = blob.SerializeToString()
+    return serialized
+
+
+@lru_cache(maxsize=1 << 14)
+def _head(shape: tuple[int, ...], size: int) -> bytes:
+    """What comes before a tensor's numbers, which are its last field."""
+    return _tensor(shape, numbers=bytes(size))[: -size or None]
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BLOB:
+        raise SpecError("a complex tensor larger than the limit of 2 GiB")
 
 
 def _arrays(value: Any) -> list[Array]:
-    if isinstance(value, Ragged):
-        return [value.row_splits, *_arrays(value.values)]
     if isinstance(value, Sparse):
         return [value.indices, value.dense_shape, value.values]
+    if isinstance(value, Ragged):
+        return [value.row_splits, *_arrays(value.values)]
     return [np.array(value, object) if isinstance(value, bytes | str) else value]
 
 
-def decode(data: bytes, column: Column) -> Any:
-    """The inverse of `encode`. Raises ValueError if `data` is no such blob."""
+def decode(rows: list[Any], column: Column) -> list[Any]:
+    """The inverse of `encode`, for many blobs. Raises ValueError if any is no such blob."""
     if column.dtype == "variant":
-        return Variant(data)
+        return list(map(Variant, map(bytes, rows)))
     try:
-        *indexes, last = _Blob.FromString(data).tensors
-    except DecodeError as error:
+        if len(rows) == 1:
+            return _decode(rows, column)
+        # An unknown rank can be told only for a row on its own.
+        step = 1 if column.shape is None else _STEP_BYTES * len(rows) // sum(map(len, rows), 1) + 1
+        parts = (_decode(rows[at : at + step], column) for at in range(0, len(rows), step))
+        return list(chain.from_iterable(parts))
+    except (DecodeError, TypeError, IndexError, OverflowError) as error:
         raise ValueError(error) from None
-    value: Any = _array(last, column.dtype)
+
+
+def _decode(rows: list[Any], column: Column) -> list[Any]:
+    merged = _messages.Merged.FromString(b"".join(rows)).tensors
+    sizes, count, depth = merged.shape[:], len(rows), column.ragged_rank
     if column.kind == "sparse":
-        indices, dense_shape = (_array(index, "int64") for index in indexes)
-        return Sparse(indices, value, dense_shape)
-    for splits in reversed(indexes):
-        value = Ragged(value, _array(splits, column.splits_dtype))
-    return value if value.shape else value[()]
-
-
-def _array(tensor: Any, dtype: str) -> Array:
-    if dtype in ("bytes", "str"):
-        flat = np.array(tensor.texts[:] if dtype == "str" else tensor.byte_strings[:], object)
+        indexes, ranks = [_INT64, _INT64], [2, 1, 1]
     else:
-        flat = np.frombuffer(tensor.numbers, numpy_dtype(dtype))
-    shape = tensor.shape[:]
-    return flat if shape == [len(flat)] else flat.reshape(shape)
+        rank = len(sizes) if column.shape is None else len(column.dims)
+        indexes, ranks = [numpy_dtype(column.splits_dtype)] * depth, [1] * depth + [rank - depth]
+    if len(sizes) != count * (period := sum(ranks)) or ranks[-1] < bool(depth):
+        raise ValueError("a blob's tensors have other ranks than its column")
+    shapes = [
+        list(zip(*[sizes[axis::period] for axis in range(a, b)], strict=True)) or [()] * count
+        for a, b in pairwise(accumulate(ranks, initial=0))
+    ]
+    strings = column.dtype in ("bytes", "str")
+    dtypes = indexes if strings else [*indexes, numpy_dtype(column.dtype)]
+    arrays = _numbers(merged.numbers[:], shapes, dtypes) if dtypes else []
+    if strings:
+        items = merged.texts[:] if column.dtype == "str" else merged.byte_strings[:]
+        arrays.append(_strings(items, shapes[-1]))
+    values = arrays.pop()
+    if column.kind == "sparse":
+        return list(map(_sparse, arrays[0], values, arrays[1]))
+    for splits in reversed(arrays):
+        values = list(map(Ragged, values, splits))
+    return values if ranks[-1] else [value[()] for value in values]
+
+
+def _numbers(found: list[bytes], shapes: list[list[Any]], dtypes: list[Any]) -> list[list[Any]]:
+    """For each of a row's tensors of numbers, that tensor of every row."""
+    step = len(dtypes)
+    view: Any = np.ndarray
+    if len(found) != step * len(shapes[0]):  # protobuf leaves out an empty field
+        given = filter(None, found)
+        in_order = (shape for row in zip(*shapes[:step], strict=True) for shape in row)
+        found = [b"" if 0 in shape else next(given, b"") for shape in in_order]
+    return [
+        list(map(view, shapes[place], repeat(dtype), found[place::step]))
+        for place, dtype in enumerate(dtypes)
+    ]
+
+
+def _strings(items: list[Any], shapes: list[tuple[int, ...]]) -> list[Any]:
+    flat, bounds = np.fromiter(items, object, len(items)), [0, *accumulate(map(math.prod, shapes))]
+    if bounds[-1] != len(items):
+        raise ValueError("a blob has more or fewer strings than its shape says")
+    found = [flat[start:stop] for start, stop in pairwise(bounds)]
+    return found if len(shapes[0]) == 1 else list(map(np.ndarray.reshape, found, shapes))
+
+
+def _sparse(indices: Array, values: Array, dense_shape: Array) -> Sparse:
+    """`Sparse`, without the conversions that stored arrays do not need."""
+    if indices.shape != (len(values), len(dense_shape)):
+        raise ValueError("a sparse row's indices do not fit its values")
+    made = Sparse.__new__(Sparse)
+    made.indices, made.values, made.dense_shape = indices, values, dense_shape
+    return made

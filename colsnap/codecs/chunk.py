@@ -87,4 +87,5 @@ def offsets_of(lengths: Sequence[int] | Array) -> Array:
 
 def split(values: Any, offsets: Array) -> list[Any]:
     """The slices of `values` between neighbouring offsets."""
-    return [values[start:stop] for start, stop in pairwise(offsets.tolist())]
+    empty = values[:0]
+    return [values[a:b] if a != b else empty for a, b in pairwise(offsets.tolist())]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import namedtuple
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import replace
 from functools import cache
+from itertools import count
 from typing import Any
 
 from colsnap.codecs.column import NONE, Column
@@ -74,24 +75,42 @@ def flatten(nest: Any) -> dict[str, Any]:
     return leaves
 
 
-def builder(nest: Any) -> Callable[[Iterator[Any]], Any]:
-    """A quick function that nests the leaves of an iterator as `nest` does."""
-    items = children(nest)
-    if items is None:
-        return next
-    keys, parts = tuple(items), [builder(item) for item in items.values()]
-    if isinstance(nest, tuple):
-        make = getattr(type(nest), "_make", tuple)
-        return lambda leaves: make([part(leaves) for part in parts])
-    if all(part is next for part in parts):
-        return lambda leaves: dict(zip(keys, leaves, strict=False))
-    pairs = list(zip(keys, parts, strict=True))
-    return lambda leaves: {key: part(leaves) for key, part in pairs}
+def builder(nest: Any) -> Callable[[Iterable[Any]], Any]:
+    """A quick function that nests leaves, given in the order of `flatten`, as `nest` does."""
+    steps: list[tuple[Any, Any, list[tuple[Any, int]]]] = []
+    leaves = count()
+
+    def plan(node: Any) -> int:
+        """Where a node will be: leaves count from the front, and other nodes from the back."""
+        if (items := children(node)) is None:
+            return next(leaves)
+        places = [(key, plan(item)) for key, item in items.items()]
+        if isinstance(node, tuple):
+            steps.append((None, getattr(type(node), "_make", tuple), places))
+        else:
+            steps.append((dict.fromkeys(items), None, places))
+        return -len(steps)
+
+    root, room = plan(nest), [None] * len(steps)
+
+    def build(given: Iterable[Any]) -> Any:
+        nodes, place = [*given, *room], 0
+        for blank, make, places in steps:
+            place -= 1
+            if make:
+                nodes[place] = make([nodes[at] for _, at in places])
+                continue
+            node = nodes[place] = blank.copy()  # quicker than growing a new dict
+            for key, at in places:
+                node[key] = nodes[at]
+        return nodes[root]
+
+    return build
 
 
 def unflatten(nest: Any, leaves: Iterable[Any]) -> Any:
     """`leaves`, in the order of `flatten`, nested as `nest` is."""
-    return builder(nest)(iter(leaves))
+    return builder(nest)(leaves)
 
 
 def match(nest: Any, value: Any, path: tuple[Any, ...] = ()) -> list[Any]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from itertools import chain
+from functools import cache
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ import numpy as np
 from colsnap.codecs.chunk import Chunk, split
 from colsnap.codecs.column import Column, numpy_dtype
 from colsnap.codecs.tensors import Array
+
+SHORT_BYTES = 64  # a shard's footer is longer, so this much can be read from wherever a row starts
+_MIN_SHORT_ROWS = 48
 
 
 def empty_value(column: Column) -> Any:
@@ -21,28 +25,68 @@ def empty_value(column: Column) -> Any:
 
 
 def finish(column: Column, rows: Any, shapes: Array | None, valid: Array | None) -> Any:
-    """A batch from raw rows: one stacked array, or else a list of flat arrays or of bytes.
+    """A batch from raw rows: one stacked array, or else a list of flat arrays, `bytes` or `str`.
 
     Raises ValueError if the rows are impossible for the column.
     """
-    if valid is not None and np.count_nonzero(valid) < len(valid):
-        present = np.flatnonzero(valid).tolist()
-        shapes = None if shapes is None else shapes[present]
-        found = finish(column, [rows[row] for row in present], shapes, None)
-        batch: list[Any] = [None] * len(valid)
-        for row, value in zip(present, found, strict=True):
-            batch[row] = value
-        return batch
-    if column.form == "str":
-        return list(map(bytes.decode, rows))
     if column.form == "blob":
         from colsnap.codecs import blobs
 
-        return [blobs.decode(row, column) for row in rows]
+        if valid is None:
+            return blobs.decode(rows, column)
+        present = valid.tolist()
+        found = iter(blobs.decode(list(compress(rows, present)), column))
+        return [next(found) if there else None for there in present]
     if shapes is not None:
-        check_shapes(column, shapes)
-        return [row.reshape(shape) for row, shape in zip(rows, shapes.tolist(), strict=True)]
-    return list(rows) if column.optional else rows
+        check_shapes(column, shapes if valid is None else shapes[valid])
+        rows = list(map(np.ndarray.reshape, rows, shapes.tolist()))
+    if column.optional and type(rows) is not list:
+        rows = [*rows.flat] if rows.ndim == 1 else list(rows)
+    if valid is not None:
+        for row in (~valid).nonzero()[0].tolist():
+            rows[row] = None
+    return rows
+
+
+def width_of(sizes: Array) -> int:
+    """How many bytes of each row `short_strings` needs, or 0 where it would not pay."""
+    width = sizes.item(sizes.argmax()) if len(sizes) >= _MIN_SHORT_ROWS else 0
+    return width if width <= SHORT_BYTES else 0
+
+
+def short_strings(padded: Array, sizes: Array, text: bool) -> list[Any] | None:
+    """Rows of `bytes` or `str`, from a row of `padded` that starts with each. This overwrites it.
+
+    NumPy makes them all in one call, but takes a NUL for padding, so those give None.
+    """
+    width, kind = padded.shape[1], "S"
+    padded &= _masks(width).take(sizes, 0)
+    if np.count_nonzero(padded) != sum(sizes.tolist()):
+        return None
+    if text and padded.item(padded.argmax()) < 128:
+        padded, kind, text = padded.astype(np.uint32), "U", False
+    found: list[Any] = padded.view(f"{kind}{width}").ravel().tolist()
+    return list(map(bytes.decode, found)) if text else found
+
+
+@cache
+def _masks(width: int) -> Array:
+    return np.tri(width + 1, width, -1, np.uint8) * np.uint8(255)
+
+
+def _strings(values: Array, offsets: Array, text: bool) -> list[Any]:
+    sizes = offsets[1:] - offsets[:-1]
+    if width := width_of(sizes):
+        data = b"".join((values.data, bytes(width)))
+        windows = np.ndarray(len(values) + 1, f"V{width}", data, 0, (1,))
+        padded = windows[offsets[:-1]].view(np.uint8).reshape(-1, width)
+        if (found := short_strings(padded, sizes, text)) is not None:
+            return found
+    if len(values) < len(sizes) << 10:  # short rows are quicker to cut from one copy
+        found = split(values.tobytes(), offsets)
+    else:
+        found = list(map(memoryview.tobytes, split(values.data, offsets)))
+    return list(map(bytes.decode, found)) if text else found
 
 
 def check_shapes(column: Column, shapes: Array) -> None:
@@ -70,10 +114,8 @@ def decode(chunk: Chunk) -> Any:
         rows = values.reshape((chunk.count, *column.dims))
     elif column.form == "numbers":
         rows = split(values, chunk.offsets)
-    elif len(values) < chunk.count << 10:  # short rows are quicker to cut from one copy
-        rows = split(values.tobytes(), chunk.offsets)
     else:
-        rows = list(map(memoryview.tobytes, split(values.data, chunk.offsets)))
+        rows = _strings(values, chunk.offsets, column.form == "str")
     return finish(column, rows, chunk.shapes, chunk.valid)
 
 

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from contextlib import suppress
-from functools import lru_cache
+from itertools import compress, repeat
+from operator import is_not
 from typing import Any
 
 import numpy as np
 
-from colsnap.codecs import values
+from colsnap.codecs import usual_rows, values
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import EMPTY, NONE, Column
 from colsnap.codecs.rows import empty_value
+from colsnap.codecs.tensors import Array
+from colsnap.codecs.usual_rows import Put
 from colsnap.errors import SpecError
-
-Put = Callable[[Any], int]
-
-_PACKED = {"b": bool, "i": int, "u": int, "f": float}
 
 
 class Misfit(Exception):
@@ -42,17 +40,13 @@ class Stage:
         self.rows: list[Any] = []
         self._shapes: list[tuple[int, ...]] = []
         self.slot = (column.row_items or 0) * column.item_dtype.itemsize
-        self._packing = _packing(column)
-        self.put = self._quick_put() or self._put
+        self.put = usual_rows.putter(column, self.rows.append, self._shapes.append, self._put)
 
     def _put(self, value: Any) -> int:
         column = self.column
         if value is None and column.optional and not column.stores_shapes:
             self.rows.append(None)
             return self.slot
-        if type(value) is list and (row := self._packed(value)):
-            self.rows.append(row)
-            return len(row)
         found, value = values.describe(value, column)
         if found is NONE or found is EMPTY:
             if column.join(found) != column:
@@ -65,55 +59,6 @@ class Stage:
             self._shapes.append((0,) * len(column.dims) if value is None else value.shape)
         self.rows.append(row)
         return self.slot if row is None else int(getattr(row, "nbytes", 0)) or len(row)
-
-    def _packed(self, items: list[Any]) -> bytes | None:
-        """A flat list of the column's own kind of Python number as a row, if it fits."""
-        if self._packing and self.column.shape in ((None,), (len(items),)):
-            native, mode, code = self._packing
-            if set(map(type, items)) == {native}:
-                with suppress(struct.error, OverflowError):
-                    return struct.pack(f"{mode}{len(items)}{code}", *items)
-        return None
-
-    def _quick_put(self) -> Put | None:
-        """A shortcut past `describe` for the usual rows of a column of variable size."""
-        append, general = self.rows.append, self._put
-        dtype, ndarray = self.column.item_dtype, np.ndarray
-        allows = lru_cache(1024)(self.column.allows)
-
-        def put_bytes(value: Any) -> int:
-            if type(value) is not bytes:
-                return general(value)
-            append(value)
-            return len(value)
-
-        def put_text(value: Any) -> int:
-            if type(value) is not str:
-                return general(value)
-            try:
-                append(row := value.encode())
-            except UnicodeError:
-                return general(value)
-            return len(row)
-
-        def put_vector(value: Any) -> int:
-            if type(value) is ndarray and value.dtype is dtype and value.ndim == 1:
-                append(row := value.tobytes())
-                return len(row)
-            return general(value)
-
-        def put_tensor(value: Any) -> int:
-            if type(value) is ndarray and value.dtype is dtype and allows(value.shape):
-                self._shapes.append(value.shape)
-                append(row := value.tobytes())
-                return len(row)
-            return general(value)
-
-        if self.column.stores_shapes:
-            return put_tensor
-        if self.column.form == "numbers":
-            return put_vector if self.column.shape == (None,) else None
-        return {"bytes": put_bytes, "str": put_text}.get(self.column.form)
 
     def truncate(self, count: int) -> None:
         """Forget every row after the first `count`."""
@@ -144,7 +89,7 @@ def putter(
             others.append((key, stage.put))
         else:
             dtype, shape, fixed = stage.column.item_dtype, stage.column.shape, fixed + stage.slot
-            if not shape and (packing := _packing(stage.column)):
+            if not shape and (packing := usual_rows.packing(stage.column)):
                 slower = (packing[0], struct.Struct("".join(packing[1:])).pack, stage.put)
                 scalars.append((key, dtype.type, stage.rows.append, slower))
             else:
@@ -188,15 +133,6 @@ def lone_putter(stage: Stage) -> Put:
     return lambda value: put((value,))
 
 
-def _packing(column: Column) -> tuple[type, str, str] | None:
-    """The Python numbers that a column takes as they are, with `struct`'s mode and code for it."""
-    dtype = column.item_dtype
-    if column.form != "numbers" or dtype.kind not in _PACKED or dtype.isbuiltin != 1:
-        return None
-    # Floats take the standard mode, which alone reports overflow.
-    return _PACKED[dtype.kind], "=" if dtype.kind == "f" else "@", dtype.char
-
-
 def _encode(value: Any, column: Column) -> Any:
     if column.form == "numbers":
         return value.tobytes()
@@ -219,27 +155,35 @@ def _chunk(column: Column, rows: list[Any]) -> Chunk:
         from colsnap.codecs import pages
 
         return Chunk(column, len(rows), pages.join(rows, column.dtype))
-    valid, offsets, itemsize = None, None, column.item_dtype.itemsize
-    if column.optional:
-        valid = np.array([row is not None for row in rows], bool)
-        slot = bytes((column.row_items or 0) * itemsize)
-        rows = [slot if row is None else row for row in rows]
-    if column.row_items is None:
-        offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows))) // itemsize
-    data = np.frombuffer(b"".join(rows), column.item_dtype)
-    return Chunk(column, len(rows), data, offsets, None, valid)
+    if not column.optional:
+        return usual_rows.joined(rows, column)
+    valid, present = _present(rows)
+    return _spread(usual_rows.joined(present, column), valid)
+
+
+def _present(rows: list[Any]) -> tuple[Array, list[Any]]:
+    """Whether each row is more than None, and those that are."""
+    flags = bytes(map(is_not, rows, repeat(None)))
+    return np.frombuffer(flags, bool), list(compress(rows, flags))
+
+
+def _spread(chunk: Chunk, valid: Array) -> Chunk:
+    """The rows of `chunk` at the places that are `valid`, with None at the others."""
+    if chunk.offsets is None:
+        width = chunk.column.row_items or 0
+        slots = np.zeros((len(valid), width), chunk.values.dtype)
+        slots[valid] = chunk.values.reshape(chunk.count, width)
+        return Chunk(chunk.column, len(valid), slots.ravel(), valid=valid)
+    return Chunk(
+        chunk.column, len(valid), chunk.values, chunk.offsets[offsets_of(valid)], None, valid
+    )
 
 
 def encode_rows(rows: list[Any], column: Column) -> Chunk:
     """A chunk of `column` with a copy of `rows`. Raises `Misfit` for a bad row."""
-    types = set(map(type, rows))
-    if column.form == "bytes" and types == {bytes}:
-        return _chunk(column, rows)
-    if column.form == "numbers" and column.shape == (None,) and types == {np.ndarray}:
-        with suppress(TypeError, ValueError):  # the loop below finds the row at fault
-            if (items := np.concatenate(rows, dtype=column.item_dtype, casting="no")).ndim == 1:
-                lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-                return Chunk(column, len(rows), items, offsets_of(lengths))
+    valid, present = _present(rows) if column.optional else (None, rows)
+    if chunk := usual_rows.all_at_once(present, column):
+        return chunk if valid is None else _spread(chunk, valid)
     stage = Stage(column)
     put = stage.put if column.row_items is None else lone_putter(stage)
     try:

@@ -12,6 +12,8 @@ from colsnap.errors import SpecError
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
 
+_INT64 = np.dtype(np.int64)
+
 
 def _as_array(values: Any) -> Array:
     if isinstance(values, np.ndarray):
@@ -21,11 +23,13 @@ def _as_array(values: Any) -> Array:
     return np.array(values, object) if array.dtype.kind in "SU" else array
 
 
-def _as_integers(values: Any, what: str) -> Array:
+def _as_integers(values: Any, what: str, keep_int32: bool = False) -> Array:
     array = np.asarray(values)
+    if array.dtype is _INT64:
+        return array
     if array.size and array.dtype.kind not in "iu":
         raise SpecError(f"{what} must be integers, found {array.dtype}")
-    return array if array.dtype == np.int32 else array.astype(np.int64, copy=False)
+    return array if keep_int32 and array.dtype == np.int32 else array.astype(_INT64)
 
 
 class Ragged:
@@ -38,14 +42,14 @@ class Ragged:
 
     def __init__(self, values: Any, row_splits: Any) -> None:
         self.values: Array | Ragged = values if isinstance(values, Ragged) else _as_array(values)
-        self.row_splits = splits = _as_integers(row_splits, "row_splits")
+        self.row_splits = splits = _as_integers(row_splits, "row_splits", keep_int32=True)
         if not self.values.shape:
             raise SpecError("the values of a Ragged need at least one dimension")
         if (
             splits.ndim != 1
             or not splits.size
-            or splits[0] != 0
-            or splits[-1] != len(self.values)
+            or splits.item(0) != 0
+            or splits.item(-1) != len(self.values)
             or np.count_nonzero(splits[1:] < splits[:-1])
         ):
             raise SpecError(f"row_splits must rise from 0 to {len(self.values)}, found {splits}")
@@ -77,8 +81,8 @@ class Sparse:
 
     def __init__(self, indices: Any, values: Any, dense_shape: Any) -> None:
         self.values = _as_array(values)
-        self.dense_shape = _as_integers(dense_shape, "dense_shape").astype(np.int64, copy=False)
-        self.indices = _as_integers(indices, "indices").astype(np.int64, copy=False)
+        self.dense_shape = _as_integers(dense_shape, "dense_shape")
+        self.indices = _as_integers(indices, "indices")
         expected = (self.values.size, self.dense_shape.size)
         if not self.indices.size and 0 in expected:
             self.indices = self.indices.reshape(expected)
@@ -87,7 +91,7 @@ class Sparse:
                 "a Sparse needs indices [count, rank], values [count] and dense_shape [rank], "
                 f"found {self.indices.shape}, {self.values.shape} and {self.dense_shape.shape}"
             )
-        if min(self.shape, default=0) < 0:
+        if expected[1] and min(self.dense_shape.tolist()) < 0:
             raise SpecError(f"dense_shape cannot be negative, found {self.shape}")
 
     @property

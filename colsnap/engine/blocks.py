@@ -6,18 +6,18 @@ arithmetic on arrays with a row for each part and a column for each element aske
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from colsnap.codecs.chunk import offsets_of
+from colsnap.codecs.rows import SHORT_BYTES
 from colsnap.codecs.tensors import Array
 from colsnap.engine import memory
 from colsnap.engine.readahead import ReadAhead
 from colsnap.engine.shard import Shard
-from colsnap.engine.storage import Location
+from colsnap.engine.shards import Shards
 from colsnap.index.runs import expand, group
 
 _CHECKSUM = np.dtype(np.uint64)
@@ -29,8 +29,7 @@ class Pick(NamedTuple):
     shards: Array  # the shard of each element
     unchecked: bool  # whether any of them has blocks left to check
     cold: ReadAhead | None  # where to announce ranges first, if that is worth it
-    open_shard: Callable[[int], Shard]
-    file: Callable[[int], Location]
+    opener: Shards
     later: bool = False  # whether this only announces a read to come
 
 
@@ -124,13 +123,13 @@ class Parts:
         self._compare(pick, blocks, blocks.starts, memory.gatherer(_CHECKSUM)(blocks.sums))
         memory.mark(blocks.keys)
         for number in set(blocks.shards.tolist()):
-            pick.open_shard(number).note_checked()
+            pick.opener.shard(number).note_checked()
 
     def _compare(self, pick: Pick, blocks: _Blocks, addresses: Array, expected: Array) -> None:
         found = list(map(xxh3_64_intdigest, memory.windows(addresses, blocks.sizes)))
         if found != expected.tolist():
             bad = int(np.argmax(np.array(found, np.uint64) != expected))
-            shard = pick.open_shard(blocks.shards.item(bad))
+            shard = pick.opener.shard(blocks.shards.item(bad))
             name, role = self.roles[blocks.parts[bad]]
             start = blocks.starts.item(bad) - (shard.address if self._mapped else 0)
             raise shard.mismatch(shard.parts[name][role], start, expected[bad], found[bad])
@@ -140,7 +139,10 @@ class Parts:
         first, keys, owners = self._under(pick, starts, sizes)
         blocks = self._distinct(pick, keys, np.arange(len(keys)) if owners is None else owners)
         places = offsets_of(blocks.sizes)
-        buffer, sums = np.empty(places[-1] + 1, np.uint8), np.empty(len(blocks.keys), _CHECKSUM)
+        buffer, sums = (
+            np.empty(places[-1] + SHORT_BYTES, np.uint8),
+            np.empty(len(blocks.keys), _CHECKSUM),
+        )
         apart = (np.diff(blocks.keys, prepend=-2) != 1) | (np.diff(blocks.parts, prepend=-1) != 0)
         heads = np.flatnonzero(apart)
         tails = np.append(heads[1:], len(apart))[: len(heads)]
@@ -154,7 +156,7 @@ class Parts:
             ranges: list[tuple[int, memoryview]] = []
             for start, begin, end, sum_start, head, tail in runs[which].tolist():
                 ranges += (start, data[begin:end]), (sum_start, table[8 * head : 8 * tail])
-            requests.append((pick.file(number), ranges))
+            requests.append((pick.opener.file(number), ranges))
         if requests:
             requests[0][0].read_many(requests, cold=bool(pick.cold))
         places += memory.address_of(buffer)

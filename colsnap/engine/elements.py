@@ -65,7 +65,8 @@ class _Tuple:
 def leaf(segment: Segment) -> Rows:
     """The rows of a mapped segment. Where they are `segment.stacked`, they need a `Guard`."""
     if segment.stacked is not None:
-        return segment.stacked
+        stacked: Rows = segment.stacked
+        return stacked
     own = segment.layout.column
     if own.form in ("untyped", "arrow"):
         return segment
@@ -115,7 +116,7 @@ def _finisher(segment: Segment) -> Callable[[Any], Any] | None:
     if own.form == "blob":
         from colsnap.codecs import blobs
 
-        return lambda row: blobs.decode(bytes(row), own)
+        return lambda row: blobs.decode([row], own)[0]
     if own.form == "str":
         return lambda row: str(row, "utf-8")
     return bytes if own.form == "bytes" else None

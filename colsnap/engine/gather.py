@@ -6,6 +6,8 @@ addresses: values of fixed size, and indexes. The second fetches what those inde
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -18,25 +20,31 @@ from colsnap.codecs.tensors import Array
 from colsnap.engine import memory
 from colsnap.engine.blocks import Parts, Pick
 from colsnap.engine.segment import Segment, impossible
+from colsnap.engine.shortcut import Lookup, Shortcut
 from colsnap.index.runs import expand, group
 
 _INT64, _BYTE = np.dtype(np.int64), np.dtype(np.uint8)
-_MAX_TOUCHED = 1 << 13  # more would push each other out of the cache
+_BITS = np.array([1 << bit for bit in range(8)], _BYTE)
 _LINE_SHIFT = 6  # a cache line is 64 bytes
 _MAX_KEPT_PAGES = 1 << 16
+_NO_SPANS = repeat(None)
 
 
 class _Gatherer:
     """Makes one column's batch from what the two rounds found."""
 
-    def __init__(self, name: str, column: Column, layout: Layout, shards: int) -> None:
+    def __init__(self, name: str, column: Column, layout: Layout, shards: int, mapped: bool):
         self.name, self.column, self.layout = name, column, layout
-        self.indexed = layout.row_bytes is None or bool(layout.codec)
-        self.direct = (
-            column.stacks and not self.indexed and not layout.narrowed and layout.row_bytes
+        self.index = "frames" if layout.codec else "offsets" if layout.row_bytes is None else None
+        self.unit = 1 if layout.codec else layout.dtype.itemsize  # what the index counts
+        raw = not layout.codec and not layout.narrowed
+        self.direct = bool(raw and column.stacks and layout.row_bytes)
+        self.in_place = bool(
+            raw and mapped and self.index and layout.column.form in ("numbers", "arrow")
         )
         self.slots: dict[str, int] = {}  # each role's place in the first round
-        self._items: dict[int, Array] = {}
+        self._items: dict[int, Any] = {}
+        self._empty = np.frombuffer(b"", layout.dtype)
         self._pages: dict[tuple[int, int], Any] = {}
         self._decompressors: list[Any] = []
         self._decompressor_of = np.zeros(shards if layout.codec else 0, np.int64)
@@ -46,60 +54,51 @@ class _Gatherer:
             if segment.decompressor not in self._decompressors:
                 self._decompressors.append(segment.decompressor)
             self._decompressor_of[number] = self._decompressors.index(segment.decompressor)
-        elif self.indexed and segment.items is not None:
+        elif self.in_place:
             self._items[number] = segment.items
 
-    def span(self, found: list[Array], limit: Array) -> tuple[Array, Array]:
-        """Where each row starts in the values and its size there, both in bytes."""
-        if self.layout.codec:
-            return _bounded(found[self.slots["frames"]], limit)
-        itemsize = self.layout.dtype.itemsize
-        starts, counts = _bounded(found[self.slots["offsets"]], limit // itemsize)
-        return (starts, counts) if itemsize == 1 else (starts * itemsize, counts * itemsize)
-
-    def batch(
-        self, found: list[Array], pick: Pick, local: Array, addresses: Any, sizes: Any
-    ) -> Any:
+    def batch(self, found: list[Array], pick: Pick, local: Array, spans: Any) -> Any:
+        """`spans` has the address and the size of each row, unless rows are read in place."""
         slots, own = self.slots, self.layout.column
-        if own.form == "untyped":
-            raw: Any = rows.untyped_rows(len(local))
-        elif own.form == "arrow":
-            return self._arrow_rows(self._spans(found, pick, addresses, sizes), pick, local)
-        elif self.indexed:
-            raw = self._spans(found, pick, addresses, sizes)
+        if self.in_place:
+            items, empty = self._items, self._empty
+            starts, stops = found[slots["offsets"]].T.tolist()
+            raw: Any = [
+                items[shard][a:b] if a != b else empty
+                for shard, a, b in zip(pick.shards.tolist(), starts, stops, strict=True)
+            ]
+        elif self.index:
+            raw = self._copies(found, pick, *spans)
+        elif own.form == "untyped":
+            raw = rows.untyped_rows(len(local))
         elif "values" in slots:
             raw = found[slots["values"]].astype(own.item_dtype, copy=False)
         else:
             raw = np.empty((len(local), *own.dims), own.item_dtype)
-        valid = found[slots["valid"]] >> (local & 7) & 1 if "valid" in slots else None
-        shapes = found[slots["shapes"]] if "shapes" in slots else None
+        if own.form == "arrow":
+            return self._arrow_rows(raw, pick, local)
+        valid = (found[slots["valid"]] & _BITS[local & 7]).astype(bool) if own.optional else None
+        shapes = found[slots["shapes"]] if own.stores_shapes else None
         return rows.widen(rows.finish(own, raw, shapes, valid), own, self.column)
 
-    def _spans(self, found: list[Array], pick: Pick, addresses: Array, sizes: Array) -> Any:
-        """Raw rows from the second round: in place where they can be, else copies."""
-        layout, own, items = self.layout, self.layout.column, self._items
-        if items and own.form in ("numbers", "arrow"):
-            starts, stops = found[self.slots["offsets"]].T.tolist()
-            return [
-                items[s][a:b] for s, a, b in zip(pick.shards.tolist(), starts, stops, strict=True)
-            ]
-        if sizes.sum() < _MAX_TOUCHED << _LINE_SHIFT:
-            lines = (sizes + (1 << _LINE_SHIFT) - 1) >> _LINE_SHIFT
-            memory.touch(expand(addresses >> _LINE_SHIFT, lines) << _LINE_SHIFT)
+    def _copies(self, found: list[Array], pick: Pick, addresses: Array, sizes: Array) -> Any:
+        layout, own = self.layout, self.layout.column
         if own.form != "numbers" and not layout.codec:
-            return memory.copies(addresses, sizes)
+            return _strings(addresses, sizes, own.form == "str")
+        _touch_whole(addresses, sizes)
         pieces: Any = memory.windows(addresses, sizes)
         if layout.codec:
             if layout.row_bytes is None:
-                whole = _bounded(found[self.slots["offsets"]], 1 << 58)[1] * layout.dtype.itemsize
+                starts, stops = _bounded(found[self.slots["offsets"]], 1 << 58)
+                whole = (stops - starts) * layout.dtype.itemsize
             else:
                 whole = np.full(len(sizes), layout.row_bytes)
             pieces, sizes = self._decompress(pieces, pick, sizes, whole), whole
         if own.form != "numbers":
-            return list(map(bytes, pieces))
-        flat = np.frombuffer(bytearray().join(pieces), layout.dtype).astype(
-            own.item_dtype, copy=False
-        )
+            return list(
+                map(str, pieces, repeat("utf-8")) if own.form == "str" else map(bytes, pieces)
+            )
+        flat = rows.end_to_end(pieces, layout.dtype).astype(own.item_dtype, copy=False)
         if layout.row_bytes is not None:
             return flat.reshape((len(sizes), *own.dims))
         flat.flags.writeable = False
@@ -119,7 +118,7 @@ class _Gatherer:
         from colsnap.codecs import pages
 
         shift, batch = self.layout.page_shift, []
-        kept = self._pages if self._items else {}  # only mapped pages are free to keep
+        kept = self._pages if self.in_place else {}  # only mapped pages are free to keep
         if len(kept) > _MAX_KEPT_PAGES:
             kept.clear()
         for page, shard, row in zip(raw, pick.shards.tolist(), local.tolist(), strict=True):
@@ -131,13 +130,30 @@ class _Gatherer:
         return batch
 
 
+def _strings(addresses: Array, sizes: Array, text: bool) -> list[Any]:
+    if width := rows.width_of(sizes):
+        memory.touch(addresses)
+        padded = memory.gatherer(_BYTE, (width,))(addresses)
+        if (found := rows.short_strings(padded, sizes, text)) is not None:
+            return found
+    _touch_whole(addresses, sizes)
+    found = memory.copies(addresses, sizes)
+    return list(map(bytes.decode, found)) if text else found
+
+
+def _touch_whole(addresses: Array, sizes: Array) -> None:
+    if len(sizes) >= memory.MIN_TOUCHED and sizes.sum() < memory.MAX_TOUCHED << _LINE_SHIFT:
+        lines = (sizes + (1 << _LINE_SHIFT) - 1) >> _LINE_SHIFT
+        memory.touch(expand(addresses >> _LINE_SHIFT, lines) << _LINE_SHIFT)
+
+
 def _bounded(pairs: Array, limit: Any) -> tuple[Array, Array]:
-    """The start and length of each pair of offsets, which must lie between 0 and `limit`."""
-    starts, stops = pairs.T
-    lengths = stops - starts
-    if np.count_nonzero((starts | stops | lengths | limit - stops) < 0):
+    """The starts and the stops in pairs of offsets, which must rise from 0 to at most `limit`."""
+    unsigned = pairs.view(np.uint64)
+    starts, stops = unsigned[..., 0], unsigned[..., 1]
+    if np.count_nonzero(starts > stops) or np.count_nonzero(stops > limit):
         raise ValueError("an offset lies outside the values")
-    return starts, lengths
+    return pairs[..., 0], pairs[..., 1]
 
 
 class Plan:
@@ -147,22 +163,27 @@ class Plan:
         self, columns: dict[str, Column], layouts: dict[str, Layout], shards: int, mapped: bool
     ) -> None:
         self.mapped, self._shards, self._layouts = mapped, shards, layouts
-        self._gatherers = [_Gatherer(n, c, layouts[n], shards) for n, c in columns.items()]
-        self._indexed = [gatherer for gatherer in self._gatherers if gatherer.indexed]
+        self._gatherers = [_Gatherer(n, c, layouts[n], shards, mapped) for n, c in columns.items()]
+        self._indexed = [gatherer for gatherer in self._gatherers if gatherer.index]
         roles: list[tuple[str, str]] = []
-        self._gathers, steps = [], []
+        self._lookups: list[Lookup] = []
         for gatherer in self._gatherers:
-            layout = gatherer.layout
-            for role, stride in layout.strides.items():
-                if lookup := _lookup(layout, role, gatherer.indexed):
-                    dtype, shape, shift = lookup
+            for role in gatherer.layout.strides:
+                if lookup := _lookup(gatherer.layout, role):
                     gatherer.slots[role] = len(roles)
                     roles.append((gatherer.name, role))
-                    steps.append((stride, 16 if role in ("offsets", "frames") else stride, shift))
-                    self._gathers.append(memory.gatherer(dtype, shape))
+                    self._lookups.append(lookup)
+        self._gathers = [memory.gatherer(lookup.dtype, lookup.shape) for lookup in self._lookups]
+        steps = [(lookup.stride, lookup.size, lookup.shift) for lookup in self._lookups]
         self._strides, self._widths, shifts = np.array(steps, np.int64).reshape(-1, 3).T[:, :, None]
         self._shifts = shifts if shifts.any() else None
-        self._all_direct = all(gatherer.direct for gatherer in self._gatherers)
+        self.direct = all(gatherer.direct for gatherer in self._gatherers)
+        self._indexed_names = " or ".join(gatherer.name for gatherer in self._indexed)
+        self._in_place = all(gatherer.in_place for gatherer in self._indexed)
+        self._index_slots = [gatherer.slots[gatherer.index or ""] for gatherer in self._indexed]
+        units = np.array([gatherer.unit for gatherer in self._indexed], np.int64)[:, None]
+        self._units = units if (units > 1).any() else None
+        self._limits = np.zeros((len(self._indexed), shards), np.uint64)
         self._first = self._parts(roles)
         self._second = self._parts([(gatherer.name, "values") for gatherer in self._indexed])
         self._stretches: dict[str, Parts] = {}
@@ -175,6 +196,7 @@ class Plan:
         """Take in a shard. The caller keeps it alive for as long as the plan is used."""
         self._first.add(number, segments[0].shard)
         self._second.add(number, segments[0].shard)
+        self._limits[:, number] = self._second.sizes[:, number] // [g.unit for g in self._indexed]
         for gatherer, segment in zip(self._gatherers, segments, strict=True):
             gatherer.add(number, segment)
 
@@ -186,49 +208,54 @@ class Plan:
         """Have the disk start on some rows. Only their indexes are waited for."""
         addresses, _ = self._locate_first(pick, local)
         if self._indexed:
-            limits = self._second.sizes.take(pick.shards, 1)
-            spans = np.empty((2, *limits.shape), np.int64)
-            for place, gatherer in enumerate(self._indexed):
-                codec = gatherer.layout.codec
-                slot = gatherer.slots["frames" if codec else "offsets"]
-                pairs = self._gathers[slot](addresses[slot]).T
-                spans[:, place] = pairs if codec else pairs * gatherer.layout.dtype.itemsize
-            starts, stops = spans.clip(0, limits)  # unchecked, so only a hint
+            pairs = np.array([self._gathers[slot](addresses[slot]) for slot in self._index_slots])
+            spans = pairs.transpose(2, 0, 1) * (1 if self._units is None else self._units)
+            # They are unchecked, and so only a hint.
+            starts, stops = spans.clip(0, self._second.sizes.take(pick.shards, 1))
             self._second.locate(pick, starts, np.maximum(stops - starts, 0))
 
     def take(self, pick: Pick, local: Array) -> list[Any]:
         """A batch for each column: row `local[i]` of shard `pick.shards[i]`, which must exist."""
         addresses, _buffer = self._locate_first(pick, local)
-        memory.touch(addresses.ravel()[:_MAX_TOUCHED])
+        memory.touch(addresses)
         found = [gather(at) for gather, at in zip(self._gathers, addresses, strict=True)]
-        if self._all_direct:
-            return found
-        gatherer = self._gatherers[0]
+        return found if self.direct else self.finish(found, pick, local)
+
+    def finish(self, found: list[Array], pick: Pick, local: Array) -> list[Any]:
+        """The second round, after what the first has `found`."""
+        name = self._indexed_names
         try:
-            spans: Any = None
-            if self._indexed:
-                starts, sizes = np.empty((2, len(self._indexed), len(local)), np.int64)
-                for place, gatherer in enumerate(self._indexed):
-                    limit = self._second.sizes[place][pick.shards]
-                    starts[place], sizes[place] = gatherer.span(found, limit)
-                addresses, _buffer = self._second.locate(pick, starts, sizes)
-                spans = zip(addresses, sizes, strict=True)
+            spans, _buffer = (
+                self._locate_second(found, pick) if self._indexed else (_NO_SPANS, None)
+            )
             batches = []
             for gatherer in self._gatherers:
                 if gatherer.direct:
                     batches.append(found[gatherer.slots["values"]])
                 else:
-                    span = next(spans) if gatherer.indexed else (None, None)
-                    batches.append(gatherer.batch(found, pick, local, *span))
+                    name = gatherer.name
+                    batches.append(
+                        gatherer.batch(found, pick, local, gatherer.index and next(spans))
+                    )
             return batches
         except ValueError as error:
-            raise impossible(pick.file(pick.shards.item(0)).parent, gatherer.name, error) from None
+            raise impossible(pick.opener.file(pick.shards.item(0)).parent, name, error) from None
 
-    def shortcut(self, firsts: Array) -> Shortcut | None:
-        """For a plan that has every shard, mapped and checked. They start at `firsts`."""
-        if not self._all_direct:
-            return None
-        return Shortcut(list(self._layouts.values()), self._first.starts - firsts * self._strides)
+    def _locate_second(self, found: list[Array], pick: Pick) -> tuple[Iterator[Any], Any]:
+        slots = self._index_slots
+        pairs = found[slots[0]][None] if len(slots) == 1 else np.array([found[s] for s in slots])
+        starts, stops = _bounded(pairs, self._limits.take(pick.shards, 1))
+        if self._in_place and not (pick.unchecked or pick.cold):
+            return _NO_SPANS, None
+        sizes = stops - starts
+        if self._units is not None:
+            starts, sizes = starts * self._units, sizes * self._units
+        addresses, buffer = self._second.locate(pick, starts, sizes)
+        return ((addresses[at], sizes[at]) for at in range(len(slots))), buffer
+
+    def shortcut(self, firsts: Array) -> Shortcut:
+        """The first round, once this plan has every shard, mapped and checked."""
+        return Shortcut(self._lookups, self._first.starts, firsts)
 
     def stretches(self, name: str, pick: Pick, starts: Array, length: int) -> Array | None:
         """`length` items of a column from each of `starts`. None if it is compressed."""
@@ -238,59 +265,21 @@ class Plan:
         if (parts := self._stretches.get(name)) is None:
             parts = self._stretches.setdefault(name, self._parts([(name, "values")]))
         for number in set(pick.shards[parts.sizes[0][pick.shards] == 0].tolist()):
-            parts.add(number, pick.open_shard(number))
+            parts.add(number, pick.opener.shard(number))
         starts, size = starts * layout.dtype.itemsize, length * layout.dtype.itemsize
         if np.count_nonzero(starts + size > parts.sizes[0][pick.shards]):
             error = ValueError("it has fewer items than the manifest says")
-            raise impossible(pick.file(pick.shards.item(0)).parent, name, error)
+            raise impossible(pick.opener.file(pick.shards.item(0)).parent, name, error)
         addresses, _buffer = parts.locate(pick, starts[None], np.array([[size]]))
         return memory.gatherer(layout.dtype, (length,))(addresses[0])
 
 
-class Shortcut:
-    """Reads columns of fixed shape with nothing left to check, in the fewest array operations.
-
-    `origins` has, for each column and shard, the address at which element 0 would lie.
-    """
-
-    def __init__(self, layouts: list[Layout], origins: Array) -> None:
-        sizes = np.array([layout.row_bytes for layout in layouts])[:, None]
-        skews = origins[:, :1] % sizes
-        in_step = ~((origins - skews) % sizes).any(1)
-        order = np.argsort(~in_step, kind="stable")
-        self._origins = np.where(in_step[:, None], (origins - skews) // sizes, origins)[order]
-        self._sizes, self._split = sizes[~in_step], int(in_step.sum())
-        self._reads = [
-            (
-                memory.taker(layout.dtype, layout.column.dims, skews.item(place))
-                if in_step[place]
-                else memory.gatherer(layout.dtype, layout.column.dims),
-                row,
-            )
-            for place, (layout, row) in enumerate(
-                zip(layouts, order.argsort().tolist(), strict=True)
-            )
-        ]
-
-    def take(self, shards: Array, indices: Array) -> list[Any]:
-        """A batch for each column. The indices must be in range, and in these shards."""
-        places = self._origins.take(shards, 1)
-        if self._split:
-            places[: self._split] += indices
-        if len(self._sizes):
-            apart = places[self._split :]
-            apart += indices * self._sizes
-            memory.touch(apart.ravel()[:_MAX_TOUCHED])
-        return [read(places[row]) for read, row in self._reads]
-
-
-def _lookup(layout: Layout, role: str, indexed: bool) -> tuple[Any, tuple[int, ...], int] | None:
-    """The dtype and shape that a row has in a part, and the shift from its number to its place."""
-    if role == "values":
-        return None if indexed or not layout.row_bytes else (layout.dtype, layout.column.dims, 0)
-    return {
-        "offsets": (_INT64, (2,), layout.page_shift),
-        "frames": (_INT64, (2,), layout.page_shift),
-        "shapes": (_INT64, (len(layout.column.dims),), 0),
-        "valid": (_BYTE, (), 3),
-    }.get(role)
+def _lookup(layout: Layout, role: str) -> Lookup | None:
+    stride = layout.strides[role]
+    if role == "values" and layout.row_bytes and not layout.codec:
+        return Lookup(layout.dtype, layout.column.dims, stride, 0)
+    if role in ("offsets", "frames"):
+        return Lookup(_INT64, (2,), stride, layout.page_shift)
+    if role == "shapes":
+        return Lookup(_INT64, (len(layout.column.dims),), stride, 0)
+    return Lookup(_BYTE, (), stride, 3) if role == "valid" else None

@@ -10,7 +10,8 @@ import numpy as np
 from colsnap.codecs import compression, fit, nest, values
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import UNTYPED, Column
-from colsnap.codecs.stage import Misfit, Put, Stage, lone_putter, putter
+from colsnap.codecs.stage import Misfit, Stage, lone_putter, putter
+from colsnap.codecs.usual_rows import Put
 from colsnap.engine.sink import Mark, Sink
 from colsnap.errors import SpecError
 
@@ -186,7 +187,7 @@ def speaks_arrow(value: Any) -> bool:
 
 def _as_rows(name: str, leaf: Any, column: Column, enforced: bool) -> Any:
     """A leaf of a batch as a list, an array or a chunk."""
-    if isinstance(leaf, list | Chunk):
+    if isinstance(leaf, (list, Chunk)) or (type(leaf) is np.ndarray and leaf.ndim):
         return leaf
     if type(leaf) is not np.ndarray and speaks_arrow(leaf) and not hasattr(leaf, "columns"):
         from colsnap.codecs import arrow_batches, arrow_in

@@ -22,6 +22,8 @@ import numpy as np
 from colsnap.codecs.tensors import Array
 
 MAX_MAPPINGS = 30_000  # Linux allows a process 65,530, and its other libraries need some
+MIN_TOUCHED = 32  # for fewer rows, touching costs more than it saves
+MAX_TOUCHED = 1 << 13  # more would push each other out of the cache
 
 _ORIGIN = mmap.PAGESIZE  # NumPy takes address 0 for "no data"
 _SPAN = 1 << 48
@@ -118,7 +120,8 @@ def touch(addresses: Array) -> None:
 
     This loop is tight enough for the processor to wait for many at once. A gather's is not.
     """
-    _bytes[addresses]
+    if addresses.shape[-1] >= MIN_TOUCHED:
+        _bytes[addresses.ravel()[:MAX_TOUCHED]]
 
 
 def advise(address: int, size: int, advice: int) -> None:

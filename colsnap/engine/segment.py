@@ -44,11 +44,16 @@ class Segment:
         return self.shard.data[part.offset : part.offset + part.size].view(layout.dtype)
 
     @cached_property
-    def stacked(self) -> Array | None:
+    def stacked(self) -> Any:
         """`items` with a row for each element, if that is all there is to the segment."""
         if self.items is None or not self.layout.column.stacks:
             return None
         return self.items.reshape((self.shard.rows, *self.layout.column.dims))
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether a slice of `stacked` is a batch."""
+        return self.stacked is not None and self.column.stacks
 
     @cached_property
     def decompressor(self) -> Decompressor:
@@ -161,7 +166,7 @@ class Segment:
 
     def batch(self, start: int, stop: int) -> Any:
         """Some rows as the user gets them."""
-        if self.stacked is not None and self.column.stacks:
+        if self.is_plain:
             if not self.shard.clean:
                 size = self.layout.row_bytes or 0
                 self.shard.check(self.parts["values"], start * size, stop * size)

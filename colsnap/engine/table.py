@@ -12,10 +12,11 @@ from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import Column
 from colsnap.codecs.tensors import Array
 from colsnap.engine.blocks import Pick
-from colsnap.engine.gather import Plan, Shortcut
+from colsnap.engine.gather import Plan
 from colsnap.engine.manifest import Group
 from colsnap.engine.segment import impossible
 from colsnap.engine.shards import Shards
+from colsnap.engine.shortcut import Shortcut
 from colsnap.engine.storage import Location
 from colsnap.index.runs import group
 
@@ -32,8 +33,7 @@ class Table:
         self._plan_numbers: dict[Any, int] = {}
         self._counter = itertools.count(1)
         self._plan_of = np.zeros(len(self.runs.ends), np.int64)
-        self._settled: Plan | None = None  # the one plan of all shards, once all are clean
-        self._shortcut: Shortcut | None = None
+        self._settled: tuple[Plan, Shortcut] | None = None  # once all shards are alike and clean
 
     def _enrol(self, number: int) -> None:
         """Add a shard to the plan for its layouts, unless it is there."""
@@ -53,11 +53,6 @@ class Table:
             raise impossible(shard.file, "", error) from None
         self._plan_of[number] = plan
 
-    def _pick(self, shards: Array, unchecked: bool) -> Pick:
-        opened = self.shards
-        cold = opened.ahead if opened.ahead.is_cold() else None
-        return Pick(shards, unchecked, cold, opened.shard, opened.file)
-
     def picks(self, shards: Array) -> list[tuple[Plan, Pick, Array | None]]:
         """The elements by plan, with their places unless one plan has them all."""
         numbers, clean = self._plan_of[shards], self.shards.clean
@@ -68,7 +63,8 @@ class Table:
             for number in sorted(new):
                 self._enrol(number)
             numbers = self._plan_of[shards]
-        pick = self._pick(shards, int(np.count_nonzero(clean[shards])) < len(shards))
+        unchecked, ahead = int(np.count_nonzero(clean[shards])) < len(shards), self.shards.ahead
+        pick = Pick(shards, unchecked, ahead if ahead.is_cold() else None, self.shards)
         plan = self._plans[numbers.item(0)]
         alike = len(self._plans) == 1 or not np.count_nonzero(numbers != numbers[0])
         if alike and (plan.mapped or len(shards) <= _UNMAPPED_STEP):
@@ -79,7 +75,7 @@ class Table:
                 and plan.mapped
                 and not np.count_nonzero(self._plan_of != numbers[0])
             ):
-                self._settled, self._shortcut = plan, plan.shortcut(self.runs.starts)
+                self._settled = plan, plan.shortcut(self.runs.starts)
             return [(plan, pick, None)]
         picks: list[tuple[Plan, Pick, Array | None]] = []
         for number, places in group(numbers):
@@ -92,11 +88,13 @@ class Table:
 
     def take(self, indices: Array) -> list[Any]:
         """A batch for each column. There must be an index, and all must be in range."""
-        if self._shortcut and not self.shards.ahead.is_cold(peek=True):
-            return self._shortcut.take(self.runs.which(indices), indices)
+        if self._settled and not self.shards.ahead.is_cold(peek=True):
+            (plan, shortcut), shards = self._settled, self.runs.which(indices)
+            found, local = shortcut.take(shards, indices)
+            if plan.direct:
+                return found
+            return plan.finish(found, Pick(shards, False, None, self.shards), local)
         shards, local = self.runs.find(indices)
-        if self._settled:
-            return self._settled.take(self._pick(shards, False), local)
         results, places = [], []
         for plan, pick, where in self.picks(shards):
             if where is None:
@@ -124,8 +122,12 @@ class Table:
     def range(self, start: int, stop: int) -> list[Any]:
         """A batch for each column, in place where one shard holds it all."""
         self.shards.scan(start, stop)
-        cover = self.shards.cover(start, stop)
-        results = [[segment.batch(a, b) for segment in segments] for segments, a, b in cover]
+        results = [
+            [s.stacked[a:b] if s.is_plain else s.batch(a, b) for s in segments]
+            if segments[0].shard.clean
+            else [segment.batch(a, b) for segment in segments]
+            for segments, a, b in self.shards.cover(start, stop)
+        ]
         if len(results) == 1:
             return results[0]
         batches = zip(self.columns.values(), *results, strict=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -10,6 +11,8 @@ import numpy as np
 
 from colsnap.codecs.chunk import offsets_of
 from colsnap.codecs.tensors import Array
+
+_FEW = 32  # numbers that one binary search finds quicker than the table's four operations
 
 
 class Runs:
@@ -35,6 +38,10 @@ class Runs:
 
     def which(self, numbers: Array) -> Array:
         """The run of each number."""
+        if len(self.ends) == 1:
+            return np.zeros(len(numbers), np.int64)
+        if len(numbers) <= _FEW:
+            return self.ends.searchsorted(numbers, "right")
         shift, table, crowded = self._table
         runs: Array = table[numbers >> shift]
         runs += numbers >= self.ends[runs]
@@ -44,7 +51,7 @@ class Runs:
 
     def cover(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         """Each run that holds some of a range, with where the range starts and stops in it."""
-        run = int(self.ends.searchsorted(start, "right"))
+        run = bisect_right(self.ends.data, start)
         while start < stop:
             first, end = self.starts.item(run), min(stop, self.ends.item(run))
             if end > start:
