@@ -205,6 +205,14 @@ def test_float64_is_exported_exactly_or_only_when_asked(tmp_path):
     np.testing.assert_array_equal(back[:]["x"], np.float32([0.5, np.nan, 0.1]), strict=True)
 
 
+@pytest.mark.parametrize("count", [5, 3000])
+def test_an_array_in_fortran_order_with_short_or_long_runs(count, tmp_path, monkeypatch):
+    monkeypatch.setattr("colsnap.formats.npy._BATCH_BYTES", count * 40)
+    array = np.asfortranarray(np.arange(count * 12).reshape(count, 3, 4))
+    np.save(tmp_path / "a.npy", array)
+    np.testing.assert_array_equal(colsnap.convert(tmp_path / "a.npy", tmp_path / "ds")[:], array)
+
+
 def block(*records, version=1):
     body = bytes([8, version]) + b"\x12\x01C" + b"".join(b"\x1a%c%s" % (len(r), r) for r in records)
     return blockformat.MARKER + struct.pack("<i", len(body)) + body

@@ -50,6 +50,13 @@ class Arrays(NamedTuple):
         return Strings(self.items.view(np.uint8), self.offsets * self.items.itemsize)
 
 
+class _Fresh(Chunk):
+    """Rows in memory that nothing else will change, so that a writer need not copy them."""
+
+    def copy(self) -> Chunk:
+        return self
+
+
 def vectors(dtype: str, items: Any, offsets: Array) -> Arrays:
     """Tensors of one dimension."""
     return Arrays(dtype, np.diff(offsets)[:, None], items, offsets)
@@ -128,10 +135,15 @@ def to_chunk(column: Column, tensors: list[Arrays]) -> Chunk:
     _, shapes, items, offsets = tensors[-1]
     if column.form == "numbers":
         index = offsets if column.row_items is None else None
-        return Chunk(column, len(shapes), items, index, shapes if column.stores_shapes else None)
+        return _Fresh(column, len(shapes), items, index, shapes if column.stores_shapes else None)
     if column.form == "blob":
         items = wire.join([part for tensor in tensors for part in _blob(tensor)], len(shapes))
-    return Chunk(column, len(shapes), items.values, items.offsets)
+    return of_bytes(column, items)
+
+
+def of_bytes(column: Column, rows: Strings) -> Chunk:
+    """Rows of a column that stores each as these bytes."""
+    return _Fresh(column, len(rows.offsets) - 1, rows.values, rows.offsets)
 
 
 def _blob(tensors: Arrays) -> Parts:
@@ -158,7 +170,7 @@ def spread(chunk: Chunk, valid: Array) -> Chunk:
     else:
         offsets = offsets[offsets_of(valid)]
     shapes = None if chunk.shapes is None else among_zeros(chunk.shapes)
-    return Chunk(replace(chunk.column, optional=True), len(valid), values, offsets, shapes, valid)
+    return _Fresh(replace(chunk.column, optional=True), len(valid), values, offsets, shapes, valid)
 
 
 def of_chunk(chunk: Chunk) -> list[Arrays]:

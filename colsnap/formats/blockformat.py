@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from colsnap.codecs import nest, proto
 from colsnap.codecs.chunk import Chunk
@@ -17,7 +18,7 @@ from colsnap.formats import streams, wire
 from colsnap.formats.foreign import Foreign, each_file, opaque_spec
 from colsnap.formats.framing import BATCH_BYTES
 from colsnap.formats.target import Target, part_names, records_of, refuse_oversize
-from colsnap.formats.tf_messages import parse_strictly
+from colsnap.formats.tf_messages import parse
 
 MARKER = bytes.fromhex("29d8d50658cd4c29b2bc57992171bdff")
 _HEAD = len(MARKER) + 4
@@ -52,8 +53,8 @@ def _batches(files: Sequence[Location], spec: Any) -> Iterator[Any]:
     records, size = list[bytes](), 0
     for file in files:
         for block in _blocks(file):
-            records += block.records
-            size += block.ByteSize() + 50 * len(block.records)
+            records += (more := block.records[:])
+            size += sum(map(len, more)) + 50 * len(more)
             if size >= BATCH_BYTES:
                 yield nest.unflatten(spec, [records])
                 records, size = [], 0
@@ -105,9 +106,11 @@ def _lost_block(buffer: bytearray, skipped: int) -> int:
 
 def _parse(body: bytes, place: str) -> Any:
     try:
-        block = parse_strictly(_Block, body)
+        block = parse(_Block, body)
     except ValueError as error:
         raise CorruptError(f"{place}: {error}") from None
+    if len(UnknownFieldSet(block)):
+        raise CorruptError(f"{place}: a block has a field that is not of the format")
     if block.version != 1:
         raise FormatError(f"{place}: a block is of version {block.version}; only 1 is read")
     return block

@@ -14,7 +14,7 @@ from colsnap.codecs.column import Column
 from colsnap.codecs.tensors import Array
 from colsnap.errors import Error, FormatError, SpecError
 from colsnap.formats import arrays, wire
-from colsnap.formats.tf_messages import parse_strictly
+from colsnap.formats.tf_messages import parse as parse_message
 from colsnap.formats.wire import IrregularError, Spans, Strings
 
 SECTIONS = ("context", "feature_lists")
@@ -90,11 +90,16 @@ def is_flat(column: Column, listed: bool) -> bool:
 def parse(records: Spans) -> dict[Key, Feature]:
     """The features of some records. Raises ValueError if one is no Example."""
     try:
-        return records.read(_parse, lambda data: parse_strictly(_Example, data).SerializeToString())
+        return records.read(_parse, _rewritten)
     except Error:
         raise
     except ValueError:
         raise FormatError(f"a record is no Example or SequenceExample; {HINT}") from None
+
+
+def _rewritten(record: bytes) -> bytes:
+    """Fields that an Example does not have are kept, so that they are refused and not lost."""
+    return bytes(parse_message(_Example, record).SerializeToString())
 
 
 def _parse(records: Spans) -> dict[Key, Feature]:

@@ -263,12 +263,13 @@ class Records:
         return run.stream.place(run.offset + (int(run.ends[record - 1]) if record else 0))
 
 
-def first_record(files: Sequence[Location], framing: Framing) -> Records | None:
-    """The first record in any of these files."""
+def peek(files: Sequence[Location], framing: Framing) -> Iterator[Records]:
+    """The records of some files in batches that start small, for a look at the first."""
     shard = Shard(files, framing, 1)
     shard.share = 4 << 10
-    run = shard.take(1)
-    return _merge([run], framing, 1) if run else None
+    while run := shard.take(max(1, shard.ready())):
+        yield _merge([run], framing, 1)
+        shard.share = min(2 * shard.share, BATCH_BYTES)
 
 
 def interleave(shards: Sequence[Shard]) -> Iterator[Records]:

@@ -14,10 +14,11 @@ from colsnap.codecs import nest
 from colsnap.codecs.tensors import Array
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError, SpecError
-from colsnap.formats.foreign import Foreign, each_file
+from colsnap.formats.foreign import Foreign, Part
 
 _BATCH_BYTES = 16 << 20
 _MAX_HEADER = 1 << 20
+_SHORT_RUN = 16 << 10  # bytes that are read in about the time that one more request takes
 
 
 class _Header(NamedTuple):
@@ -36,15 +37,18 @@ def open_arrays(files: Sequence[Location], spec: Any) -> Foreign:
             found = (f"{h.file} has {h.dtype} of shape {h.shape}" for h in (first, header))
             raise SpecError(f"the arrays do not make one column: {' but '.join(found)}")
 
-    batches, count = partial(_batches, files, spec), sum(header.shape[0] for header in headers)
-    return Foreign("NumPy .npy", batches, spec, count=count, parts=each_file(_batches, files, spec))
+    parts = [Part(header.file, partial(_batches, [header], spec)) for header in headers]
+    batches, count = partial(_batches, headers, spec), sum(header.shape[0] for header in headers)
+    return Foreign("NumPy .npy", batches, spec, count=count, parts=lambda: parts)
 
 
-def _batches(files: Sequence[Location], spec: Any) -> Iterator[Any]:
-    for file in files:
-        for rows in _rows(_header(file)):
-            named = len(nest.flatten(spec)) == 1 and not rows.dtype.names
-            yield nest.unflatten(spec, [rows]) if named else _by_field(rows)
+def _batches(headers: Sequence[_Header], spec: Any) -> Iterator[Any]:
+    named = len(nest.flatten(spec)) == 1
+    for header in headers:
+        for rows in _rows(header):
+            yield (
+                nest.unflatten(spec, [rows]) if named and not rows.dtype.names else _by_field(rows)
+            )
 
 
 def _family(header: _Header) -> tuple[Any, ...]:
@@ -88,12 +92,25 @@ def _rows(header: _Header) -> Iterator[Array]:
     runs, row_bytes = (width, size) if header.fortran_order else (1, width * size)
     for first in range(0, max(1, count), step):
         taken = min(step, count - first)
-        data = np.empty((runs, taken * row_bytes), np.uint8)
-        starts = (header.start + (run * count + first) * row_bytes for run in range(runs))
-        header.file.read_into([(at, run.data) for at, run in zip(starts, data, strict=True)])
-        yield np.ndarray(
-            (taken, *dims), header.dtype, data, order="F" if header.fortran_order else "C"
+        data = _across(header, runs, count * row_bytes, first * row_bytes, taken * row_bytes)
+        order: Any = "F" if header.fortran_order else "C"
+        yield np.ndarray((taken, *dims), header.dtype, data, order=order)
+
+
+def _across(header: _Header, runs: int, length: int, start: int, size: int) -> Array:
+    """The same `size` bytes from each of the file's runs of this length."""
+    file, data = header.file, np.empty((runs, size), np.uint8)
+    if length > _SHORT_RUN or runs == 1:
+        places = range(header.start + start, header.start + runs * length, length or 1)
+        file.read_into([(at, run.data) for at, run in zip(places, data, strict=False)])
+        return data
+    for first in range(0, runs, step := _BATCH_BYTES // (length + 1) + 1):
+        some = data[first : first + step]
+        whole = np.frombuffer(
+            file.read(header.start + first * length, len(some) * length), np.uint8
         )
+        some[:] = whole.reshape(len(some), length)[:, start : start + size]
+    return data
 
 
 def _by_field(rows: Array) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from colsnap.codecs import nest
@@ -17,24 +16,17 @@ from colsnap.formats import (
     npy,
     snapshot,
     snapshot_layout,
+    streams,
     tf_spec,
     tfrecord,
 )
 from colsnap.formats.foreign import Foreign, listed, selected
 from colsnap.formats.framing import TFRECORD
 
-
-def _starts_with(*magic: bytes) -> Callable[[Location], bool]:
-    return lambda file: file.read(0, 8).startswith(magic)
-
-
-# The formats of single files. A TFRecord's header has a CRC, so nothing else passes for one.
-_FORMATS: dict[str, Callable[[Location], bool]] = {
-    "TFRecord": tfrecord.recognises,
-    "Parquet": _starts_with(b"PAR1", b"PARE"),
-    "Arrow IPC": _starts_with(b"ARROW1", b"\xff\xff\xff\xff"),
-    "NumPy .npy": _starts_with(b"\x93NUMPY"),
-    "BlockFormat": blockformat.recognises,
+_MAGIC = {
+    "Parquet": (b"PAR1", b"PARE"),
+    "Arrow IPC": (b"ARROW1", b"\xff\xff\xff\xff"),
+    "NumPy .npy": (b"\x93NUMPY",),
 }
 _READERS = {
     "TFRecord": tfrecord.open_records,
@@ -88,16 +80,29 @@ def _with_columns(foreign: Foreign, columns: list[Any] | None) -> Foreign:
 def _format_of(files: list[Location]) -> str:
     found: dict[str, Location] = {}
     for file in files:
-        format = next((name for name, recognises in _FORMATS.items() if recognises(file)), None)
-        if format is None:
-            *names, last = _FORMATS
+        if (format := _recognised(file)) is None:
             hint = "; choose the data files with a pattern" if len(files) > 1 else ""
             raise FormatError(
-                f"{file} is no {', '.join(names)} or {last} file, or is damaged at offset 0{hint}"
+                f"{file} is no TFRecord, {', '.join(_MAGIC)} or BlockFormat file, "
+                f"or is damaged at offset 0{hint}"
             )
-        if format not in found and TFRECORD.open(file).head(1):  # an empty file suits any format
-            found[format] = file
+        if format != "empty":  # which suits any format
+            found.setdefault(format, file)
     if len(found) > 1:
         mix = " and ".join(f"{file} is {format}" for format, file in found.items())
         raise FormatError(f"the files are of different formats: {mix}")
     return next(iter(found), "TFRecord")
+
+
+def _recognised(file: Location) -> str | None:
+    # A TFRecord's header has a CRC, so nothing else passes for one.
+    if TFRECORD.starts(head := file.read(0, 16)):
+        return "TFRecord"
+    for format, magic in _MAGIC.items():
+        if head.startswith(magic):
+            return format
+    if not (head := streams.open_compressed(file, head).head(12)):
+        return "empty"
+    if TFRECORD.starts(head):
+        return "TFRecord"
+    return "BlockFormat" if blockformat.recognises(file) else None

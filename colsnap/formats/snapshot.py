@@ -42,9 +42,9 @@ class _Reader:
         self.framing = TFRECORD if layout.version == 2 else FRAMES
         self.packed = False  # version 1's Snappy form: a frame of shapes, and one of all the bytes
         self.width = len(layout.dtypes)
-        first = framing.first_record(layout.files, self.framing)
+        first = next(framing.peek(layout.files, self.framing), None)
         if first is not None and layout.version < 2:
-            items = first.parse(lambda frame: frame.repeated(0x0A)[0].tolist())
+            items = first.parse(lambda frame: frame.repeated(0x0A)[0].tolist(), 0, 1)
             self.packed = layout.version == 1 and not all(item[:1] == b"\x08" for item in items)
             self.width = self.width or len(items)
         elif not self.width:
@@ -125,7 +125,7 @@ class _Reader:
 
     def _unpack(self, heads: Spans, blocks: Spans) -> list[Chunk]:
         """Version 1's Snappy form, in which numbers are bare and the rest are TensorProtos."""
-        data = Strings.of(list(map(streams.expand_snappy, blocks.tolist())))
+        data = streams.expand_snappy(blocks)
         shapes, sizes = self._tensors(heads).fields(0x12, 0x18)
         sizes = sizes.reshape(-1, self.width)
         if (sizes < 0).any() or (sizes.sum(1, float) != data.sizes).any():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import snappy
+from cramjam import snappy
 
 from colsnap.codecs import nest
 from colsnap.codecs.chunk import Chunk
@@ -95,8 +95,8 @@ def _packed(names: list[str], tensors: list[Encoded], count: int) -> list[Parts]
         entry: Parts = [*wire.field(0x12, component.shapes), b"\x18", *wire.number_parts(sizes)]
         head += wire.field(0x0A, entry)
         body += content
-    blocks = map(snappy.compress, wire.join(body, count).spans().tolist())
-    return [head, [Strings.of(list(blocks))]]
+    blocks = map(snappy.compress_raw, wire.join(body, count).spans().views())
+    return [head, [Strings.of(list(map(bytes, blocks)))]]
 
 
 def _tensors(name: str, chunk: Chunk) -> Encoded:

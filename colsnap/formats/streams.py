@@ -6,14 +6,18 @@ A stream holds no descriptor between reads, so any number can be read in turns.
 from __future__ import annotations
 
 import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import snappy
+import cramjam
+from cramjam import snappy
 
+from colsnap.codecs.chunk import offsets_of
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError
 from colsnap.formats import wire
+from colsnap.formats.wire import Spans, Strings
 
 SNAPPY_BLOCK = 256 << 10  # `Dataset.load` refuses a block that expands to more
 GZIP_MAGIC = b"\x1f\x8b\x08"
@@ -32,7 +36,7 @@ class Stream:
         self.file, self.size = file, file.size()
         self.position = 0  # in the file, whatever its compression
 
-    def read(self, size: int) -> bytes:
+    def read(self, size: int) -> bytes | memoryview:
         """Up to `size` more bytes, and none only at the end."""
         data = self.file.read(self.position, size) if self.position < self.size else b""
         self.position += len(data)
@@ -78,7 +82,7 @@ class _Deflated(Stream):
     def most(self) -> int:
         return self.size * _DEFLATE_RATIO
 
-    def read(self, size: int) -> bytes:
+    def read(self, size: int) -> bytes | memoryview:
         while True:
             if self._inflater.eof:
                 if self.position == self.size:
@@ -103,48 +107,53 @@ class _SnappyBlocks(Stream):
 
     def __init__(self, file: Location, hold: int) -> None:
         super().__init__(file)
-        self._hold, self._block, self._end, self._used = hold, b"", 0, 0
+        self._hold, self._end, self._used = hold, 0, 0
+        self._block: memoryview | None = None
 
     def most(self) -> int:
         return self.size * _SNAPPY_RATIO
 
-    def read(self, size: int) -> bytes:
+    def read(self, size: int) -> bytes | memoryview:
         while self.position < self.size:
             block = self._block or self._expand()
             data = block[self._used : self._used + size]
             self._used += len(data)
             # Among thousands of streams, a block is expanded again rather than held.
-            self._block = block if self._used < len(block) <= self._hold else b""
+            self._block = block if self._used < len(block) <= self._hold else None
             if self._used == len(block):
                 self.position, self._used = self._end, 0
             if data:
                 return data
         return b""
 
-    def _expand(self) -> bytes:
+    def _expand(self) -> memoryview:
         size = int.from_bytes(self.file.read(self.position, 4), "big")
         self._end = self.position + 4 + size
         if self._end > self.size:
             raise self._damaged(f"the file is cut short inside a Snappy block of {size} bytes")
         try:
-            return expand_snappy(self.file.read(self.position + 4, size))
+            block = Strings.of([self.file.read(self.position + 4, size)])
+            return expand_snappy(block.spans()).values.data
         except FormatError as error:
             raise FormatError(f"{self.file} at offset {self.position}: {error}") from None
         except ValueError as error:
             raise self._damaged(str(error)) from None
 
 
-def expand_snappy(block: bytes) -> bytes:
-    """One raw Snappy block. Its stated size is checked before any memory is set aside."""
-    size = wire.read_varint(block, 0)[0]
-    if size > len(block) * _SNAPPY_RATIO:
-        raise ValueError(f"a Snappy block of {len(block)} bytes claims to hold {size}")
-    if size > wire.MAX_MESSAGE + SNAPPY_BLOCK:
-        raise FormatError(f"a Snappy block inflates to {size} bytes, past the limit of 2 GiB")
+def expand_snappy(blocks: Spans) -> Strings:
+    """Raw Snappy blocks. Their stated sizes are checked before any memory is set aside."""
+    sizes = wire.varints_at(blocks.data, blocks.starts)[0]
+    if (wrong := (sizes < 0) | (sizes > blocks.sizes * _SNAPPY_RATIO)).any():
+        size, stated = blocks.sizes[wrong][0], sizes[wrong][0]
+        raise ValueError(f"a Snappy block of {size} bytes claims to hold {stated}")
+    if (most := sizes.max()) > wire.MAX_MESSAGE + SNAPPY_BLOCK:
+        raise FormatError(f"a Snappy block inflates to {most} bytes, past the limit of 2 GiB")
+    expanded = Strings(wire.allocate(int(sizes.sum())), offsets_of(sizes))
     try:
-        return bytes(snappy.uncompress(block))
-    except snappy.UncompressError:
+        deque(map(snappy.decompress_raw_into, blocks.views(), expanded.spans().views()), 0)
+    except cramjam.DecompressionError:
         raise ValueError("a Snappy block is damaged") from None
+    return expanded
 
 
 def open_compressed(file: Location, head: bytes, hold: int = wire.MAX_MESSAGE) -> Stream:
@@ -173,9 +182,9 @@ def compress(pieces: Iterable[Any], compression: str | None) -> Iterator[Any]:
     elif compression == "snappy":
         for piece in pieces:
             for start in range(0, len(piece), SNAPPY_BLOCK):
-                block = snappy.compress(piece[start : start + SNAPPY_BLOCK])
+                block = snappy.compress_raw(piece[start : start + SNAPPY_BLOCK])
                 yield len(block).to_bytes(4, "big")
-                yield block
+                yield bytes(block)
     else:
         deflater = zlib.compressobj(wbits=_WINDOWS[compression])
         yield from map(deflater.compress, pieces)

@@ -86,16 +86,6 @@ def parse(kind: Any, data: bytes) -> Any:
         raise ValueError(f"not a valid {kind.__name__} message") from None
 
 
-def parse_strictly(kind: Any, data: bytes) -> Any:
-    """As `parse`, but a field that `kind` does not have is an error too, rather than lost."""
-    message = parse(kind, data)
-    size = message.ByteSize()
-    message.DiscardUnknownFields()
-    if message.ByteSize() != size:
-        raise ValueError(f"not a valid {kind.__name__} message")
-    return message
-
-
 def shape_message(shape: tuple[int | None, ...] | None) -> Any:
     """A TensorShapeProto."""
     if shape is None:

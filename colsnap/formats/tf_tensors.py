@@ -147,8 +147,7 @@ def decode(protos: Spans, wanted: Column) -> Chunk:
         return as_chunk("dense", [found], wanted)
     if wanted.dtype != "variant" and (opened := _opened(found, wanted)):
         return as_chunk(*opened, wanted)
-    rows = protos.copy()
-    return Chunk(Column("variant"), len(protos), rows.values, rows.offsets)
+    return arrays.of_bytes(Column("variant"), protos.copy())
 
 
 def as_chunk(kind: str, tensors: list[Arrays], wanted: Column) -> Chunk:

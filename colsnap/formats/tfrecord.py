@@ -27,12 +27,6 @@ _EXAMPLES = "TFRecord of Examples"
 _BATCH_CELLS = 4 << 20  # a feature that a record lacks takes a slot all the same
 
 
-def recognises(file: Location) -> bool:
-    """Whether the file's contents start with a sound record header, or are empty."""
-    head = TFRECORD.open(file).head(12)
-    return not head or TFRECORD.starts(head)
-
-
 def open_records(files: Sequence[Location], spec: Any) -> Foreign:
     """TFRecord files, one after another. A spec that is just `bytes` keeps the records opaque."""
     may_be_opaque = spec is None or list(nest.flatten(spec).values()) == [Column("bytes")]
@@ -63,14 +57,12 @@ def _records(files: Sequence[Location]) -> Iterator[Records]:
 
 def _opaque(files: Sequence[Location], spec: Any) -> Iterator[Any]:
     for batch in _records(files):
-        records = batch.payloads.copy()
-        chunk = Chunk(Column("bytes"), len(batch), records.values, records.offsets)
-        yield nest.unflatten(spec, [chunk])
+        yield nest.unflatten(spec, [arrays.of_bytes(Column("bytes"), batch.payloads.copy())])
 
 
 def _holds_examples(files: Sequence[Location]) -> bool:
     """Judged by the first record that is long enough to hold a feature."""
-    for batch in _records(files):
+    for batch in framing.peek(files, TFRECORD):
         if len(first := batch.payloads[batch.payloads.sizes > 4][:1]):
             try:
                 return bool(features.parse(first))

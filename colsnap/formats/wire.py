@@ -7,7 +7,7 @@ For anything else, `Spans.read` has the protobuf library write the messages afre
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
@@ -117,15 +117,22 @@ class Spans:
         return sizes
 
     def copy(self) -> Strings:
-        """The ranges' bytes without what lies between them."""
+        """The ranges' bytes without what lies between them. One large range is not copied."""
+        if len(self) == 1 and 2 * (size := int(self.sizes[0])) > len(self.data):
+            return Strings(self.data[self.starts[0] : self.stops[0]], np.array([0, size]))
         edges = np.zeros(2 * len(self) + 1, np.int64)
         edges[1::2], edges[2::2] = self.starts, self.stops
         return Strings(self.data, edges).take(np.arange(1, len(edges), 2))
 
+    def views(self) -> Iterator[memoryview]:
+        """Each range, where it is."""
+        return map(
+            self.data.data.__getitem__, map(slice, self.starts.tolist(), self.stops.tolist())
+        )
+
     def tolist(self) -> list[bytes]:
         """Each range's bytes."""
-        ranges = map(slice, self.starts.tolist(), self.stops.tolist())
-        return list(map(bytes, map(self.data.data.__getitem__, ranges)))
+        return list(map(bytes, self.views()))
 
     def read(self, reader: Callable[[Spans], T], rewrite: Callable[[bytes], bytes]) -> T:
         """Apply `reader` to the messages: as they are, or else after `rewrite` of each."""
