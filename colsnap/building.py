@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from colsnap.codecs import nest
 from colsnap.dataset import Dataset
-from colsnap.engine import receipts, versions
+from colsnap.engine import compaction, receipts, versions
 from colsnap.engine.leases import Lease
 from colsnap.engine.manifest import Manifest
 from colsnap.engine.reader import Reader
@@ -24,6 +24,7 @@ from colsnap.engine.receipts import Join, Receipt, Recipe
 from colsnap.engine.storage import Location, PathLike, StorageOptions, locate, unique_name
 from colsnap.engine.writer import Writer, elements_of
 from colsnap.errors import Error, SplitError, UsageError
+from colsnap.fingerprint import watch
 from colsnap.fingerprint.parts import digest, show
 from colsnap.fingerprint.walk import Fingerprint, Unfingerprintable
 from colsnap.workers import Workers
@@ -88,6 +89,8 @@ class Job:
         home: the user's own function, if `make` only wraps it.
         output: the folder that counts as no input, if that is more than `root`.
         titles: what errors call the splits, if not their values.
+        merge: whether small results become one shard, where the user did not choose the splits.
+        inputs: afterwards, the files that the splits have read.
     """
 
     root: Location
@@ -100,8 +103,11 @@ class Job:
     home: Any = None
     output: Location | None = None
     titles: Sequence[object] = ()
+    merge: bool = False
 
     def __post_init__(self) -> None:
+        self.inputs: watch.Inputs = {}
+        self._output = self.output or self.root
         self._reached = self._fingerprint()
         self._receipts: list[str] = []
         try:
@@ -114,7 +120,7 @@ class Job:
         self._name = digest(f"{self._split_keys}{self._action}")
 
     def _fingerprint(self) -> Fingerprint:
-        return Fingerprint(self.home or self.make, self.output or self.root, self.storage_options)
+        return Fingerprint(self.home or self.make, self._output, self.storage_options)
 
     def _identify(self) -> list[str]:
         """A key for each split that covers all that its shards depend on."""
@@ -127,13 +133,14 @@ class Job:
         settings = self._fingerprint()
         chosen = [self.options.get(name) for name in ("compression", "shard_size")]
         settings.add("options", repr([self.batched, *chosen]), is_target=True)
-        keys, seen = [], Counter[str]()
+        common, keys, seen = f"{code} {settings.key}", [], Counter[str]()
         for split in self.splits:
             own = self._fingerprint()
+            own.listings = self._reached.listings  # many splits may name one folder
             own.add("a split", split)
             self._reached.modules.update(own.modules)
-            seen[own.key] += 1  # a split that comes twice needs shards for each time
-            keys.append(digest(f"{code} {settings.key} {own.key} {seen[own.key]}"))
+            seen[key := own.key] += 1  # a split that comes twice needs shards for each time
+            keys.append(digest(f"{common} {key} {seen[key]}"))
         return keys
 
     def title(self, number: int) -> str:
@@ -142,34 +149,30 @@ class Job:
         return f"split {number} ({shown})"
 
     def write(self, workers: Workers, progress: bool) -> Dataset:
+        """`commit`, and open the dataset."""
+        return Dataset(Reader(self.root, self.commit(workers, progress)))
+
+    def commit(self, workers: Workers, progress: bool) -> Manifest:
         """Commit the splits as a `Writer` would their elements."""
         if done := self.finished_earlier():
-            return Dataset(Reader(self.root, done))
+            return done
         writer = Writer(self.root, **self.options)
         try:
             recipe = Recipe(self.root, *writer.settings)
-            manifest = self.run(recipe, workers, progress, len(writer), writer.manifest_after)
+            return self.run(recipe, workers, progress, len(writer), writer.manifest_after)
         finally:
             writer.abort()
-        return Dataset(Reader(self.root, manifest))
 
     def finished_earlier(self) -> Manifest | None:
         """The dataset, if this very job was killed between its commit and its return."""
-        if (final := receipts.read(self.root, self._name)) and (now := versions.latest(self.root)):
-            shards = set(final.names)
-            if shards and shards <= now.shard_names:
-                ours = [
-                    file.name.partition(".")[0]
-                    for file in receipts.files(self.root)
-                    if file.name.endswith(".receipt")
-                ]
-                self._tidy(
-                    name
-                    for name in ours
-                    if (one := receipts.read(self.root, name)) and shards.issuperset(one.names)
-                )
-                return now
-        return None
+        final = receipts.read(self.root, self._name)
+        now = versions.latest(self.root) if final and final.shards else None
+        if not final or not now or not now.shard_names.issuperset(final.names):
+            return None
+        self.inputs, shards = final.inputs, set(final.names)
+        found = {name: receipts.read(self.root, name) for name in receipts.names(self.root)}
+        self._tidy(name for name, one in found.items() if one and shards.issuperset(one.names))
+        return now
 
     def run(
         self, recipe: Recipe, workers: Workers, progress: bool, first: int, join: Join
@@ -183,7 +186,8 @@ class Job:
                 done = self._kept(names)
                 self._make(recipe, names, done, workers, progress)
                 ordered = [done[number] for number in range(len(names))]
-                whole = receipts.join(recipe.spec, ordered, first, self.title)
+                joined = receipts.join(recipe.spec, ordered, first, self.title)
+                whole = compaction.merged(recipe, joined) if self.merge else joined
                 # From this record, a rerun can tell that the commit has landed.
                 receipts.receipt_file(self.root, self._name).replace(whole.encode())
                 receipts.folder(self.root).sync()
@@ -191,7 +195,11 @@ class Job:
         finally:
             with suppress(Error):
                 receipts.folder(self.root).delete()  # only if it is empty
+        self.inputs = whole.inputs
         self._tidy(names)
+        if whole is not joined:
+            with suppress(Error):
+                receipts.delete_shards(self.root, joined)
         return manifest
 
     def discard(self) -> None:
@@ -199,28 +207,25 @@ class Job:
         for name in self._receipts:
             if receipt := receipts.read(self.root, name):
                 receipts.receipt_file(self.root, name).delete()
-                for shard in receipt.names:
-                    versions.shard_file(self.root, shard).delete()
+                receipts.delete_shards(self.root, receipt)
 
     def _kept(self, names: list[str]) -> dict[int, Receipt]:
         """The receipts of earlier runs that can still be used. The others of this job go."""
-        present = {file.name for file in receipts.files(self.root) if file.name.endswith("receipt")}
+        present = receipts.names(self.root)
         base = versions.latest(self.root) if present else None
         taken, condemned = (base.shard_names, base.condemned) if base else (set(), [])
         kept = {}
         for number, name in enumerate(names):
-            if (file := receipts.receipt_file(self.root, name)).name in present:
-                receipt = receipts.read(self.root, name)
-                if (
-                    receipt
-                    and receipts.is_intact(self.root, receipt)
-                    and not any(
-                        n in taken or versions.writer_of(n) in condemned for n in receipt.names
-                    )
-                ):
-                    kept[number] = receipt
-                else:
-                    file.delete()
+            receipt = receipts.read(self.root, name) if name in present else None
+            if (
+                receipt
+                and receipts.is_intact(self.root, receipt)
+                and not any(n in taken or versions.writer_of(n) in condemned for n in receipt.names)
+                and not watch.outdated(receipt.inputs, self._output)
+            ):
+                kept[number] = receipt
+            elif name in present:
+                receipts.receipt_file(self.root, name).delete()
         if present:
             level = logging.INFO if kept else logging.WARNING
             message = "%s has %d receipts of earlier runs; %d fit this code and these splits"
@@ -237,7 +242,8 @@ class Job:
     ) -> None:
         todo = [number for number in range(len(names)) if number not in done]
         items = [(names[number], self.splits[number]) for number in todo]
-        task = partial(_write_split, recipe, self.make, self.batched)
+        output = self._output if self.key is None else None
+        task = partial(_write_split, recipe, self.make, self.batched, output)
         hidden = None if progress else True
         bar = tqdm(total=len(names), initial=len(done), unit=" splits", disable=hidden, leave=False)
         spec = recipe.spec
@@ -277,9 +283,14 @@ class Job:
             receipts.folder(self.root).delete()
 
 
-def _write_split(recipe: Recipe, make: Any, batched: bool, item: tuple[str, Any]) -> bytes:
+def _write_split(
+    recipe: Recipe, make: Any, batched: bool, output: Location | None, item: tuple[str, Any]
+) -> bytes:
+    """One task. What it reads outside `output` is noted, unless that is None."""
     name, split = item
     if not (receipt := receipts.read(recipe.root, name)):  # a retry may find its work done
         recipe.check_shared()
-        receipt = recipe.write(elements_of(make(split)), batched, name)
+        with watch.Watch(output) as reads:
+            receipt = recipe.write(reads.follow(lambda: elements_of(make(split))), batched)
+        receipt = receipts.publish(recipe.root, name, replace(receipt, inputs=reads.inputs()))
     return receipt.encode()

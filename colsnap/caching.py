@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import logging
+import re
 import sys
 import time
 import types
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from colsnap import cache_entries
+from colsnap.cache_entries import Run
 from colsnap.dataset import Dataset
-from colsnap.engine import cleaning, receipts, versions
+from colsnap.engine import versions
 from colsnap.engine.leases import EXPIRY, Lease
 from colsnap.engine.manifest import Manifest
 from colsnap.engine.reader import Reader
 from colsnap.engine.storage import Location, PathLike, StorageOptions, locate
 from colsnap.engine.writer import Writer, elements_of
-from colsnap.errors import ConflictError, Error, ExistsError, NotFoundError, UsageError
-from colsnap.fingerprint.parts import changes
+from colsnap.errors import ConflictError, Error, NotFoundError, UsageError
+from colsnap.fingerprint import parts, watch
+from colsnap.fingerprint.seeds import Seeds
 from colsnap.fingerprint.walk import Fingerprint, Unfingerprintable, write_targets
 
 Mode: TypeAlias = Literal["auto", "read", "write", "passthrough"]
@@ -152,7 +156,12 @@ class Cached:
 
 
 class _Call:
-    """One call of a cached function, and its entry."""
+    """One call of a cached function.
+
+    Attributes:
+        _folder: the entry that `_find` found, or else where one should be written.
+        _rejected: why `_find` passed over an entry of the same key, if it did.
+    """
 
     def __init__(self, function: Any, settings: _Settings, args: Any, kwargs: Any) -> None:
         self._function, self._settings = function, settings
@@ -161,11 +170,10 @@ class _Call:
         named = function.func if isinstance(function, functools.partial) else function
         self._title = getattr(named, "__qualname__", type(named).__qualname__)
         self._fingerprint = self._take_fingerprint()
-        name = f"{cache_entries.stem(self._title)}-{self._fingerprint.key}"
-        self._folder = settings.root / name
-        self._outdated = None
-        if settings.mode == "write" and (found := versions.latest(self._folder)):
-            self._outdated = found.lineage
+        self._name = f"{cache_entries.stem(self._title)}-{self._fingerprint.key[:-4]}"
+        self._replaced: str | None = None
+        if settings.mode == "write" and (run := self._find()):
+            self._replaced = run.manifest.lineage
 
     def _take_fingerprint(self) -> Fingerprint:
         settings, function, bound = self._settings, self._function, self._bound
@@ -187,86 +195,123 @@ class _Call:
                     found.add("key", settings.key, is_target=True)
         except Unfingerprintable as error:
             raise UsageError(f"{self._title}: {error}. Give cache a {hint}") from error.__cause__
-        found.add("name", self._title, is_target=True)
+        found.parts["name"] = parts.Part(self._title, self._title)
         if settings.options or settings.workers:
             found.add("options", (settings.options, settings.workers is None), is_target=True)
         return found
 
-    def _finished(self) -> Manifest | None:
-        try:
-            manifest = versions.latest(self._folder)
-        except NotFoundError:  # it is being removed
-            manifest = None
-        if manifest is None and self._settings.mode == "read":
-            why = self._difference() or "it has never been computed"
-            raise NotFoundError(f"{self._title} has no entry in {self._settings.root}: {why}")
-        return manifest if manifest and manifest.lineage != self._outdated else None
-
-    def _difference(self) -> str | None:
-        """How this call differs from the function's last, if there was one."""
+    def _folders(self) -> Iterator[Location]:
+        """The entries that this key may have. Most keys have one, which is tried unlisted."""
+        root = self._settings.root
+        yield root / f"{self._name}0000"
         with suppress(NotFoundError):
-            records = cache_entries.records(self._settings.root, cache_entries.stem(self._title))
-            others = [record for record in records if record["entry"] != self._folder.name]
-            if others := [record for record in others if record["function"] == self._title]:
-                since = changes(others[-1]["key"], self._fingerprint.description)
-                return f"since the last of its {len(others)} other entries, {since}"
+            others = [n for n in cache_entries.starting(root, self._name) if n[-4:] != "0000"]
+            yield from (root / name for name in reversed(others))
+
+    def _find(self) -> Run | None:
+        """The run of an entry that has this key, and whose inputs are as they were."""
+        root, taken = self._settings.root, set()
+        self._rejected: str | None = None
+        for folder in self._folders():
+            if run := Run.load(folder):
+                if not (changed := run.outdated(root)):
+                    self._folder = folder
+                    return None if run.manifest.lineage == self._replaced else run
+                taken.add(folder)
+                self._rejected = f"since it last ran, {changed} has changed"
+        folders = (root / f"{self._name}{number:04x}" for number in itertools.count())
+        self._folder = next(folder for folder in folders if folder not in taken)
+        if self._settings.mode == "read":
+            why = self._difference() or "it has never been computed"
+            raise NotFoundError(f"{self._title} has no entry in {root}: {why}")
         return None
 
-    def _lease(self, from_self: bool) -> Lease | None:
-        settings = self._settings
-        return Lease.take(settings.root, self._folder.name, settings.expiry, from_self=from_self)
+    def _difference(self) -> str | None:
+        key = self._fingerprint.parts
+        return self._rejected or cache_entries.difference(self._folder, self._title, key)
+
+    def _open(self, run: Run) -> Dataset:
+        for outer in watch.listening():  # a cached caller depends on all that this call does
+            outer.generators.update(run.seeds)
+            for name in (*run.inputs, *(f"files {path}" for path in self._fingerprint.local_paths)):
+                outer.note(*name.split(" ", 1))
+        return Dataset(Reader(self._folder, run.manifest))
 
     def dataset(self) -> Dataset:
         """Open the entry, after computing it or waiting for it if need be."""
         pause = 0.0
-        while not (manifest := self._finished()):
-            if lease := self._lease(from_self=True):
-                with lease:
-                    if not self._finished():
-                        with self._writing(lease), self._unless_overtaken(lease):
-                            self._compute()
-                        if changed := self._changed():
-                            message = "%s will be computed again next time, since as it ran, %s"
-                            _log.warning(message, self._title, changed)
-            else:
-                if not pause:
-                    _log.info("waiting for another writer of %s", self._folder)
-                time.sleep(pause := min(1.0, 1.5 * pause + 0.01))
-        return Dataset(Reader(self._folder, manifest))
+        while not (run := self._find()):
+            with self._turn(from_self=True) as attempt:
+                if attempt and (run := self._compute(attempt)):
+                    break
+            if not pause:
+                _log.info("waiting for another writer of %s", self._folder)
+            time.sleep(pause := min(1.0, 1.5 * pause + 0.01))
+        return self._open(run)
 
     def stream(self) -> Iterator[Any]:
         """Read the entry, write it as its elements pass, or leave that to whoever is at it."""
-        manifest = self._finished()
-        return iter(Dataset(Reader(self._folder, manifest))) if manifest else self._first_pass()
+        run = self._find()
+        return iter(self._open(run)) if run else self._first_pass()
 
     def _first_pass(self) -> Iterator[Any]:
-        if not (lease := self._lease(from_self=False)):
-            yield from self._elements()
-            return
-        with lease:
-            try:
-                writer = None if self._finished() else self._writer()
-            except ExistsError:  # one that was taken for dead has finished after all
-                writer = None
-            if writer is not None:
-                with self._writing(lease), writer:
-                    lease.progress = writer.__len__  # the consumer may walk away
-                    yield from writer.write_through(self._elements())
+        with self._turn(from_self=False) as attempt:
+            if attempt:
+                with self._writer() as writer:
+                    attempt.lease.progress = writer.__len__  # the consumer may walk away
+                    yield from writer.write_through(attempt.reads.follow(self._elements))
                     # The consumer ran in between, and may have changed what the function reads.
-                    if changed := self._changed():
+                    if changed := self._changed(inputs := attempt.reads.inputs()):
                         _log.warning("%s is not cached, since as it ran, %s", self._title, changed)
-                    else:
-                        with self._unless_overtaken(lease):
-                            writer.close()
+                    elif manifest := attempt.commit(writer):
+                        self._finish(attempt, manifest, inputs)
                     writer.abort()
                 return
-        yield from self.dataset()
+        yield from self._open(run) if (run := self._find()) else self._elements()
 
-    def _changed(self) -> str:
+    def _compute(self, attempt: _Attempt) -> Run | None:
+        """None if another writer has overtaken this one."""
+        settings = self._settings
+        manifest: Manifest | None
+        if settings.workers:
+            from colsnap.building import Job
+
+            key = None if settings.key is None else self._fingerprint.key
+            how = (False, key, {"mode": "overwrite", **settings.options}, settings.storage_options)
+            job = Job(self._folder, *self._in_splits(), *how, self._function, settings.root)
+            job.merge = True
+            manifest, inputs = job.commit(settings.workers, True), job.inputs
+        else:
+            with self._writer() as writer:
+                writer.write_all(attempt.reads.follow(self._elements))
+                manifest, inputs = attempt.commit(writer), attempt.reads.inputs()
+        if changed := self._changed(inputs):
+            message = "%s will be computed again next time, since as it ran, %s"
+            _log.warning(message, self._title, changed)
+        return manifest and self._finish(attempt, manifest, inputs)
+
+    def _writer(self) -> Writer:
+        return Writer(self._folder, mode="overwrite", **self._settings.options)
+
+    def _finish(self, attempt: _Attempt, manifest: Manifest, inputs: watch.Inputs) -> Run:
+        generators = attempt.reads.generators
+        if any(re.match("library (tensorflow|keras)", name) for name in self._fingerprint.parts):
+            generators.add("tensorflow")  # whose draws leave no trace
+        seeds = attempt.seeds.used(generators) if self._settings.key is None else {}
+        run = Run(manifest, watch.without(inputs, self._fingerprint.local_paths), seeds)
+        run.save(self._folder)
+        return run
+
+    def _changed(self, inputs: watch.Inputs) -> str | None:
+        """How the key or the inputs have changed since the call began, if they have."""
         try:
-            return changes(self._fingerprint.description, self._take_fingerprint().description)
+            old, new = self._fingerprint, self._take_fingerprint()
         except UsageError as error:
             return f"colsnap lost track of {error}"
+        if old.key != new.key:
+            return parts.changes(parts.describe(old.parts, ""), parts.describe(new.parts, ""))
+        changed = watch.outdated(inputs, self._settings.root)
+        return changed and f"{changed} has changed"
 
     def _elements(self) -> Iterable[Any]:
         if not self._settings.workers:
@@ -290,57 +335,47 @@ class _Call:
             )
         return functools.partial(_call_on, self._function, rest, self._bound.kwargs), splits
 
-    def _options(self) -> dict[str, Any]:
-        return {"mode": "overwrite" if self._outdated else "create", **self._settings.options}
-
-    def _writer(self) -> Writer:
-        return Writer(self._folder, **self._options())
-
-    def _compute(self) -> None:
-        settings = self._settings
-        if settings.workers:
-            from colsnap.building import Job
-
-            make, splits = self._in_splits()
-            key = None if settings.key is None else self._fingerprint.key
-            how = (False, key, self._options(), settings.storage_options, self._function)
-            Job(self._folder, make, splits, *how, output=settings.root).write(
-                settings.workers, True
-            )
-        else:
-            with self._writer() as writer:
-                writer.write_all(self._elements())
-
     @contextmanager
-    def _writing(self, lease: Lease) -> Iterator[None]:
-        """Describe the entry, and afterwards remove whatever no finished entry needs."""
-        if difference := self._difference():
-            _log.warning("computing %s: %s", self._title, difference)
-        else:
-            _log.info("computing %s for the first time", self._title)
-        cache_entries.describe(self._folder, self._title, self._fingerprint.description)
-        try:
-            yield
-        finally:
-            with suppress(Error):
-                if lease.is_current():
-                    self._tidy(lease.inherited)
+    def _turn(self, from_self: bool) -> Iterator[_Attempt | None]:
+        """This call's turn to write. None if another has it, or has just finished."""
+        settings, folder = self._settings, self._folder
+        lease = Lease.take(settings.root, folder.name, settings.expiry, from_self=from_self)
+        with lease or nullcontext():
+            if not lease or self._find() or self._folder != folder:
+                yield None
+                return
+            if difference := self._difference():
+                _log.warning("computing %s: %s", self._title, difference)
+            else:
+                _log.info("computing %s for the first time", self._title)
+            cache_entries.describe(folder, self._title, self._fingerprint.parts)
+            try:
+                with watch.Watch(settings.root if settings.key is None else None) as reads:
+                    yield _Attempt(lease, versions.numbers(folder), reads, Seeds())
+            finally:
+                with suppress(Error):
+                    if lease.is_current():
+                        cache_entries.tidy(folder, lease.inherited)
 
-    def _tidy(self, after_another: bool) -> None:
-        if not versions.numbers(self._folder):
-            if not receipts.files(self._folder):  # from which the next call goes on
-                cache_entries.erase(self._folder)
-        elif after_another:
-            cleaning.clean(self._folder, keep=sys.maxsize, grace=0, dry_run=False)
 
-    @contextmanager
-    def _unless_overtaken(self, lease: Lease) -> Iterator[None]:
-        """Lose quietly to another writer, where one of the two was wrongly taken for dead."""
+class _Attempt(NamedTuple):
+    """One writer's go at an entry, which had the versions `known` when it began."""
+
+    lease: Lease
+    known: list[int]
+    reads: watch.Watch
+    seeds: Seeds
+
+    def commit(self, writer: Writer) -> Manifest | None:
+        """Commit, or lose quietly, where one of two writers was wrongly taken for dead."""
         try:
-            yield
-        except (ExistsError, ConflictError):
-            if lease.is_current() and not self._finished():
+            if versions.numbers(writer.root) == self.known:
+                writer.close()
+        except ConflictError:
+            if self.lease.is_current():
                 raise
+        writer.abort()
+        return writer.manifest
 
 
 def _call_on(function: Any, rest: list[Any], kwargs: dict[str, Any], split: Any) -> Any:

@@ -109,7 +109,7 @@ def add_columns(
     pool, step = Workers(workers, executor), whole("batch_size", batch_size or 1, 1)
     splits = list(map(ds.select, ranges(len(ds), ds.nbytes, step)))
     options = {"mode": "add_columns", "compression": compression, "shard_size": shard_size}
-    job = Job(root, make, splits, batched, None, options, storage_options, new)
+    job = Job(root, make, splits, batched, None, options, storage_options, new, merge=True)
     manifest = job.finished_earlier() or job.run(recipe, pool, True, 0, change)
     return Dataset(Reader(root, manifest))
 

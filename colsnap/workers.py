@@ -20,8 +20,8 @@ from typing import Any
 import cloudpickle
 
 from colsnap.errors import UsageError
-from colsnap.fingerprint.values import LOCKS
-from colsnap.fingerprint.walk import Fingerprint, Outline
+from colsnap.fingerprint.values import LOCKS, outline
+from colsnap.fingerprint.walk import Fingerprint
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS")
 _registry_lock = threading.Lock()
@@ -195,7 +195,7 @@ def _pack(task: Any, items: Sequence[Any], reached: Fingerprint) -> tuple[_Parce
 
 def _outline(value: Any) -> str:
     with suppress(Exception):
-        return Outline().token(value)
+        return outline(value)
     return ""
 
 
@@ -222,8 +222,8 @@ class _Parcel:
 @lru_cache(1)
 def _open(parcel: _Parcel) -> Any:
     task, expected = pickle.loads(parcel._data)
-    for (module, name), outline in expected.items():
-        if _outline(getattr(importlib.import_module(module), name, "<missing>")) != outline:
+    for (module, name), token in expected.items():
+        if _outline(getattr(importlib.import_module(module), name, "<missing>")) != token:
             raise UsageError(
                 f"a worker that imports {module} finds another {name} than the caller has, so it "
                 "was changed or edited after its import; pass the value to the function instead"

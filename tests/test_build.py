@@ -155,6 +155,24 @@ def test_a_split_whose_shard_or_receipt_is_damaged_is_made_again(tmp_path, lost)
     assert len(make.calls) == 3
 
 
+def test_a_split_is_made_again_if_a_file_that_it_read_has_changed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    calls = []
+
+    def make(split):
+        calls.append(split)
+        yield int(Path(f"p{split}").read_text())
+
+    for split, text in enumerate("12x"):
+        Path(f"p{split}").write_text(text)
+    with pytest.raises(colsnap.SplitError):
+        colsnap.build("data", make, range(3), **HERE)
+    Path("p1").write_text("20")
+    Path("p2").write_text("30")
+    assert list(colsnap.build("data", make, range(3), **HERE)) == [1, 20, 30]
+    assert calls == [0, 1, 2, 1, 2]
+
+
 def test_without_a_fingerprint_a_build_resumes_only_with_a_key(tmp_path, caplog):
     hidden, calls = (n for n in "a"), []
 
@@ -297,6 +315,7 @@ def test_columns_are_added_by_workers(tmp_path, batch_size):
     options = {"workers": 2, "batch_size": batch_size}
     ds = colsnap.add_columns(tmp_path, lambda e: {"twice": 2 * e["n"]}, **options)
     assert ds[:]["twice"].tolist() == list(range(0, 200, 2)) and not stray_files(tmp_path)
+    assert len(list(tmp_path.glob("shards/*"))) == 2  # the splits were small, and became one
 
 
 def test_adding_columns_resumes_and_checks_each_range(tmp_path):

@@ -1,5 +1,6 @@
 """The pipeline cache: what is computed, by whom, and what is left on the disk."""
 
+import json
 import logging
 import shutil
 import signal
@@ -129,7 +130,12 @@ def test_secrets_reach_neither_the_description_nor_the_log(root, caplog, monkeyp
         monkeypatch.setenv("LOGIN", given[0])
         fetch(*given[:3], {"auth": given[3]}, "train")
     written = caplog.text + "".join(file.read_text() for file in root.glob("*/key.json"))
-    assert "argument password was" in written and "'train'" in written
+    fetch("other", *given[1:3], {"auth": given[3]}, "train")
+    assert "argument password or environment variable LOGIN has changed" in caplog.text
+    assert "'train'" in written
+    one, two, three = (entry.description for entry in colsnap.list_cache(root))
+    assert one["argument password"] == two["argument password"] == one["argument b"] == "<hidden>"
+    assert two["argument c"] != three["argument c"]  # one value, under two salts
     assert not any(secret in written for secret in secrets)
 
 
@@ -232,6 +238,47 @@ def test_listing_and_removing_touch_only_what_colsnap_wrote(root):
     assert sorted(file.name for file in (root / one.name).rglob("*.*")) == ["notes.txt"] * 2
     assert len(colsnap.open(root / f"numbers-{'0' * 32}")) == 1
     assert len(numbers(1)) == 1 and calls == [1, 2, 3, 1]
+
+
+@pytest.mark.parametrize("cleaned", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda path: colsnap.write(path, [{"n": 9}], mode="append"),
+        lambda path: colsnap.write(path, [{"n": 9}], mode="overwrite"),
+        lambda path: colsnap.add_columns(path, {"n": [8, 9]}, replace=True),
+    ],
+)
+def test_what_a_user_commits_to_an_entry_is_not_served(root, change, cleaned):
+    calls = []
+    cached = colsnap.cache(root)(lambda: calls.append(1) or [{"n": 0}, {"n": 1}])
+    cached()
+    change(entry := next(root.iterdir()))
+    if cleaned:
+        colsnap.clean(entry, grace=0)
+    assert list(cached()) == list(cached.stream()) == [{"n": 0}, {"n": 1}]
+    assert len(calls) == 1 + cleaned
+
+
+def test_a_compacted_entry_is_a_hit_and_one_without_its_run_is_not(root):
+    numbers, calls = counted(root, shard_size=8)
+    numbers(5)
+    colsnap.compact(entry := next(root.iterdir()))
+    assert colsnap.clean(entry, grace=0).versions == [1]
+    assert list(numbers(5)) == [0, 1, 2, 3, 4] and len(calls) == 1
+    (entry / "run.json").unlink()  # as after a kill just past the commit
+    assert list(numbers(5)) == list(numbers(5)) == [0, 1, 2, 3, 4] and len(calls) == 2
+
+
+def test_an_entry_of_the_first_release_is_listed_opened_and_removed(root, caplog):
+    colsnap.write(entry := root / f"numbers-{'a' * 32}", [7])
+    numbers, _ = counted(root)
+    record = {"entry": entry.name, "function": numbers.__qualname__, "time": 1.0, "key": {"a": "1"}}
+    (entry / "key.json").write_text(json.dumps(record))
+    assert list(numbers(1)) == [0] and "from an earlier colsnap" in caplog.text
+    old, _ = colsnap.list_cache(root)
+    assert (old.state, old.elements, list(colsnap.open(root / old.name))) == ("finished", 1, [7])
+    assert len(colsnap.remove_cache(root, "numbers")) == 2 and not list(root.iterdir())
 
 
 RANK = """

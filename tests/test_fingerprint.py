@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from programs import run, save
 
 import colsnap
+from colsnap.fingerprint.parts import describe
 from colsnap.fingerprint.walk import Fingerprint
 
 PRELUDE = """
@@ -101,6 +102,9 @@ MATTERS = {
     "array of objects": "A = np.array([None, [$]], object)\ndef f(): return A",
     "mask": "A = np.ma.array([0, 0], mask=[$ == 1, 0])\ndef f(): return A",
     "random generator": "R = np.random.default_rng($)\ndef f(): return R.random()",
+    "records": "R = [{'a': (n, [0])} for n in range(999)]\nR[500]['a'][1][0] = $\nf = lambda: R",
+    "code among many records": "R = [(0,)] * 999 + [(lambda: $,)]\nf = lambda: R",
+    "cycle among many records": "R = [[$]] * 999\nR.append(R)\nf = lambda: R",
     "huge integer": "N = [10**5000 + $]\ndef f(): return N",
     "keys of a dict": "K = {$: 0}.keys()\ndef f(): return K",
     "order of a dict": "D = dict.fromkeys([$, 3 - $])\ndef f(): return list(D)",
@@ -157,6 +161,7 @@ def test_an_edit_that_cannot_matter_keeps_the_key(load, name):
         "f = {'files': ['books/a/1.txt']}",
         "f = np.array(['books/a/1.txt'])",
         "f = ['books/a/1.txt', *map(str, range(1000))]",
+        "f = [{'folder': 'books'}, *[(n, str(n)) for n in range(1000)]]",
         "P = 'books'\ndef f(): return os.listdir(P)",
         "P = Path('.')\ndef f(): return P / 'books' / 'a'",
         "def f(): return open('books/a/1.txt')",
@@ -187,6 +192,8 @@ def test_the_files_that_a_path_names_count(load, tmp_path, program):
     [
         "os.environ['SIZE']",
         "os.environ.get('SIZE', N)",
+        "os.environ.get('SIZE', N if N > 0 else -N)",
+        "[os.getenv('SIZE', N or 2), os.getenv('SIZE', 0 if N and N else 1)]",
         "os.getenv('SIZE')",
         "'SIZE' in os.environ",
     ],
@@ -209,6 +216,8 @@ def test_an_environment_variable_that_is_read_counts(load, monkeypatch, read):
         ("def f(n):\n import importlib\n return importlib.import_module(n)", "import_module"),
         ("def f(n): return os.environ[n]", "environment"),
         ("def f(n): return os.getenv('A' + n)", "environment"),
+        ("def f(n): return os.getenv('A' + (n if n else 'B'))", "environment"),
+        ("def f(n): return os.environ['{}_SIZE'.format(n)]", "environment"),
         ("L = []\nfor _ in range(9999): L = [L]\ndef f(): return L", "nested too deeply"),
     ],
 )
@@ -278,9 +287,6 @@ def test_every_key_is_the_same_under_any_hash_seed(tmp_path):
         ("data/a.txt", "(DATA / 'a').with_suffix('.txt')"),
         ("data/a.txt", "os.path.join(ROOT, 'data', n)"),
         ("top/src/data/a-0", "Path(__file__).parent / f'data/a-{n}'"),
-        ("a.txt", "Path().glob('*.txt')"),
-        ("data/a.txt", "Path.cwd().rglob('*.txt')"),
-        ("top/src/a.txt", "Path(__file__).parent.glob('*.txt')"),
         ("top/src/train.json", "Path(__file__).with_suffix('.json')"),
         ("top/data/a.txt", "Path(__file__).resolve().parent.parent / 'data'"),
         ("top/data/a.txt", "Path(__file__).parents[1] / 'data'"),
@@ -311,7 +317,7 @@ def test_a_name_and_password_are_not_shown():
     found = Fingerprint()
     found.add("argument account", "bob:swordfish")
     found.add("argument login", "swordfish")
-    assert "swordfish" not in str(found.description)
+    assert "swordfish" not in str(describe(found.parts, ""))
 
 
 @pytest.mark.parametrize(
@@ -320,9 +326,7 @@ def test_a_name_and_password_are_not_shown():
         'def f(s="train"): return open(f"{s}.txt")',
         'def f(s="train"): return open(s + ".txt")',
         'def f(s="ai"): return open(f"tr{s}n.txt")',
-        'from glob import glob\ndef f(): return glob("*.txt")',
-        'import glob as G\ndef f(): return G.glob("*.txt")',
-        "def f(): return os.listdir()",
+        'def f(tf): return tf.io.gfile.glob("*.txt")',
     ],
 )
 def test_files_that_are_named_only_in_part_count(load, tmp_path, program):

@@ -12,6 +12,7 @@ from colsnap.codecs import compression, fit
 from colsnap.codecs.column import Column
 from colsnap.engine import versions
 from colsnap.engine.manifest import Group, Manifest, WrittenShard
+from colsnap.engine.receipts import Receipt, Recipe
 from colsnap.engine.shards import Shards
 from colsnap.engine.sink import Sink
 from colsnap.engine.storage import Location
@@ -48,6 +49,21 @@ def compact(root: Location, shard_size: int, codecs: Any) -> Manifest:
             return replace(base, groups=groups)
 
         return sink.commit("compact", change) if merges else start
+
+
+def merged(recipe: Recipe, whole: Receipt) -> Receipt:
+    """The shards of a parallel write as one, if together they would not even half fill it."""
+    size = sum(sum(shard.raw_sizes.values()) for shard in whole.shards)
+    if len(whole.shards) < 2 or size >= recipe.shard_size / 2:
+        return whole
+    manifest = Manifest.empty(whole.spec, "").appended(whole.shards, whole.spec)
+    shards = Shards(recipe.root, manifest.groups[0], manifest.columns, mmap=False)
+    with closing(Sink(recipe.root, recipe.shard_size)) as sink:
+        sink.start(compression.by_column(compression.parse_all(recipe.compression), whole.spec))
+        _copy(shards, range(len(whole.shards)), manifest.columns, sink)
+        written = sink.flush()
+        sink.release()
+    return replace(whole, shards=written)
 
 
 def _small_runs(group: Group, shard_size: int) -> list[range]:

@@ -25,24 +25,22 @@ def _thread() -> list[Any]:
     return [os.uname().nodename, os.getpid(), threading.get_ident()]
 
 
-def _files(folder: Location) -> list[re.Match[str]]:
+def _files(folder: Location, name: str = "") -> list[re.Match[str]]:
+    """The files of the leases of one name, or of all."""
     with suppress(NotFoundError):
-        return list(filter(None, map(LEASE_FILE.fullmatch, folder.names())))
+        found = [file for file in folder.names() if file.startswith(name)]
+        return [m for m in map(LEASE_FILE.fullmatch, found) if m and name in ("", m[1])]
     return []
 
 
-def _turns(folder: Location) -> dict[str, int]:
-    """The number of the latest lease of each name."""
-    turns: dict[str, int] = {}
-    for match in _files(folder):
-        if match[2]:
-            turns[match[1]] = max(int(match[2]), turns.get(match[1], 0))
-    return turns
+def _turn(folder: Location, name: str) -> int:
+    """The number of a name's latest lease, or 0."""
+    return max((int(match[2] or 0) for match in _files(folder, name)), default=0)
 
 
 def _remove_lapsed(folder: Location, name: str) -> None:
-    for match in _files(folder):
-        if match[1] == name and not (folder / match[0]).is_held():
+    for match in _files(folder, name):
+        if not (folder / match[0]).is_held():
             (folder / match[0]).delete()
 
 
@@ -63,7 +61,8 @@ def _holder(folder: Location, name: str, turn: int) -> list[Any] | None:
 
 def held(folder: Location) -> set[str]:
     """The names of the leases in a folder that have not lapsed."""
-    return {name for name, turn in _turns(folder).items() if _holder(folder, name, turn)}
+    turns = dict(sorted((match[1], int(match[2])) for match in _files(folder) if match[2]))
+    return {name for name, turn in turns.items() if _holder(folder, name, turn)}
 
 
 class Lease:
@@ -101,7 +100,7 @@ class Lease:
         With `from_self`, it is taken from the calling thread, which could never wait for itself.
         """
         folder.make_folder()
-        turn = _turns(folder).get(name, 0)
+        turn = _turn(folder, name)
         holder = _holder(folder, name, turn) if turn else None
         if holder is None or (from_self and holder == _thread()):
             with suppress(ExistsError):
@@ -111,7 +110,7 @@ class Lease:
     @classmethod
     def shared(cls, folder: Location) -> Self:
         """A lease that keeps nobody out, and only shows that work goes on in a folder."""
-        for name in _turns(folder).keys() - held(folder):
+        for name in {match[1] for match in _files(folder) if match[2]} - held(folder):
             _remove_lapsed(folder, name)
         with suppress(NotFoundError):  # the last to leave removes the folder
             folder.make_folder()
@@ -128,7 +127,7 @@ class Lease:
 
     def is_current(self) -> bool:
         """Whether nobody has taken over."""
-        return _turns(self._file.parent).get(self._name) == self._turn
+        return _turn(self._file.parent, self._name) == self._turn
 
     def release(self) -> None:
         """Give the lease up, and remove what earlier holders left of it."""

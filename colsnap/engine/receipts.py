@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, TypeAlias, cast
 
@@ -47,16 +47,23 @@ def files(root: Location) -> list[Location]:
     return []
 
 
+def names(root: Location) -> set[str]:
+    """The names of the receipts in that folder."""
+    return {file.name.partition(".")[0] for file in files(root) if file.name.endswith(".receipt")}
+
+
 @dataclass(frozen=True)
 class Receipt:
     """Shards that are synced, and that no manifest names yet.
 
     Attributes:
-        specs: the spec after the first element or batch, and after the last. Empty without any.
+        specs: the spec after the first element or batch, and the last if that is wider.
+        inputs: the files that the task read, with stamps that tell whether they have changed.
     """
 
     specs: list[Any]
     shards: list[WrittenShard]
+    inputs: dict[str, str] = field(default_factory=dict)
 
     @property
     def spec(self) -> Any:
@@ -75,7 +82,8 @@ class Receipt:
 
     def encode(self) -> bytes:
         """The receipt's file."""
-        return seal({"specs": list(map(nest.to_json, self.specs)), "shards": self.shards})
+        specs = list(map(nest.to_json, self.specs))
+        return seal({"specs": specs, "shards": self.shards, "inputs": self.inputs})
 
     @classmethod
     def decode(cls, data: bytes) -> Receipt:
@@ -85,7 +93,7 @@ class Receipt:
             shards = [WrittenShard(ShardEntry(*entry), *rest) for entry, *rest in stored["shards"]]
             if not all(_SHARD_NAME.fullmatch(shard.entry.name) for shard in shards):
                 raise ValueError("a shard's name is not one that colsnap gives")
-            return cls(list(map(nest.from_json, stored["specs"])), shards)
+            return cls(list(map(nest.from_json, stored["specs"])), shards, stored.get("inputs", {}))
         except (KeyError, TypeError, ValueError) as error:
             raise CorruptError(f"a receipt is not valid: {error!r:.300}") from None
 
@@ -100,6 +108,26 @@ def read(root: Location, name: str) -> Receipt | None:
     with suppress(NotFoundError, CorruptError):
         return Receipt.decode(receipt_file(root, name).read())
     return None
+
+
+def publish(root: Location, name: str, receipt: Receipt) -> Receipt:
+    """Give a receipt its name. Of two tasks that race, the later takes the other's shards."""
+    try:
+        receipt_file(root, name).publish(receipt.encode())
+    except ExistsError:
+        if (earlier := read(root, name)) and earlier.names != receipt.names:
+            delete_shards(root, receipt)
+            return earlier
+    except NotFoundError:  # the build has ended without this task
+        delete_shards(root, receipt)
+        raise
+    return receipt
+
+
+def delete_shards(root: Location, receipt: Receipt) -> None:
+    """Remove the shards of a receipt that will never be committed."""
+    for name in receipt.names:
+        versions.shard_file(root, name).delete()
 
 
 def is_intact(root: Location, receipt: Receipt) -> bool:
@@ -136,35 +164,19 @@ class Recipe:
         for value in rest:
             write(value)
         intake.drain()
-        if not _fit(specs, intake.spec):  # Arrow input can make a column start over in pages
-            specs = [intake.spec]
-        return Receipt([*specs, intake.spec] if specs else [], sink.flush())
+        if specs and specs != [intake.spec]:
+            # Arrow input can make a column start over in pages.
+            specs = [*specs, intake.spec] if _fit(specs, intake.spec) else [intake.spec]
+        return Receipt(specs, sink.flush())
 
-    def write(self, values: Iterable[Any], batched: bool, name: str | None = None) -> Receipt:
-        """Write shards for a later commit. With a `name`, also publish their receipt.
-
-        Of two tasks that publish the same name, the later deletes its shards and takes the other's.
-        """
+    def write(self, values: Iterable[Any], batched: bool) -> Receipt:
+        """Write shards for a later commit."""
         with closing(Sink(self.root, self.shard_size)) as sink:
             receipt = self.fill(sink, values, batched)
             if receipt.shards:
                 (self.root / "shards").sync()  # a receipt must not outlast its shards' names
             sink.release()
-            return receipt if name is None else self._publish(receipt, name)
-
-    def _publish(self, receipt: Receipt, name: str) -> Receipt:
-        try:
-            receipt_file(self.root, name).publish(receipt.encode())
-        except ExistsError:
-            if (earlier := read(self.root, name)) and earlier.names != receipt.names:
-                for shard in receipt.names:
-                    versions.shard_file(self.root, shard).delete()
-                return earlier
-        except NotFoundError:  # the build has ended without this task
-            for shard in receipt.names:
-                versions.shard_file(self.root, shard).delete()
-            raise
-        return receipt
+            return receipt
 
 
 class Misfit(SpecError):
@@ -179,7 +191,10 @@ def join(
     Raises:
         Misfit: two of them do not fit each other. `title` names each by its position.
     """
+    inputs: dict[str, str] = {}
     for number, receipt in enumerate(receipts):
+        for name, stamp in receipt.inputs.items():
+            inputs[name] = stamp if inputs.get(name, stamp) == stamp else "changed meanwhile"
         for own in receipt.specs:
             try:
                 spec = _widened(spec, own, first)
@@ -189,7 +204,7 @@ def join(
                 raise Misfit(f"{title(number)} does not fit {rival}: {error}") from None
         first += receipt.count
     shards = [shard for receipt in receipts for shard in receipt.shards]
-    return Receipt([] if spec is None else [spec], shards)
+    return Receipt([] if spec is None else [spec], shards, inputs)
 
 
 class _Landed(Exception):
@@ -220,6 +235,9 @@ def _fit(specs: list[Any], other: Any) -> bool:
 
 def _widened(spec: Any, other: Any, first: int) -> Any:
     """Join in the spec of a task, whose element 0 is element `first` of the dataset."""
+
+    if other == spec:
+        return spec
 
     def settle(was: Column | None, theirs: Column, now: Column) -> Column:
         widened = {

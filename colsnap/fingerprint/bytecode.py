@@ -22,10 +22,10 @@ Role: TypeAlias = Literal["input", "target", "tally"]
 _FILLER = ("EXTENDED_ARG", "NOP", "RESUME")
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _CALL = ("PRECALL", "CALL", "CALL_KW", "KW_NAMES")
+_NEUTRAL = ("NOT_TAKEN", "POP_TOP")
 _WRITES = ("write_text", "write_bytes", "touch", "mkdir")
 _WRITE_MODE = re.compile(r"[awx][bt]?")
 _NOT_PATHS = ("BINARY_SUBSCR", "STORE_SUBSCR", "BUILD_CONST_KEY_MAP", "CALL_KW", "IMPORT_NAME")
-_HERE = {"pathlib", "Path", "cwd", "__file__", "parent", "resolve", "absolute"}
 _ADD_TO_ITEM = "COPY COPY BINARY_SUBSCR LOAD_CONST BINARY_OP SWAP SWAP STORE_SUBSCR"
 
 
@@ -85,10 +85,6 @@ def scan(code: CodeType) -> Scan:
         for at, op in enumerate(ops):
             if op.opname == "IMPORT_NAME":
                 imports += _imports(ops, at)
-            elif (
-                op.opname == "CALL" and not op.argval and _lists_a_folder(ops[max(0, at - 2) : at])
-            ):
-                texts.append(".")
             elif op.opname != "LOAD_CONST":
                 reads += _reads(ops, at, at in written)
             elif at not in written:
@@ -193,11 +189,16 @@ def _effect(op: dis.Instruction) -> int:
 
 def _is_whole_argument(ops: Ops, at: int) -> bool:
     """Whether the value on top of the stack before `at` reaches a call as it is."""
-    depth = 1
-    for op in ops[at:]:
-        depth += _effect(op)
-        if depth <= 1:
-            return op.opname in _CALL
+    if ops[at].opname in _ATTRIBUTE:
+        return False
+    depth, resume = 1, 0
+    for op in ops[at:]:  # of `a if c else b`, one branch tells as much as both
+        if op.offset >= resume:
+            depth += _effect(op)
+            if op.opname == "JUMP_FORWARD":
+                resume = op.argval
+            elif depth <= 1 and "JUMP" not in op.opname and op.opname not in _NEUTRAL:
+                return op.opname in _CALL
     return False
 
 
@@ -230,26 +231,17 @@ def _write_targets(ops: Ops) -> set[int]:
 
 def _texts(ops: Ops, at: int) -> list[str]:
     value, after = ops[at].argval, ops[at + 1]
-    before = [op for op in ops[max(0, at - 3) : at] if op.opname != "PUSH_NULL"][-2:]
-    callee = [op.argval for op in before]
+    callee = [op.argval for op in ops[max(0, at - 3) : at] if op.opname != "PUSH_NULL"][-2:]
     if after.opname in _NOT_PATHS:
         return []
-    is_glob = callee[-1:] in (["glob"], ["rglob"]) and before[-1].opname in _ATTRIBUTE
-    if is_glob and callee[0] != "glob":
-        folder = {ops[n].argval for n in _expression_before(ops, at - 1) if "LOAD" in ops[n].opname}
-        if not folder or not folder <= _HERE or not isinstance(value, str):
-            return []  # the folder counts as a whole
-        return [f"**/{value}" if callee[-1] == "rglob" else value]
+    if callee[-1:] in (["glob"], ["rglob"]) and callee[0] not in ("glob", "gfile"):
+        return []  # a pattern for some folder, which the run will show
     if value in (".", "..", "./", "../"):  # far more often punctuation than a folder
         return [value] if callee[-1:] in (["listdir"], ["scandir"], ["walk"], ["Path"]) else []
     if _ends_a_bare_name(ops, at):
         return [f"*{value}"]
     values = value if isinstance(value, tuple | frozenset) else [value]
     return sorted(text for text in values if isinstance(text, str) and text.strip("./"))
-
-
-def _lists_a_folder(callee: Ops) -> bool:
-    return any(op.argval in ("listdir", "scandir") for op in callee if op.opcode in dis.hasname)
 
 
 def _ends_a_bare_name(ops: Ops, at: int) -> bool:

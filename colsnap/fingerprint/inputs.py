@@ -1,32 +1,44 @@
-"""The files that a path names, as their names, sizes and times."""
+"""Which strings name files, and those files as their names, sizes and times."""
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 import stat
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import TypeAlias
 
 from colsnap.engine.storage import Location, StorageOptions, locate
-from colsnap.errors import Error, NotFoundError, StorageError, UsageError
+from colsnap.errors import UsageError
 
-Listing: TypeAlias = list[tuple[str, int, float]]
+File: TypeAlias = tuple[str, int, float]
 
 MAX_FILES = 5_000_000
+MANY = 256
+SYSTEM = re.compile(r"/*$|/+(dev|proc|sys)(/|$)")
 _MAX_PATH = 4096
-_MANY = 256
 _BUCKETS = ("s3://", "gs://", "az://")
-_SYSTEM = re.compile(r"/*$|/+(dev|proc|sys)(/|$)")
+_WILDCARD = re.compile(r"[^/]*[*?\[]")
 _PATTERN = re.compile(r"(?=.*[*?\[])(?:.*\w/|.*\.\w+$)")  # unlike most regular expressions
 _BLANK = re.compile(r"\{[^{}]*\}|%\d*[ds]")
+_MORE_THAN_A_NAME = re.compile(r"[/*?\[]")
 _FILE_NAME = re.compile(r"\w[./]\w")
+
+
+def exists(text: str) -> bool:
+    """Whether any string at all happens to name something on the local disk."""
+    try:
+        return os.access(os.path.expanduser(text), os.F_OK)
+    except ValueError:
+        return False
 
 
 def may_be_path(text: str) -> bool:
     """Whether a string is a path on the disk or its start, a pattern, or a bucket's address."""
-    if len(text) > _MAX_PATH or "\n" in text or "\0" in text or _SYSTEM.match(text):
+    if len(text) > _MAX_PATH or "\n" in text or "\0" in text or SYSTEM.match(text):
         return False
     if "://" in text:
         return text.startswith((*_BUCKETS, "file:///"))
@@ -34,23 +46,33 @@ def may_be_path(text: str) -> bool:
 
 
 def _is_in_a_folder(text: str) -> bool:
-    folder = os.path.dirname(_BLANK.split(text)[0])
+    folder = os.path.dirname(_BLANK.split(text)[0]) if "/" in text else ""
     return bool(folder.strip("./")) and exists(folder)
 
 
-def completed(paths: list[str | Location]) -> list[str | Location]:
-    """The paths, with a pattern for each that code has yet to finish: `data/a-`, `data/{}.txt`."""
-    if len(paths) > _MANY:  # each pattern costs a listing of its folder
-        return paths
-    return [
-        _BLANK.sub("*", path).rstrip("*") + "*"
-        if isinstance(path, str)
-        and not (_PATTERN.match(path) and not _BLANK.search(path))
-        and not exists(path)
-        and _is_in_a_folder(path)
-        else path
-        for path in paths
-    ]
+def paths_among(texts: Collection[str]) -> list[str]:
+    """The strings of a collection that may be paths. There, `.` and `/` are punctuation."""
+    if len(texts) > MANY:
+        here = set(os.listdir())  # one call, in place of one for each word
+        texts = [text for text in texts if text in here or _MORE_THAN_A_NAME.search(text)]
+    return [text for text in texts if text.strip("./") and may_be_path(text)]
+
+
+def paths_in_a_list(texts: Collection[str]) -> list[str]:
+    """The same, but for the few words of a vocabulary that are the names of folders too."""
+    found = paths_among(texts)
+    if len(texts) <= MANY or 2 * len(found) >= len(texts):
+        return found
+    return list(filter(_FILE_NAME.search, found))
+
+
+def completed(path: str) -> str:
+    """The path, or a pattern if code has yet to finish it: `data/a-`, `data/{}.txt`."""
+    if exists(path) or not _is_in_a_folder(path):
+        return path
+    if _PATTERN.match(path) and not _BLANK.search(path):
+        return path
+    return _BLANK.sub("*", path).rstrip("*") + "*"
 
 
 def beside(file: str, texts: list[str], names: list[str]) -> list[str]:
@@ -68,65 +90,60 @@ def beside(file: str, texts: list[str], names: list[str]) -> list[str]:
     ]
 
 
-def exists(text: str) -> bool:
-    """Whether any string at all happens to name something on the local disk."""
-    try:
-        return Location(os.path.expanduser(text)).exists()
-    except (Error, ValueError):
-        return False
-
-
-def paths_among(texts: Collection[str]) -> list[str]:
-    """The strings of a collection that are paths.
-
-    A few words of a vocabulary will be the names of folders too, so among many strings that are
-    mostly no paths, only those count that look like a file's name.
-    """
-    if len(texts) <= _MANY:
-        return list(filter(may_be_path, texts))
-    here = set(Location(".").names())  # one call, in place of one for each word
-    found = [text for text in texts if (text in here or "/" in text) and may_be_path(text)]
-    return found if 2 * len(found) >= len(texts) else list(filter(_FILE_NAME.search, found))
-
-
-def listing(path: str | Location, output: Location | None, options: StorageOptions) -> Listing:
+def listing(
+    path: str | Location, output: Location | None = None, options: StorageOptions = None
+) -> list[File]:
     """Every file at or under a path or pattern, but for those in the folder `output`."""
-    place = locate(path, options)
-    found = [place] if place.exists() else place.glob() if re.search(r"[*?\[]", place.path) else []
+    place = locate(path, options) if not isinstance(path, str) or ":/" in path else None
+    text = place.path if place else os.path.expanduser(str(path))
     # What a pattern matches is named from its last fixed folder, so that data can be moved.
-    skip = len(place.path if found == [place] else re.split(r"[^/]*[*?\[]", place.path)[0])
-    files = (file for top in found for file in _files(top, top.path[skip:], output, ()))
-    listed = list(islice(files, MAX_FILES + 1))
-    if len(listed) > MAX_FILES:
-        raise UsageError(f"{place} holds more than {MAX_FILES:,} files")
+    files: Iterator[File]
+    if place and place.is_remote:
+        tops = [place] if place.exists() else place.glob() if _WILDCARD.search(text) else []
+        fixed = len(text if tops == [place] else _WILDCARD.split(text)[0])
+        files = (file for top in tops for file in _remote(top, top.path[fixed:], output))
+    elif exists(text):
+        files = _local(text, "", _identities(output))
+    else:
+        fixed, skipped = len(_WILDCARD.split(text)[0]), _identities(output)
+        matches = sorted(glob.glob(text, recursive=True))
+        files = (file for top in matches for file in _local(top, top[fixed:], skipped))
+    if len(listed := list(islice(files, MAX_FILES + 1))) > MAX_FILES:
+        raise UsageError(f"{place or text} holds more than {MAX_FILES:,} files")
     return listed
 
 
-def _size_and_time(place: Location) -> tuple[int, float] | None:
-    """None for a folder."""
-    if place.is_remote:
-        return None if place.is_folder() else (place.size(), place.modified())
-    status = place._status()  # one call for each of what may be a million files
-    return None if stat.S_ISDIR(status.st_mode) else (status.st_size, status.st_mtime)
+def _identities(output: Location | None) -> tuple[tuple[int, int], ...]:
+    """The device and inode of the output, if it has any. No link can disguise those."""
+    if output and not output.is_remote:
+        with suppress(OSError):
+            status = os.stat(output.path)
+            return ((status.st_dev, status.st_ino),)
+    return ()
 
 
-def _files(
-    place: Location, name: str, output: Location | None, above: tuple[Location, ...]
-) -> Iterator[tuple[str, int, float]]:
+def _local(path: str, name: str, skipped: tuple[tuple[int, int], ...]) -> Iterator[File]:
     try:
-        if found := _size_and_time(place):
-            yield name, *found
+        status = os.stat(path)
+        if not stat.S_ISDIR(status.st_mode):
+            yield name, status.st_size, status.st_mtime
             return
-        real = place if place.is_remote else locate(place.path)
-        if real == output or real in above or _SYSTEM.match(real.path):
+        real = os.path.realpath(path) if os.path.islink(path) else os.path.abspath(path)
+        if (identity := (status.st_dev, status.st_ino)) in skipped or SYSTEM.match(real):
             return
-        names = place.names()
-    except (NotFoundError, StorageError):
-        if place.is_remote:
-            raise
+        names = sorted(os.listdir(path))
+    except OSError:
         yield name, -1, 0.0  # a broken link, or a file that the function cannot read either
         return
-    above += (real,)
+    skipped += (identity,)
     for inner in names:
         if inner != "__pycache__":
-            yield from _files(place / inner, f"{name}/{inner}", output, above)
+            yield from _local(f"{path}/{inner}", f"{name}/{inner}", skipped)
+
+
+def _remote(place: Location, name: str, output: Location | None) -> Iterator[File]:
+    if not place.is_folder():
+        yield name, place.size(), place.modified()
+    elif place != output:
+        for inner in place.names():
+            yield from _remote(place / inner, f"{name}/{inner}", output)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from xxhash import xxh3_128_hexdigest
@@ -21,6 +22,7 @@ _SECRET_NAME = re.compile(
 _PLAIN_TEXT = re.compile(r"[\w .,*/-]{0,32}")
 _RANDOM_WORD = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{7}|[a-z\d]{16}", re.IGNORECASE)
 _MAX_CHANGES = 8
+_HIDDEN = "<hidden>"
 
 
 class Part(NamedTuple):
@@ -35,41 +37,52 @@ def digest(text: str) -> str:
     return xxh3_128_hexdigest(text.encode(errors="surrogatepass"))
 
 
+@lru_cache(4096)
+def _is_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
 def show(name: str, value: Any) -> str:
-    """A value if it is short and harmless, and otherwise only its kind."""
+    """A value if it is short and harmless, and otherwise at most its kind."""
     kind = type(value).__name__
-    if _SECRET_NAME.search(name):
-        return f"<{kind}>"
+    if _is_secret(name):
+        return _HIDDEN
     if value is None or type(value) in (bool, float) or (type(value) is int and abs(value) < 1e15):
         return repr(value)
     if isinstance(value, str | os.PathLike):
         text = os.fsdecode(value)
         plain = _PLAIN_TEXT.fullmatch(text) and not _RANDOM_WORD.search(text)
-        if plain or (len(text) < 300 and exists(text)):
-            return repr(str(text))
-    elif type(value) in (list, tuple, set, frozenset, dict):
+        return repr(str(text)) if plain or (len(text) < 300 and exists(text)) else _HIDDEN
+    if type(value) in (list, tuple, set, frozenset, dict):
         return f"<{kind} of {len(value)}>"
     return repr(value) if type(value) is range else f"<{kind}>"
 
 
-def describe(parts: Mapping[str, Part]) -> dict[str, str]:
-    """Each part in words, with a short hash wherever those do not tell it apart."""
+def describe(parts: Mapping[str, Part], salt: str) -> dict[str, str]:
+    """Each part in words, with a short hash wherever those do not tell it apart.
+
+    What may be a secret gets none, since even a salted hash would confirm a guess.
+    """
     return {
-        name: shown if shown == token else f"{shown} #{digest(token)[:10]}".lstrip()
+        name: shown
+        if shown in (token, _HIDDEN)
+        else f"{shown} #{digest(salt + token)[:6]}".lstrip()
         for name, (token, shown) in sorted(parts.items())
     }
 
 
 def changes(old: Description, new: Description) -> str:
-    """How two descriptions differ."""
-    found = [
-        f"{name} is new"
-        if name not in old
-        else f"{name} is no longer used"
-        if name not in new
-        else f"{name} was {old[name]} and is {new[name]}"
-        for name in sorted({*old, *new})
-        if old.get(name) != new.get(name)
-    ]
+    """How the descriptions of two keys differ, given that the keys do."""
+    found = []
+    for name in sorted({*old, *new}):
+        if name not in old:
+            found.append(f"{name} is new")
+        elif name not in new:
+            found.append(f"{name} is no longer used")
+        elif old[name] != new[name]:
+            found.append(f"{name} was {old[name]} and is {new[name]}")
+    if not found:
+        hidden = [name for name, shown in new.items() if shown == _HIDDEN]
+        return f"{' or '.join(hidden) or 'a value'} has changed"
     more = f"; and {len(found) - _MAX_CHANGES} more" if len(found) > _MAX_CHANGES else ""
     return "; ".join(found[:_MAX_CHANGES]) + more

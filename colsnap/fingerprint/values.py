@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copyreg
 import enum
+import inspect
 import logging
 import os
 import sys
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
-from types import MappingProxyType
+from itertools import chain
+from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,22 +19,23 @@ from xxhash import xxh3_128_hexdigest
 
 from colsnap.engine.source import Source
 from colsnap.engine.storage import Location
-from colsnap.fingerprint import inputs
+from colsnap.fingerprint import bytecode, inputs
 from colsnap.fingerprint.parts import digest
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _ATOMS = {type(None), bool, int, float, complex, str, type(...), type(NotImplemented)}
-_CONTAINERS = (list, tuple, set, frozenset, dict, MappingProxyType)
-_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
+_CONTAINERS = {list, tuple, set, frozenset, dict, MappingProxyType}
+_CONTAINERS |= {type({}.keys()), type({}.values()), type({}.items())}
 _SHORT = 80
+_RECORD_SIZE = 64
 
 
 class Opaque(Exception):
     """Something cannot be fingerprinted. The message says what, and shows no value."""
 
 
-class Values(ABC):
-    """Walks data. Code is left to a subclass.
+class Values:
+    """Walks data. It takes code as it stands, without what that reaches.
 
     Attributes:
         paths: every path that was met, in the form that it had.
@@ -44,13 +46,15 @@ class Values(ABC):
         # Each value is kept with its token, so that no other can take its id.
         self._known: dict[int, tuple[Any, str, list[str | Location]]] = {}
 
-    @abstractmethod
     def code_token(self, value: Any) -> str | None:
         """The token of a function, class or module. None for data."""
-
-    @abstractmethod
-    def rank(self, value: Any) -> str:
-        """What sorts the members of a set alike in every process."""
+        if isinstance(value, FunctionType):
+            return f"{value.__qualname__} {bytecode.scan(value.__code__).digest}"
+        if inspect.isroutine(value) or isinstance(value, type | ModuleType):
+            return str(getattr(value, "__name__", ""))
+        if hasattr(type(value), "__colsnap_key__"):
+            return self.token(value.__colsnap_key__())
+        return None
 
     def token(self, value: Any) -> str:
         """The token of any value."""
@@ -76,14 +80,16 @@ class Values(ABC):
     def _items(self, items: Collection[Any]) -> str:
         items = list(items)  # a walk may load modules, which add to dicts
         kinds = set(map(type, items))
-        if not kinds <= _ATOMS:
+        if kinds <= _ATOMS:
+            self.paths += inputs.paths_in_a_list(_texts(items)) if str in kinds else []
+        elif len(items) > inputs.MANY and (texts := _texts_of_records(items)) is not None:
+            self.paths += inputs.paths_among(texts)
+        else:
             return f"({','.join(map(self._item, items))})"
-        if str in kinds:
-            self.paths += inputs.paths_among([i for i in items if type(i) is str and i.strip("./")])
         try:
             return repr(items)
         except ValueError:  # an integer with more digits than Python will print
-            return f"({','.join(map(_atom, items))})"
+            return f"({','.join(map(self._item, items))})"
 
     def _item(self, item: Any) -> str:
         is_punctuation = type(item) is str and not item.strip("./")
@@ -93,7 +99,7 @@ class Values(ABC):
         kind = type(value)
         if kind in (bytes, bytearray):
             return f"{kind.__name__} {xxh3_128_hexdigest(value)}"
-        if kind in _CONTAINERS or kind in _VIEWS:
+        if kind in _CONTAINERS:
             return kind.__name__ + self._contents(value)
         if kind in (np.ndarray, np.memmap, memoryview):
             return self._array(np.asarray(value))
@@ -129,7 +135,7 @@ class Values(ABC):
             return self._items(value) + self._items(value.values())
         if isinstance(value, set | frozenset):
             plain = set(map(type, value)) <= _ATOMS
-            return self._items(sorted(value, key=_atom if plain else self.rank))
+            return self._items(sorted(value, key=_atom if plain else outline))
         return self._items(value)
 
     def _array(self, array: Any) -> str:
@@ -158,6 +164,31 @@ class Values(ABC):
         make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
         rest = [list(items or ()), dict(pairs or ())]
         return self.tokens([type(value), make, arguments, state, *rest])
+
+
+def outline(value: Any) -> str:
+    """A token that does not depend on what else has been walked, nor on what code reaches."""
+    return Values().token(value)
+
+
+def _texts(items: list[Any]) -> list[str]:
+    return [item for item in items if type(item) is str]
+
+
+def _texts_of_records(items: list[Any]) -> Collection[str] | None:
+    """The strings in small nests of plain data, whose `repr` tells all. None for anything else."""
+    texts: dict[str, None] = {}
+    room = _RECORD_SIZE * len(items)  # also ends a cycle
+    while items:
+        if not set(map(type, items)) <= {*_ATOMS, list, tuple, dict}:
+            return None
+        texts.update(dict.fromkeys(_texts(items)))
+        nests = [item for item in items if type(item) not in _ATOMS]
+        nests += [nest.values() for nest in nests if type(nest) is dict]
+        if (room := room - sum(map(len, nests))) < 0:
+            return None
+        items = list(chain.from_iterable(nests))
+    return texts
 
 
 def _atom(value: Any) -> str:

@@ -7,26 +7,29 @@ from __future__ import annotations
 
 import builtins
 import functools
-import glob
 import importlib
-import inspect
 import os
 import re
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from colsnap.engine.storage import Location, StorageOptions
 from colsnap.errors import UsageError
 from colsnap.fingerprint import bytecode, inputs, origins
 from colsnap.fingerprint.bytecode import Import, Read, Steps
-from colsnap.fingerprint.parts import Part, describe, digest, show
+from colsnap.fingerprint.parts import Part, digest, show
 from colsnap.fingerprint.values import Opaque, Values
 
 _MISSING = "<missing>"
-_DYNAMIC = (globals, eval, exec, __import__, importlib.import_module, sys.modules)
+_DYNAMIC = set(map(id, (globals, eval, exec, __import__, importlib.import_module, sys.modules)))
+_LIBRARY_STATE = {
+    "os": ("environ", "getenv"),
+    "sys": ("argv", "modules"),
+    "importlib": ("import_module",),
+}
 _TALLIES = (list, set, dict, int, float, type(os.environ))
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 # What Python and its libraries note on classes and modules, partly as the program runs.
@@ -50,6 +53,12 @@ class Unfingerprintable(UsageError):
     """A function or a value has no fingerprint that could be trusted."""
 
 
+class _Variable(NamedTuple):
+    """An environment variable."""
+
+    name: str
+
+
 class Fingerprint(Values):
     """The fingerprint of all that is given to `add`.
 
@@ -61,6 +70,7 @@ class Fingerprint(Values):
     Attributes:
         modules: the user's modules that were reached, by name.
         globals: the values that were read from them, by module and name.
+        listings: the digest, number and size of the files of each path that was met.
         late: the names of the user's modules that are imported inside a function.
     """
 
@@ -71,13 +81,13 @@ class Fingerprint(Values):
         self.parts: dict[str, Part] = {}
         self.modules: dict[str, types.ModuleType] = {}
         self.globals: dict[tuple[str, str], Any] = {}
+        self.listings: dict[str | Location, tuple[str, int, int]] = {}
         self.late: set[str] = set()
         while isinstance(home, functools.partial):
             home = home.func
         self._home = getattr(home, "__module__", None)
         self._output, self._options = output, options
         self._labels: dict[Any, tuple[str, Any]] = {}
-        self._listings: dict[str | Location, tuple[str, int, int]] = {}
         self._trail: list[str] = []
 
     @property
@@ -86,9 +96,10 @@ class Fingerprint(Values):
         return digest(repr(sorted((name, part.token) for name, part in self.parts.items())))
 
     @property
-    def description(self) -> dict[str, str]:
-        """The parts in words."""
-        return describe(self.parts)
+    def local_paths(self) -> list[str]:
+        """The paths and patterns on this machine whose files are covered."""
+        paths = (path for path in self.listings if isinstance(path, str) and "://" not in path)
+        return list(map(os.path.expanduser, paths))
 
     def add(self, name: str, value: Any, *, is_target: bool = False) -> None:
         """Cover a value, and unless it `is_target` of a write, the files that it names."""
@@ -102,7 +113,12 @@ class Fingerprint(Values):
             ) from error
 
     def _part(
-        self, identity: Any, name: str, value: Any, fill: Any, is_target: bool = False
+        self,
+        identity: Any,
+        name: str,
+        value: Any,
+        fill: Callable[[], Part],
+        is_target: bool = False,
     ) -> str:
         """Make the part that `fill` returns, once. Whatever uses it refers to it by its label."""
         if identity in self._labels:
@@ -125,24 +141,24 @@ class Fingerprint(Values):
         return self._part((identity, is_target), name, value, fill, is_target)
 
     def _add_files(self, label: str) -> None:
-        paths = inputs.completed(self.paths)
-        for path in paths:
-            if path not in self._listings:
+        found = {}
+        for path in self.paths:
+            if isinstance(path, str) and len(self.paths) <= inputs.MANY:
+                path = inputs.completed(path)  # each pattern costs a listing of its folder
+            if path not in self.listings:
                 files = inputs.listing(path, self._output, self._options)
-                size = sum(max(size, 0) for _, size, _ in files)
-                self._listings[path] = (digest(repr(files)), len(files), size)
-        found = {str(path): self._listings[path] for path in paths if self._listings[path][1]}
+                size = sum([size for _, size, _ in files if size > 0])
+                self.listings[path] = (digest(repr(files)), len(files), size)
+            if self.listings[path][1]:
+                found[str(path)] = self.listings[path]
         if found:
             _, counts, sizes = zip(*found.values(), strict=True)
             shown = f"{sum(counts):,} of {sum(sizes):,} bytes"
             self.parts[f"files of {label}"] = Part(digest(repr(found)), shown)
 
-    def rank(self, value: Any) -> str:
-        return Outline().token(value)
-
     def code_token(self, value: Any) -> str | None:
         kind = type(value)
-        if any(value is dynamic for dynamic in _DYNAMIC):
+        if id(value) in _DYNAMIC:
             name = getattr(value, "__name__", "sys.modules")
             raise Opaque(f"with {name}, what it reaches is only known as it runs")
         if value is os.environ or value is os.getenv:
@@ -299,14 +315,12 @@ class Fingerprint(Values):
         if read.role == "tally" and type(value) in _TALLIES:
             return "tally"
         steps = read.steps
-        if value is glob:  # under another name, `scan` takes its `glob` for a folder's
-            self.paths += [text for how, text in steps if how == "(" and inputs.may_be_path(text)]
         while steps and (found := self._step(value, steps)):
             value, taken = found
             label += "".join(
                 f".{s}" if how == "." else f"[{show(s, s)}]" for how, s in steps[:taken]
             )
-            if isinstance(value, _Setting):
+            if isinstance(value, _Variable):
                 label, value = f"environment variable {value.name}", os.environ.get(value.name)
             scope, steps = (scope, steps[:taken]), steps[taken:]
         if (token := self.code_token(value)) is not None:
@@ -319,7 +333,7 @@ class Fingerprint(Values):
         if value is os.environ or value is os.getenv:
             taken = 2 if how == "." and name in ("get", "setdefault") and steps[1:] else 1
             how, name = steps[taken - 1]
-            return (_Setting(name), taken) if how in "[(" else None
+            return (_Variable(name), taken) if how in "[(" else None
         if how == "/" and isinstance(value, PurePath):
             return value / name, 1
         if how == "/" and type(value) is str:
@@ -329,7 +343,7 @@ class Fingerprint(Values):
         if how != "." or isinstance(value, type):
             return None
         if isinstance(value, types.ModuleType):
-            if self._meet(vars(value)) and (value.__name__, name) not in _LIBRARY_STATE:
+            if self._meet(vars(value)) and name not in _LIBRARY_STATE.get(value.__name__, ()):
                 return None
             found = self.globals[value.__name__, name] = getattr(value, name, _MISSING)
             return found, 1
@@ -342,8 +356,11 @@ class Fingerprint(Values):
     def _import(self, namespace: dict[str, Any], found: Import, reads: list[Read]) -> str:
         """Cover an import inside a function. A library is not loaded for that; the user's is."""
         top = found.module.partition(".")[0]
-        is_special = top in {module for module, _ in _LIBRARY_STATE}
-        if not found.level and not is_special and (library := origins.library_named(top)):
+        if (
+            not found.level
+            and top not in _LIBRARY_STATE
+            and (library := origins.library_named(top))
+        ):
             self._library(library)
             return library.name
         try:
@@ -352,46 +369,12 @@ class Fingerprint(Values):
             return _MISSING
         self.late.add(module.__name__.partition(".")[0])
         self._meet(vars(module))
-        uses = [read for read in reads if read.name == found.name]
-        label = f"global {module.__name__}"
-        return repr(
-            [
-                self._read(
-                    id(module), label, module, use._replace(steps=found.attributes + use.steps)
-                )
-                for use in uses
-            ]
-        )
-
-
-_LIBRARY_STATE = {
-    ("os", "environ"),
-    ("os", "getenv"),
-    ("sys", "argv"),
-    ("sys", "modules"),
-    ("importlib", "import_module"),
-}
-
-
-class _Setting:
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-
-class Outline(Values):
-    """Tokens that take code as it stands, without what it reaches."""
-
-    def rank(self, value: Any) -> str:
-        return Outline().token(value)
-
-    def code_token(self, value: Any) -> str | None:
-        if isinstance(value, types.FunctionType):
-            return f"{value.__qualname__} {bytecode.scan(value.__code__).digest}"
-        if inspect.isroutine(value) or isinstance(value, type | types.ModuleType):
-            return str(getattr(value, "__name__", ""))
-        if hasattr(type(value), "__colsnap_key__"):
-            return self.token(value.__colsnap_key__())
-        return None
+        label, tokens = f"global {module.__name__}", []
+        for read in reads:
+            if read.name == found.name:
+                read = read._replace(steps=found.attributes + read.steps)
+                tokens.append(self._read(id(module), label, module, read))
+        return repr(tokens)
 
 
 def write_targets(function: Any) -> set[str]:

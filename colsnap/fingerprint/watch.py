@@ -1,0 +1,243 @@
+"""The inputs that a run really reads, as Python's audit events tell of them.
+
+Inputs map a name, such as `file data/a.txt`, to a stamp that changes whenever that does.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import stat
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from itertools import islice
+from pathlib import PurePath
+from typing import Any, Self, TypeAlias
+
+from colsnap.engine.storage import Location
+from colsnap.fingerprint import inputs, origins
+from colsnap.fingerprint.parts import digest
+
+Inputs: TypeAlias = dict[str, str]
+
+_EVENTS = {
+    *("open", "os.listdir", "os.scandir", "sqlite3.connect", "subprocess.Popen"),
+    *("glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob"),
+}
+# Modules that read code rather than data, and those that read for the cache itself.
+_NO_READERS = re.compile(
+    r"importlib\.(_bootstrap$|metadata)|linecache|colsnap\.(fingerprint|cach|building)"
+)
+_GLOBBING = re.compile(r"_?i?r?glob|_select_from|select_\w+")
+_LIBRARY_FILE = re.compile(r"/(etc|usr/share)/|.*/(site|dist)-packages(/|$)")
+# Formats that libraries tend to open in native code, which raises no event.
+_NATIVE = re.compile(
+    r"\.(parquet|arrow|feather|orc|csv|h5|hdf5|nc|tfrecords?|safetensors|model"
+    r"|jpe?g|png|tiff?|wav|flac|ogg|mp[34]|avi)$",
+    re.IGNORECASE,
+)
+_WORD = re.compile(r"[\w./~+=@-]+")
+_MAX_LISTS, _HEAD = 16, 4096
+
+_watches: list[Watch] = []
+
+
+def stamp(name: str, output: Location | None) -> str:
+    """What stands for a `file`, a `folder` less its subfolders, or all `files` of a path."""
+    kind, _, path = name.partition(" ")
+    try:
+        if kind == "files":
+            return digest(repr(inputs.listing(path, output)))
+        if kind == "folder":
+            found = [e for e in os.scandir(path) if Location(os.path.abspath(e)) != output]
+            return digest(repr(sorted((e.name, stamp(f"file {e.path}", output)) for e in found)))
+        status = os.stat(path)
+        return f"{status.st_size} {status.st_mtime_ns}" if stat.S_ISREG(status.st_mode) else ""
+    except OSError:
+        return "absent"
+
+
+def outdated(found: Inputs, output: Location) -> str | None:
+    """The name of an input that has changed, if any has."""
+    return next((name for name, was in found.items() if stamp(name, output) != was), None)
+
+
+def listening() -> list[Watch]:
+    """The watches whose function may be what this thread is running."""
+    thread, main = threading.get_ident(), threading.main_thread().ident
+    watches = list(_watches)
+    if thread == main or any(watch.thread == thread for watch in watches):
+        return [watch for watch in watches if watch.runs and thread in (watch.thread, main)]
+    return watches  # a thread that any of them may have started
+
+
+class Watch:
+    """Notes what a function reads while `follow` runs it, and not what its consumer does.
+
+    Args:
+        output: the folder being written, which is no input. With None, nothing is noted.
+
+    Attributes:
+        generators: the libraries whose seeds the cached calls within it have depended on.
+    """
+
+    def __init__(self, output: Location | None) -> None:
+        self.thread, self.generators = threading.get_ident(), set[str]()
+        self._output, self._here = output, os.path.join(os.getcwd(), "")
+        self._run: Iterator[Any] | None = None
+        self._seen: Inputs = {}
+        self._written: set[str] = set()
+
+    def __enter__(self) -> Self:
+        if self._output:
+            _listen()
+            _watches.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._output:
+            _watches.remove(self)
+
+    def follow(self, function: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+        """The elements that `function` gives."""
+        self._run = _followed(function)
+        return self._run
+
+    @property
+    def runs(self) -> bool:
+        """Whether the function is at work, rather than waiting for its consumer."""
+        return getattr(self._run, "gi_running", False)
+
+    def note(self, kind: str, path: str, *, is_read: bool = True, is_written: bool = False) -> None:
+        """Take a path as an input, as it is now."""
+        whole, output = os.path.abspath(path), self._output
+        if not output or inputs.SYSTEM.match(whole) or f"{whole}/".startswith(f"{output.path}/"):
+            return
+        # A relative name lets a project be moved, and tells two checkouts apart.
+        if os.path.isabs(path) or os.path.join(os.getcwd(), "") != self._here:
+            path = os.path.join(os.getcwd(), path).removeprefix(self._here) or "."
+        name = f"{kind} {path}"
+        if is_written and name not in self._seen:
+            self._written.add(name)
+        if is_read and name not in self._seen:
+            self._seen[name] = stamp(name, self._output)
+
+    def inputs(self) -> Inputs:
+        """What the function has read, as it was then. What it made itself, as it is now."""
+        files = (name.removeprefix("file ") for name in list(self._seen) if name[:5] == "file ")
+        for file in list(islice(files, _MAX_LISTS)):
+            for path in _listed_in(file):
+                self.note("file", path)
+        found = dict(self._seen)
+        for name in found:  # a temporary file is gone by now
+            kind, _, path = name.partition(" ")
+            if name in self._written or (kind != "files" and not os.path.lexists(path)):
+                found[name] = stamp(name, self._output)
+        return found
+
+
+def without(found: Inputs, paths: list[str]) -> Inputs:
+    """The inputs that lie under none of these paths and patterns."""
+    matches = ([p] if inputs.exists(p) else glob.glob(p, recursive=True) for p in paths)
+    covered = {os.path.abspath(path) for match in matches for path in match}
+
+    @cache
+    def is_covered(path: str) -> bool:
+        return path in covered or (path != (above := os.path.dirname(path)) and is_covered(above))
+
+    return {
+        name: was
+        for name, was in found.items()
+        if ".." in name or not is_covered(os.path.abspath(name.partition(" ")[2]))
+    }
+
+
+def _followed(function: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+    yield from function()
+
+
+def _listed_in(file: str) -> list[str]:
+    """The files that a list of files names, if native code may have opened them unheard."""
+
+    def named(text: str) -> list[str]:
+        words = filter(_NATIVE.search, dict.fromkeys(_WORD.findall(text)))
+        folders = {"", os.path.dirname(file)}
+        return [p for word in words for f in folders if inputs.exists(p := os.path.join(f, word))]
+
+    if os.path.isfile(file):  # not a pipe, which could be read only once
+        with suppress(OSError), open(file, errors="replace") as lines:
+            if named(lines.read(_HEAD)):
+                lines.seek(0)
+                return [path for line in lines for path in named(line)]
+    return []
+
+
+@cache
+def _listen() -> None:
+    """A hook cannot be removed, so only a process that computes something gets one."""
+
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if _watches and event in _EVENTS and (watches := listening()):
+            with suppress(Exception):  # it would fail the call that raised the event
+                callers = _callers(sys._getframe(1))
+                for kind, path, how in _uses(event, args):
+                    if _is_input(kind, path, callers):
+                        for watch in watches:
+                            watch.note(kind, path, **how)
+
+    sys.addaudithook(hook)
+
+
+def _uses(event: str, args: tuple[Any, ...]) -> list[tuple[str, str, dict[str, bool]]]:
+    """The kind of each path in an event, the path, and the options for `Watch.note`."""
+    if event == "subprocess.Popen":  # it may read or write any file that it is given
+        paths = filter(os.path.isfile, map(os.fsdecode, args[1][1:]))
+        return [("file", path, {"is_written": True}) for path in paths]
+    if isinstance(first := args[0], int):  # a descriptor, which was heard of when it was opened
+        return []
+    path = os.fsdecode("." if first is None else first)
+    if event == "open":
+        is_new = bool(args[2] & (os.O_TRUNC | os.O_EXCL))
+        is_read = not is_new and not args[2] & os.O_WRONLY
+        return [("file", path, {"is_read": is_read, "is_written": is_new})]
+    if event.startswith("pathlib"):
+        parts = ("**", args[1]) if event.endswith("rglob") else (args[1],)
+        return [("files", str(PurePath(glob.escape(path), *parts)), {})]
+    if event == "glob.glob/2":
+        return [("files", os.path.join(glob.escape(os.fsdecode(args[2] or "")), path), {})]
+    return [("file" if event == "sqlite3.connect" else "folder", path, {})]
+
+
+def _callers(frame: Any) -> list[tuple[str, str, str]]:
+    """The module, function and file of each library frame, up to the user's code."""
+    found = []
+    while frame and frame.f_code is not _followed.__code__:
+        module, code = frame.f_globals.get("__name__") or "", frame.f_code
+        file = code.co_filename
+        is_library = "-packages/" in file or file.startswith((origins.STANDARD, "<frozen"))
+        if not is_library and not module.startswith("colsnap."):
+            break
+        found.append((module, code.co_name, file))
+        frame = frame.f_back
+    return found
+
+
+def _is_input(kind: str, path: str, callers: list[tuple[str, str, str]]) -> bool:
+    """Whether a path is data, rather than the business of Python, colsnap or a library."""
+    modules = [module for module, _, _ in callers]
+    if any(map(_NO_READERS.match, modules)):
+        return False
+    if any(module.startswith("colsnap.") for module in modules):  # shards never change
+        return "/versions" in path or any(m.startswith("colsnap.formats") for m in modules)
+    if kind == "folder" and any(
+        module.startswith(("glob", "pathlib")) and _GLOBBING.fullmatch(function)
+        for module, function, _ in callers
+    ):
+        return False  # only what the pattern matches counts
+    if any("-packages/" in file for _, _, file in callers):
+        return not _LIBRARY_FILE.match(path) and not path.startswith(os.path.expanduser("~/."))
+    return True
