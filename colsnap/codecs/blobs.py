@@ -18,6 +18,7 @@ from colsnap.errors import SpecError
 MAX_BLOB = (1 << 31) - (1 << 20)  # protobuf's own limit, less room for its framing
 
 _SMALL_BYTES = 1 << 14
+_MIN_MERGED = 4
 _STEP_BYTES = 1 << 18  # parsed at once
 
 # Protobuf merges the repeats of a single field. So blobs end to end, parsed as `Merged`, give the
@@ -29,6 +30,7 @@ _messages = proto.declare(
     Tensors="1 uint64[] shape, 2 bytes[] numbers, 3 bytes[] byte_strings, 4 string[] texts",
 )
 _INT64 = np.dtype(np.int64)
+_MALFORMED = (DecodeError, TypeError, IndexError, OverflowError)
 
 
 def encode(value: Any, column: Column) -> bytes:
@@ -80,33 +82,54 @@ def _arrays(value: Any) -> list[Array]:
     return [np.array(value, object) if isinstance(value, bytes | str) else value]
 
 
-def decode(rows: list[Any], column: Column) -> list[Any]:
-    """The inverse of `encode`, for many blobs. Raises ValueError if any is no such blob."""
+def decode(blob: Any, column: Column) -> Any:
+    """The inverse of `encode`. Raises ValueError if `blob` is no such thing."""
     if column.dtype == "variant":
-        return list(map(Variant, map(bytes, rows)))
+        return Variant(bytes(blob))
     try:
-        if len(rows) == 1:
-            return _decode(rows, column)
-        # An unknown rank can be told only for a row on its own.
-        step = 1 if column.shape is None else _STEP_BYTES * len(rows) // sum(map(len, rows), 1) + 1
-        parts = (_decode(rows[at : at + step], column) for at in range(0, len(rows), step))
-        return list(chain.from_iterable(parts))
-    except (DecodeError, TypeError, IndexError, OverflowError) as error:
+        *indexes, last = _messages.Blob.FromString(blob).tensors[:]
+        value = _array(last, column.dtype)
+        if column.kind == "sparse":
+            indices, dense_shape = indexes
+            return _sparse(_array(indices, "int64"), value, _array(dense_shape, "int64"))
+        for splits in reversed(indexes):
+            value = Ragged(value, _array(splits, column.splits_dtype))
+        return value if indexes or value.ndim else value[()]
+    except _MALFORMED as error:
         raise ValueError(error) from None
 
 
-def _decode(rows: list[Any], column: Column) -> list[Any]:
-    merged = _messages.Merged.FromString(b"".join(rows)).tensors
-    sizes, count, depth = merged.shape[:], len(rows), column.ragged_rank
+def _array(tensor: Any, dtype: str) -> Any:
+    if dtype not in ("bytes", "str"):
+        return np.ndarray(tensor.shape[:], numpy_dtype(dtype), tensor.numbers)
+    flat = np.array(tensor.texts[:] if dtype == "str" else tensor.byte_strings[:], object)
+    return flat.reshape(tensor.shape[:])
+
+
+def decode_all(blobs: list[Any], column: Column) -> list[Any]:
+    """`decode` for each blob, with one parse for many where the column tells their ranks."""
+    if len(blobs) < _MIN_MERGED or not column.shape or column.dtype == "variant":
+        return [decode(blob, column) for blob in blobs]
+    step = _STEP_BYTES * len(blobs) // sum(map(len, blobs), 1) + 1
+    try:
+        parts = (_decode_merged(blobs[at : at + step], column) for at in range(0, len(blobs), step))
+        return list(chain.from_iterable(parts))
+    except _MALFORMED as error:
+        raise ValueError(error) from None
+
+
+def _decode_merged(blobs: list[Any], column: Column) -> list[Any]:
+    merged = _messages.Merged.FromString(b"".join(blobs)).tensors
+    sizes, depth = merged.shape[:], column.ragged_rank
     if column.kind == "sparse":
         indexes, ranks = [_INT64, _INT64], [2, 1, 1]
     else:
-        rank = len(sizes) if column.shape is None else len(column.dims)
-        indexes, ranks = [numpy_dtype(column.splits_dtype)] * depth, [1] * depth + [rank - depth]
-    if len(sizes) != count * (period := sum(ranks)) or ranks[-1] < bool(depth):
+        indexes = [numpy_dtype(column.splits_dtype)] * depth
+        ranks = [1] * depth + [len(column.dims) - depth]
+    if len(sizes) != len(blobs) * (period := sum(ranks)):
         raise ValueError("a blob's tensors have other ranks than its column")
     shapes = [
-        list(zip(*[sizes[axis::period] for axis in range(a, b)], strict=True)) or [()] * count
+        list(zip(*[sizes[axis::period] for axis in range(a, b)], strict=True))
         for a, b in pairwise(accumulate(ranks, initial=0))
     ]
     strings = column.dtype in ("bytes", "str")
@@ -120,7 +143,7 @@ def _decode(rows: list[Any], column: Column) -> list[Any]:
         return list(map(_sparse, arrays[0], values, arrays[1]))
     for splits in reversed(arrays):
         values = list(map(Ragged, values, splits))
-    return values if ranks[-1] else [value[()] for value in values]
+    return values
 
 
 def _numbers(found: list[bytes], shapes: list[list[Any]], dtypes: list[Any]) -> list[list[Any]]:

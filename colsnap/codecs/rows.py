@@ -33,9 +33,9 @@ def finish(column: Column, rows: Any, shapes: Array | None, valid: Array | None)
         from colsnap.codecs import blobs
 
         if valid is None:
-            return blobs.decode(rows, column)
+            return blobs.decode_all(rows, column)
         present = valid.tolist()
-        found = iter(blobs.decode(list(compress(rows, present)), column))
+        found = iter(blobs.decode_all(list(compress(rows, present)), column))
         return [next(found) if there else None for there in present]
     if shapes is not None:
         check_shapes(column, shapes if valid is None else shapes[valid])

@@ -116,7 +116,7 @@ def _finisher(segment: Segment) -> Callable[[Any], Any] | None:
     if own.form == "blob":
         from colsnap.codecs import blobs
 
-        return lambda row: blobs.decode([row], own)[0]
+        return lambda row: blobs.decode(bytes(row), own)
     if own.form == "str":
         return lambda row: str(row, "utf-8")
     return bytes if own.form == "bytes" else None
