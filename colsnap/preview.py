@@ -5,15 +5,16 @@ from __future__ import annotations
 import base64
 import html
 import json
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
 from colsnap import display, overview, thumbnails
-from colsnap.codecs.column import Column
+from colsnap.codecs import nest
 from colsnap.engine.source import Source
 from colsnap.overview import Overview
 
-ELEMENTS = 8
+_ELEMENTS = 8
 GENERATOR = '<meta name="generator" content="colsnap">'
 
 _MAX_COLUMNS = 40  # beside each other
@@ -53,65 +54,58 @@ def _table(rows: list[str]) -> str:
     return f'<div class="scroll"><table>{"".join(f"<tr>{row}</tr>" for row in rows)}</table></div>'
 
 
-def _listing(title: str, cells: dict[str, str], total: int) -> str:
-    rows = [f"<th>{_text(name)}</th><td>{cell}</td>" for name, cell in cells.items()]
-    rest = f'<p class="note">and {total - len(rows):,} more</p>' if total > len(rows) else ""
+def _listing(title: str, items: dict[str, Any], show: Callable[[Any], str]) -> str:
+    rows = [
+        f"<th>{_text(display.column_name(name))}</th><td>{_text(show(value))}</td>"
+        for name, value in islice(items.items(), _MAX_LISTED)
+    ]
+    rest = f'<p class="note">and {more:,} more</p>' if (more := len(items) - len(rows)) else ""
     return f"<details><summary>{title}</summary>{_table(rows)}{rest}</details>" if rows else ""
 
 
-def _type(column: Column) -> str:
-    return _text(str(column)) + (_text(causes, True) if (causes := display.causes(column)) else "")
-
-
 def _elements(found: Overview) -> str:
-    names, room = list(islice(found.columns, _MAX_COLUMNS)), _IMAGE_BYTES
+    room = _IMAGE_BYTES
 
     def cell(value: Any) -> str:
         nonlocal room
         picture = thumbnails.of(value) if room > 0 else None
         if picture is None:
-            return _text(display.brief(value, _MAX_TEXT), note=value is None)
+            return _text(overview.brief(value, _MAX_TEXT), note=value is None)
         room -= len(picture.data)
         source = f"data:image/{picture.format};base64,{base64.b64encode(picture.data).decode()}"
         kind = "pixels" if hasattr(value, "shape") else "file"
         image = f'<img class="{kind}" alt="thumbnail" src="{source}">' if picture.data else ""
         return image + _text(picture.caption, True)
 
-    heads = (_text(display.column_name(n)) + _text(str(found.columns[n]), True) for n in names)
+    columns = islice(nest.flatten(found.spec).items(), _MAX_COLUMNS)
+    heads = (_text(display.column_name(name)) + _text(str(c), True) for name, c in columns)
     rows = ["<th></th>" + "".join(f"<th>{head}</th>" for head in heads)]
     for index, element in enumerate(found.elements):
-        leaves = element.leaves()
-        cells = "".join(f"<td>{cell(leaves.get(name))}</td>" for name in names)
+        leaves = nest.match(found.spec, element)[:_MAX_COLUMNS]
+        cells = "".join(f"<td>{cell(leaf)}</td>" for leaf in leaves)
         rows.append(f'<th class="note">{index}</th>{cells}')
     return _table(rows)
 
 
-def fragment(found: Overview) -> str:
+def _fragment(found: Overview) -> str:
     """The view as one element, with its styles."""
+    columns = nest.flatten(found.spec)
     facts = [] if found.total is None else [display.counted(found.total, "element")]
-    facts.append(display.counted(len(found.columns), "column"))
-    if len(found.columns) > _MAX_COLUMNS:
+    facts.append(display.counted(len(columns), "column"))
+    if len(columns) > _MAX_COLUMNS:
         facts.append(f"of which the table shows {_MAX_COLUMNS}")
-    columns = {
-        display.column_name(name): _type(column)
-        for name, column in islice(found.columns.items(), _MAX_LISTED)
-    }
-    metadata = {
-        key: _text(json.dumps(value, ensure_ascii=False))
-        for key, value in islice(found.metadata.items(), _MAX_LISTED)
-    }
+    metadata = _listing("Metadata", found.metadata, lambda v: json.dumps(v, ensure_ascii=False))
     # A notebook would typeset stored text that has dollar signs, but for these classes.
     return (
         f'<div class="colsnap mathjax_ignore tex2jax_ignore"><style>{_STYLE}</style>'
         f"<p><b>{_escaped(found.kind)}</b>: {', '.join(facts)}</p>{_elements(found)}"
-        f"{_listing('Spec', columns, len(found.columns))}"
-        f"{_listing('Metadata', metadata, len(found.metadata))}</div>"
+        f"{_listing('Spec', columns, display.column_type)}{metadata}</div>"
     )
 
 
 def of_source(source: Source) -> str:
     """What a notebook shows for a dataset."""
-    return fragment(overview.of_source(source, ELEMENTS))
+    return _fragment(overview.of_source(source, _ELEMENTS))
 
 
 def page(found: Overview, title: str) -> str:
@@ -123,5 +117,5 @@ def page(found: Overview, title: str) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta name="color-scheme" content="light dark"><title>{_escaped(title)}</title>'
         '<body style="margin: 1.5em; font-family: system-ui, sans-serif">'
-        f"<h2>{_escaped(title)}</h2>{fragment(found)}</body></html>\n"
+        f"<h2>{_escaped(title)}</h2>{_fragment(found)}</body></html>\n"
     )

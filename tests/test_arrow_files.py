@@ -291,5 +291,5 @@ def test_a_look_at_a_file_lists_a_struct_with_a_null_once(unjoined):  # noqa: F8
     for at, row in enumerate([{"x": 1}, None, {"x": 2}]):
         parquet(f"in/{at}.parquet", {"s": pa.array([row], pa.struct({"x": pa.int64()}))})
     found = overview.of_path("in", 3)
-    assert found.columns.keys() == colsnap.convert("in", "ds").spec.keys()
-    assert [element.leaves()["s"] for element in found.elements] == [{"x": 1}, None, {"x": 2}]
+    assert found.spec.keys() == colsnap.convert("in", "ds").spec.keys()
+    assert [element["s"] for element in found.elements] == [{"x": 1}, None, {"x": 2}]

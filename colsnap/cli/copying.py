@@ -11,15 +11,14 @@ import click
 import colsnap
 from colsnap.cli.group import (
     columns_option,
-    examples,
+    command,
     json_option,
-    main,
-    say,
-    say_json,
+    report,
+    size_option,
     version_option,
 )
+from colsnap.display import counted
 
-_SIZE = re.compile(r"([0-9]{1,18}) ?(?:([KMG])(I?))?B?")
 _COLUMN = re.compile(
     r"(?P<optional>optional )?(?:(?P<kind>ragged|sparse) )?(?P<dtype>\w+)"
     r"(?:\[(?P<shape>\.\.\.|(?:\d+|\?)(?:, ?(?:\d+|\?))*)\])?"
@@ -51,46 +50,29 @@ def _parse_spec(node: Any) -> Any:
     )
 
 
-def _spec_option(_: click.Context, __: click.Parameter, text: str | None) -> Any:
-    if text is None:
-        return None
+def _spec(text: str) -> Any:
     try:
         return _parse_spec(json.loads(text) if text.lstrip()[:1] in "{[" else text)
-    except (ValueError, RecursionError) as error:
-        raise click.BadParameter(str(error)) from None
-
-
-def size_option(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
-    if text is None:
-        return None
-    if not (match := _SIZE.fullmatch(text.upper())):
-        raise click.BadParameter(f"{text!r} is not a size such as 64MiB or 500MB")
-    return int(int(match[1]) * (1024 if match[3] else 1000) ** " KMG".index(match[2] or " "))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def _report(path: str, count: int, as_json: bool) -> None:
-    from colsnap.display import counted
-
-    if as_json:
-        say_json({"path": path, "elements": count})
-    else:
-        say(f"{path}: {counted(count, 'element')}")
+    report(as_json, {"path": path, "elements": count}, f"{path}: {counted(count, 'element')}")
 
 
-@main.command(
-    short_help="Copy data in another format to a dataset.",
-    epilog=examples(
-        "convert 'train-*.parquet' train --columns image,label",
-        "convert saved_snapshot train --compression zstd",
-        "convert more.tfrecord train --mode append",
-    ),
+@command(
+    "convert 'train-*.parquet' train --columns image,label",
+    "convert saved_snapshot train --compression zstd",
+    "convert more.tfrecord train --mode append",
 )
 @click.argument("sources", nargs=-1, required=True)
 @click.argument("path")
 @columns_option
 @click.option(
     "--spec",
-    callback=_spec_option,
+    type=_spec,
+    metavar="JSON",
     help='Column types, nested as JSON: {"image": "uint8[28, 28]", "label": "int64"}. '
     "Just bytes keeps records unparsed.",
 )
@@ -101,12 +83,7 @@ def _report(path: str, count: int, as_json: bool) -> None:
 )
 @click.option("--overwrite", is_flag=True, help="The same as --mode overwrite.")
 @click.option("--compression", help="How to compress the dataset: zstd, zstd:LEVEL or snappy.")
-@click.option(
-    "--shard-size",
-    callback=size_option,
-    metavar="SIZE",
-    help="About how large each shard is. By default 128MiB.",
-)
+@size_option("About how large each shard is.")
 @click.option(
     "--workers",
     type=click.IntRange(1),
@@ -117,9 +94,9 @@ def _report(path: str, count: int, as_json: bool) -> None:
 def convert(
     sources: tuple[str, ...], path: str, overwrite: bool, as_json: bool, **options: Any
 ) -> None:
-    """Copy SOURCES to a dataset at PATH.
+    """Copy data in another format to a dataset.
 
-    They are Parquet, Arrow IPC, .npy, TFRecord or BlockFormat files, folders or patterns of
+    SOURCES are Parquet, Arrow IPC, .npy, TFRecord or BlockFormat files, folders or patterns of
     these, or the folder of a tf.data snapshot or of a Hugging Face dataset.
     """
     given = {name: value for name, value in options.items() if value is not None}
@@ -128,13 +105,10 @@ def convert(
     _report(path, len(colsnap.convert(sources, path, **given)), as_json)
 
 
-@main.command(
-    short_help="Write a dataset in another format.",
-    epilog=examples(
-        "export train train.parquet --compression zstd",
-        "export train parts --format arrow --shards 8",
-        "export train snapshot --format tf-v2",
-    ),
+@command(
+    "export train train.parquet --compression zstd",
+    "export train parts --format arrow --shards 8",
+    "export train snapshot --format tf-v2",
 )
 @click.argument("path")
 @click.argument("target")
@@ -156,7 +130,7 @@ def convert(
 def export(
     path: str, target: str, columns: Any, version: int | None, as_json: bool, **options: Any
 ) -> None:
-    """Write the dataset at PATH to TARGET in another format."""
+    """Write a dataset in another format."""
     ds = colsnap.open(path, columns, version)
     colsnap.export(ds, target, **options)
     _report(target, len(ds), as_json)

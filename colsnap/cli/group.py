@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import re
@@ -13,25 +14,28 @@ from typing import Any
 import click
 
 import colsnap
+from colsnap.display import printable
 
 _INTERRUPTED, _CLOSED_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
-
-
-def _line(text: str) -> str:
-    from colsnap.display import printable
-
-    return printable(text)
 
 
 def say(text: str = "") -> None:
     """Print one line, in which stored text can do nothing to a terminal."""
     encoding = sys.stdout.encoding or "utf-8"
-    click.echo(_line(text).encode(encoding, "backslashreplace").decode(encoding))
+    click.echo(printable(text).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def say_json(value: Any) -> None:
     """Print one line of JSON, in ASCII."""
     click.echo(json.dumps(value))
+
+
+def report(as_json: bool, facts: Any, *lines: str) -> None:
+    """Print a command's outcome for a script, or else for a person."""
+    if as_json:
+        say_json(facts)
+    for line in () if as_json else lines:
+        say(line)
 
 
 @contextmanager
@@ -41,23 +45,32 @@ def _plain_failures() -> Iterator[None]:
     except click.exceptions.NoArgsIsHelpError:
         raise
     except click.UsageError as error:
-        raise click.UsageError(_line(" ".join(error.format_message().split()))) from None
+        raise click.UsageError(printable(" ".join(error.format_message().split()))) from None
     except KeyboardInterrupt:
         click.echo("Interrupted.", err=True)
         sys.exit(_INTERRUPTED)
     except MemoryError:
         raise click.ClickException("out of memory") from None
     except colsnap.Error as error:
-        raise click.ClickException(_line(str(error).strip())) from None
+        raise click.ClickException(printable(str(error).strip())) from None
     except OSError as error:  # from printing, since the engine raises its own
         # Python flushes once more at exit, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
             sys.exit(_CLOSED_PIPE)
-        raise click.ClickException(_line(str(error))) from None
+        raise click.ClickException(printable(str(error))) from None
 
 
 class _Commands(click.Group):
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        """Run as the whole process, most of whose time may go to starting and ending."""
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # no command multiplies matrices
+        gc.set_threshold(100_000)  # imports make no garbage
+        try:
+            return super().__call__(*args, **options)
+        finally:
+            gc.freeze()  # or Python would search every object for garbage on its way out
+
     def make_context(self, *args: Any, **options: Any) -> click.Context:
         with _plain_failures():
             return super().make_context(*args, **options)
@@ -74,12 +87,21 @@ def examples(*commands: str) -> str:
 
 @click.group(
     cls=_Commands,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "show_default": True,
+    },
     epilog=examples("convert 'train-*.parquet' train", "info train", "head train -n 3"),
 )
 @click.version_option(package_name="colsnap", prog_name="colsnap")
 def main() -> None:
     """A memory-mapped columnar store for machine-learning datasets."""
+
+
+def command(*shown: str, **settings: Any) -> Callable[[Any], click.Command]:
+    """Adds a subcommand with these examples. Its docstring's first sentence is its summary."""
+    return main.command(epilog=examples(*shown), context_settings=settings)
 
 
 Option = Callable[[Any], Any]
@@ -96,6 +118,17 @@ columns_option: Option = click.option(
     callback=lambda _, __, given: _names(given),
     help=r"Only these columns. Write a comma within a name as \,",
 )
+
+
+def size_option(help: str) -> Option:
+    """`--shard-size`, in bytes."""
+    return click.option("--shard-size", type=_size, default="128MiB", metavar="SIZE", help=help)
+
+
+def _size(text: str) -> int:
+    if not (match := re.fullmatch(r"([0-9]{1,18}) ?(?:([KMG])(I?))?B?", text.upper())):
+        raise ValueError(f"{text!r} is not a size such as 64MiB or 500MB")
+    return int(int(match[1]) * (1024 if match[3] else 1000) ** " KMG".index(match[2] or " "))
 
 
 def _names(given: tuple[str, ...]) -> list[str] | None:

@@ -14,18 +14,18 @@ import click
 import colsnap
 from colsnap.cli.group import (
     columns_option,
-    examples,
+    command,
     json_option,
-    main,
+    report,
     say,
     say_json,
     version_option,
 )
+from colsnap.display import column_name, column_type, counted, printable, size
 
 if TYPE_CHECKING:
     from colsnap.engine.manifest import Manifest
     from colsnap.engine.storage import Location
-    from colsnap.overview import Element
 
 _RECENT = 5  # versions; each costs a manifest to read
 _MAX_WIDTH = 40  # to which a table's cells are padded
@@ -33,8 +33,6 @@ _MAX_CELL = 200
 
 
 def _table(title: str, rows: list[list[str]]) -> None:
-    from colsnap.display import printable
-
     cells = [[printable(cell, _MAX_CELL) for cell in row] for row in rows]
     widths = [min(_MAX_WIDTH, max(map(len, column))) for column in zip(*cells, strict=True)]
     if rows:
@@ -43,33 +41,32 @@ def _table(title: str, rows: list[list[str]]) -> None:
         say(f"  {'  '.join(map(str.ljust, row, widths))}".rstrip())
 
 
-@main.command(
-    short_help="Show the columns, sizes and versions of a dataset.",
-    epilog=examples("info train", "info train --json", "info 'train-*.tfrecord' --count"),
-)
+@command("info train", "info train --json", "info 'train-*.tfrecord' --count")
 @click.argument("path")
 @version_option
 @click.option("--count", is_flag=True, help="Read data in another format to its end, to count it.")
 @json_option
 def info(path: str, version: int | None, count: bool, as_json: bool) -> None:
-    """Show the size, columns, versions and metadata of the dataset at PATH.
+    """Show the columns, sizes and versions of a dataset.
 
     PATH may also be anything that convert reads, which is looked into where it is.
     """
-    from colsnap import display, overview
+    from colsnap import overview
+    from colsnap.codecs import nest
 
     root, manifest = overview.stored(path, version)
     facts: dict[str, Any]
     if manifest is None:
         found = overview.of_foreign(root, 1, scan=count)
         facts = {"format": found.kind, "elements": found.total, "guessed_from": found.guessed_from}
-        columns, metadata, sizes = found.columns, found.metadata, {}
+        columns, metadata, sizes = nest.flatten(found.spec), found.metadata, {}
     else:
-        facts, columns, metadata = _facts(root, manifest), manifest.columns, manifest.metadata
+        facts = {"format": overview.KIND, **_facts(root, manifest)}
+        columns, metadata = manifest.columns, manifest.metadata
         sizes = {
-            name: {"bytes": size, "raw_bytes": group.raw_sizes[name]}
+            name: {"bytes": stored, "raw_bytes": group.raw_sizes[name]}
             for group in manifest.groups
-            for name, size in group.sizes.items()
+            for name, stored in group.sizes.items()
         }
     if as_json:
         described = {name: _described(c) | sizes.get(name, {}) for name, c in columns.items()}
@@ -78,11 +75,8 @@ def info(path: str, version: int | None, count: bool, as_json: bool) -> None:
     say(_headline(facts))
     guessed = facts.get("guessed_from")
     _table(
-        f"columns, as of the first {display.counted(guessed, 'element')}" if guessed else "columns",
-        [
-            [display.column_name(name), *_size(sizes.get(name)), _type(c)]
-            for name, c in columns.items()
-        ],
+        f"columns, as of the first {counted(guessed, 'element')}" if guessed else "columns",
+        [[column_name(n), *_size(sizes.get(n)), column_type(c)] for n, c in columns.items()],
     )
     recent, total = facts.get("recent_versions", []), facts.get("versions", 0)
     title = "versions" if total == len(recent) else f"versions, the last {len(recent)} of {total:,}"
@@ -91,7 +85,6 @@ def info(path: str, version: int | None, count: bool, as_json: bool) -> None:
 
 
 def _facts(root: Location, manifest: Manifest) -> dict[str, Any]:
-    from colsnap import overview
     from colsnap.engine import versions
 
     def describe(number: int) -> dict[str, Any]:
@@ -107,7 +100,6 @@ def _facts(root: Location, manifest: Manifest) -> dict[str, Any]:
 
     numbers = versions.numbers(root)
     return {
-        "format": overview.KIND,
         "version": manifest.version,
         "elements": manifest.count,
         "shards": len(manifest.shard_names),
@@ -118,8 +110,6 @@ def _facts(root: Location, manifest: Manifest) -> dict[str, Any]:
 
 
 def _headline(facts: dict[str, Any]) -> str:
-    from colsnap.display import counted, size
-
     if facts["elements"] is None:
         return f"{facts['format']}: the number of elements is not recorded; --count finds it"
     elements = counted(facts["elements"], "element")
@@ -135,15 +125,7 @@ def _described(column: colsnap.Column) -> dict[str, Any]:
     return {"type": str(column), "dtype": dtype, **{key: getattr(column, key) for key in details}}
 
 
-def _type(column: colsnap.Column) -> str:
-    from colsnap.display import causes
-
-    return f"{column}  ({causes(column)})" if causes(column) else str(column)
-
-
 def _size(sizes: dict[str, int] | None) -> list[str]:
-    from colsnap.display import size
-
     if sizes is None:
         return []
     shrunk = sizes["bytes"] < 0.95 * sizes["raw_bytes"]
@@ -152,140 +134,99 @@ def _size(sizes: dict[str, int] | None) -> list[str]:
 
 
 def _version_row(version: dict[str, Any]) -> list[str]:
-    from colsnap.display import counted
-
     if version["state"] != "readable":
         return [str(version["version"]), version["state"], "", ""]
     elements = counted(version["elements"], "element")
     return [str(version["version"]), version["time"], version["operation"], elements]
 
 
-def _show(elements: Iterable[tuple[int, Element]], as_json: bool) -> None:
-    from colsnap import display
+def _show(spec: Any, elements: Iterable[tuple[int, Any]], as_json: bool) -> None:
+    from colsnap import overview
+    from colsnap.codecs import nest
 
+    names = list(map(column_name, nest.flatten(spec)))
     width = shutil.get_terminal_size((120, 0)).columns if sys.stdout.isatty() else 120
+    room = min(max(width - max(map(len, names), default=0) - 36, 24), _MAX_CELL - 50)
     for index, element in elements:
         if as_json:
-            say_json(display.to_json(element.value))
-            continue
-        leaves = [(display.column_name(name), value) for name, value in element.leaves().items()]
-        room = min(max(width - max(len(name) for name, _ in leaves) - 36, 24), _MAX_CELL - 50)
-        _table(f"element {index}", [[name, display.brief(value, room)] for name, value in leaves])
+            say_json(overview.to_json(element))
+        else:
+            leaves = zip(names, nest.match(spec, element), strict=True)
+            _table(f"element {index}", [[name, overview.brief(v, room)] for name, v in leaves])
 
 
-@main.command(
-    short_help="Show the first elements.",
-    epilog=examples("head train", "head train.tfrecord -n 2", "head train -c label --json"),
-)
+@command("head train", "head train.tfrecord -n 2", "head train -c label --json")
 @click.argument("path")
-@click.option(
-    "-n", "count", type=click.IntRange(0), default=5, metavar="N", help="How many; by default 5."
-)
+@click.option("-n", "count", type=click.IntRange(0), default=5, metavar="N", help="How many.")
 @columns_option
 @version_option
 @json_option
-def head(path: str, count: int, columns: Any, version: int | None, as_json: bool) -> None:
-    """Show the first elements of the dataset at PATH, or of anything that convert reads.
+def head(path: str, as_json: bool, **options: Any) -> None:
+    """Show the first elements. PATH is a dataset, or anything that convert reads.
 
     Long values are cut short. With --json, each line is one whole element.
     """
     from colsnap import overview
 
-    root, manifest = overview.stored(path, version)
-    if manifest is None:
-        _show(enumerate(overview.of_foreign(root, count, columns).elements), as_json)
-    else:
-        ds = colsnap.open(root, columns, manifest.version)
-        _show_stored(ds, range(min(count, len(ds))), as_json)
+    found = overview.of_path(path, **options)
+    _show(found.spec, enumerate(found.elements), as_json)
 
 
-def _show_stored(ds: colsnap.Dataset, indices: Iterable[int], as_json: bool) -> None:
-    from colsnap.overview import Element
-
-    spec = ds.spec
-    _show(((index, Element(ds[index], spec)) for index in indices), as_json)
-
-
-@main.command(
-    short_help="Show elements by their numbers.",
-    epilog=examples("get train 1000000", "get train 0 -1 --json"),
-    context_settings={"ignore_unknown_options": True},  # so that -1 is an index
-)
+@command("get train 1000000", "get train 0 -1 --json", ignore_unknown_options=True)  # such as -1
 @click.argument("path")
 @click.argument("indices", metavar="INDEX...", nargs=-1, required=True, type=int)
 @columns_option
 @version_option
 @json_option
-def get(
-    path: str, indices: tuple[int, ...], columns: Any, version: int | None, as_json: bool
-) -> None:
-    """Show elements of the dataset at PATH. They count from 0, or from -1 at the end.
+def get(indices: tuple[int, ...], as_json: bool, **options: Any) -> None:
+    """Show elements by their numbers. They count from 0, or from -1 at the end.
 
     Long values are cut short. With --json, each line is one whole element.
     """
-    from colsnap.index.keys import out_of_range
-
-    ds = colsnap.open(path, columns, version)
-    for index in indices:
-        if not -len(ds) <= index < len(ds):
-            raise out_of_range(index, len(ds))
-    _show_stored(ds, [index % len(ds) for index in indices], as_json)
+    ds = colsnap.open(**options)
+    elements = [ds[index] for index in indices]  # all before any is shown, as one may be no index
+    _show(ds.spec, zip((index % len(ds) for index in indices), elements, strict=True), as_json)
 
 
-@main.command(short_help="Check every byte of a dataset.", epilog=examples("verify train --json"))
+@command("verify train --json")
 @click.argument("path")
 @columns_option
 @version_option
 @json_option
-def verify(path: str, columns: Any, version: int | None, as_json: bool) -> None:
-    """Check every byte of the dataset at PATH, and list the elements that any damage touches."""
-    from colsnap.display import counted
-
-    ds, damage = colsnap.open(path, columns, version), []
+def verify(path: str, as_json: bool, **options: Any) -> None:
+    """Check every byte of a dataset. Any damage is listed with the elements that it touches."""
+    ds, damage = colsnap.open(path, **options), []
     try:
         ds.verify()
     except colsnap.CorruptError as error:
         if not (damage := list(error.damage)):
             raise
-    if as_json:
-        found = [entry._asdict() for entry in damage]
-        say_json({"ok": not damage, "version": ds.version, "elements": len(ds), "damage": found})
-    else:
-        for line in damage or [f"{path}: {counted(len(ds), 'element')}, no damage"]:
-            say(str(line))
+    found = [entry._asdict() for entry in damage]
+    facts = {"ok": not damage, "version": ds.version, "elements": len(ds), "damage": found}
+    lines = list(map(str, damage)) or [f"{path}: {counted(len(ds), 'element')}, no damage"]
+    report(as_json, facts, *lines)
     if damage:
         raise colsnap.CorruptError(f"{path} is damaged in {counted(len(damage), 'place')}")
 
 
-@main.command(
-    short_help="Write a web page with the spec and the first elements.",
-    epilog=examples("preview train -o page.html", "preview train.parquet -o page.html -n 20"),
-)
+@command("preview train -o page.html", "preview train.parquet -o page.html -n 20")
 @click.argument("path")
-@click.option(
-    "--output", "-o", required=True, metavar="FILE", help="The page to write, or - for stdout."
-)
-@click.option(
-    "-n",
-    "count",
-    type=click.IntRange(0, 1000),
-    default=8,
-    metavar="N",
-    help="How many elements; by default 8.",
-)
+@click.option("--output", "-o", required=True, metavar="FILE", help="The page, or - for stdout.")
+@click.option("-n", "count", type=click.IntRange(0, 1000), default=8, help="How many elements.")
 @columns_option
 @version_option
 @click.option("--overwrite", is_flag=True, help="Replace FILE even if it is no earlier preview.")
-def preview(
-    path: str, output: str, count: int, columns: Any, version: int | None, overwrite: bool
-) -> None:
-    """Write one self-contained page about the dataset at PATH, or anything that convert reads."""
+def preview(path: str, output: str, overwrite: bool, **options: Any) -> None:
+    """Write a web page with the spec and the first elements.
+
+    PATH is a dataset, or anything that convert reads. The page loads nothing from elsewhere.
+    """
     from colsnap import overview
     from colsnap.engine.storage import locate
     from colsnap.exporting import check_replaceable
     from colsnap.preview import GENERATOR, page
 
-    text = page(overview.of_path(path, count, columns, version), path).encode()
+    text = page(overview.of_path(path, **options), path).encode()
     if output == "-":
         click.echo(text, nl=False)
         return
