@@ -86,6 +86,24 @@ def test_the_cache_stays_within_its_size_and_spares_other_files(bucket, stored, 
     assert mine.exists()
 
 
+def test_a_block_shuffle_through_a_small_cache_fetches_blocks_not_rows(bucket, monkeypatch):
+    monkeypatch.setattr("colsnap.index.shuffle._BLOCK_BYTES", 1 << 19)
+    monkeypatch.setattr("colsnap.engine.downloads._MAX_GAP", 4)
+    rows = np.arange(4096, dtype="i2").repeat(8192).reshape(4096, -1)  # 128 blocks in 4 shards
+    colsnap.write(bucket.url, rows, shard_size=1 << 24, storage_options=bucket.options)
+    ds = colsnap.open(bucket.url, storage_options={**bucket.options, "cache_size": 3 << 23})
+    bucket.requests.clear()
+    seen = np.concatenate([batch[:, -1] for batch in ds.iterate(64, "blocks")])
+    assert sorted(seen) == list(range(4096)) and len(bucket.requests) < 600
+
+
+def test_a_concat_of_remote_and_local_parts(bucket, stored, tmp_path):
+    local = colsnap.write(tmp_path / "local", map(element, range(5)))
+    joined = colsnap.concat([stored(), local, stored().select([9, 3, 4])])
+    picks, ids = [COUNT + 6, 1500, COUNT + 2], [3, 1500, 2]
+    assert joined[picks]["data"] == [element(i)["data"] for i in ids]
+
+
 def test_a_cache_that_cannot_be_written_is_only_slower(stored, tmp_path):
     (tmp_path / "file").write_text("")
     assert stored(cache_dir=tmp_path / "file" / "cache")[[7]]["data"] == [element(7)["data"]]

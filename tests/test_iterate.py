@@ -304,6 +304,22 @@ def test_a_cold_block_shuffle_announces_whole_blocks_once():
     assert blocks == [list(range(at, min(at + 256, 20_000))) for at in range(0, 20_000, 256)]
 
 
+def test_blocks_are_announced_before_their_turn_and_again_in_each_epoch():
+    ds = numbers(20_000, row_bytes=1 << 14, cold=True)
+    list(islice(ds.iterate(64, "blocks"), 60))  # most of the first 16 blocks
+    assert sum(kind == "announce" for kind, _ in ds.source.log) >= 31
+    ds.source.log.clear()
+    list(ds.iterate(64, "blocks", epochs=2))
+    assert sum(kind == "announce" for kind, _ in ds.source.log) > 1.7 * 20_000 / 256
+
+
+def test_one_of_very_many_ranks_asks_for_its_own_elements_and_not_for_blocks():
+    ds = numbers(20_000, row_bytes=1 << 16, cold=True)
+    own = flat(ds.iterate(4, "blocks", rank=3, world_size=100))
+    announced = flat(indices for kind, indices in ds.source.log if kind == "announce")
+    assert announced and set(announced) <= set(own)
+
+
 @pytest.fixture(scope="module")
 def varied(tmp_path_factory):
     elements = [
@@ -327,6 +343,7 @@ def test_pad_gives_one_array_with_its_lengths(varied):
     assert batch["image"].lengths.tolist() == [[1, 1], [2, 2], [1, 3]]
     assert batch["image"].values[1].tolist() == [[1, 1, 7], [1, 1, 7]]
     assert batch["maybe"].lengths.tolist() == [0, -1, 2] and batch["text"] == ["ab"] * 3
+    assert batch["maybe"].values.tolist() == [[7, 7], [7, 7], [0, 1]]
     for batch in varied.iterate(2, pad={"tokens": 0}, pad_multiple=8):
         assert batch["tokens"].values.shape == (2, 8) and type(batch["boxes"]) is list
 

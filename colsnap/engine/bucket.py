@@ -17,7 +17,7 @@ from urllib.parse import unquote
 
 from colsnap.codecs.tensors import Array
 from colsnap.engine import client
-from colsnap.engine.downloads import Copy, Downloads
+from colsnap.engine.downloads import Copy, Downloads, fetch
 from colsnap.engine.storage import Location, Ranges, Span
 from colsnap.errors import (
     CommitUnknownError,
@@ -30,6 +30,7 @@ from colsnap.errors import (
 
 _URL = re.compile(r"(s3|gs|az|https?)://([^/?#@]+)(/.*)?", re.DOTALL)
 _STREAM_BUFFER = 1 << 22
+_ROOMY = 1 << 30  # a smaller cache would drop what is in use to make room for what comes early
 
 
 def locate(url: str, options: Mapping[str, Any] | None) -> Remote:
@@ -129,11 +130,11 @@ class Remote(Location):
         if size is None and not start:
             return bytes(self._request("read", "get"))
         end = self.size() if size is None else min(start + size, self.size())
-        return self.download(start, end) if start < end else b""
+        return bytes(self.download(start, end)) if start < end else b""
 
-    def download(self, start: int, end: int) -> bytes:
+    def download(self, start: int, end: int) -> memoryview:
         """Exactly these bytes, in one request."""
-        data: bytes = self._request("read", "range", start, end)
+        data = memoryview(self._request("read", "range", start, end))
         if len(data) != end - start:
             raise CorruptError(f"{self} is cut short: it has no byte {start + len(data)}")
         return data
@@ -249,17 +250,18 @@ class CachedRemote(Remote):
 
     @staticmethod
     def prefetch(requests: Sequence[tuple[Any, Sequence[Span]]], *, wait: bool = True) -> None:
-        # In a cache of only a few shards, what comes early would push out what is in use.
-        wanted = [pair for pair in requests if wait or 4 * pair[0].length < pair[0].downloads.limit]
-        started = [task for file, spans in wanted for task in file._copy.fetch(spans)]
+        wanted = [(file._copy, spans) for file, spans in requests]
+        started = fetch([pair for pair in wanted if wait or pair[0].downloads.limit >= _ROOMY])
+        for copy, spans in () if wait else wanted:
+            copy.expect(spans)
         for task in started if wait else ():
             task.exception()  # the read that follows tries again, and reports a failure
 
     @staticmethod
     def read_many(requests: Sequence[tuple[Any, Ranges]], *, cold: bool = False) -> None:
         missing = [(file, ranges) for file, ranges in requests if not file._copy.read_into(ranges)]
-        spans = [(file, [(at, len(buffer)) for at, buffer in ranges]) for file, ranges in missing]
-        for task in [task for file, wanted in spans for task in file._copy.fetch(wanted)]:
+        spans = [(file._copy, [(at, len(b)) for at, b in ranges]) for file, ranges in missing]
+        for task in fetch(spans):
             task.result()
         # What is still missing had no room in the cache.
         Remote.read_many([pair for pair in missing if not pair[0]._copy.read_into(pair[1])])

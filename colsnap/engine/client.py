@@ -117,7 +117,7 @@ _REQUESTS: dict[str, Callable[..., Any]] = {
     "names": _names,
     "tree": _tree,
     "get": lambda store, key: bytes(store.get(key).bytes()),
-    "range": lambda store, key, start, end: bytes(store.get_range(key, start=start, end=end)),
+    "range": lambda store, key, start, end: store.get_range(key, start=start, end=end),
     "put": lambda store, key, data: store.put(key, data) and None,
     "create": lambda store, key, data: store.put(key, data, mode="create") and None,
     "upload": _upload,

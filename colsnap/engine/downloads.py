@@ -10,12 +10,13 @@ import fcntl
 import os
 import re
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 from colsnap.codecs.tensors import Array
 from colsnap.engine import client, memory
@@ -27,7 +28,11 @@ DEFAULT_SIZE = 20 << 30
 _PAGE = 4096
 _MAX_GAP = 64  # pages; fetching across a gap this small is cheaper than another request
 _MAX_REQUEST = 1024  # pages
+_MAX_EXPECTED = 256
+_EXPECTED_SHARE = 24  # a block shuffle uses 16 blocks at once, and they must fit together
 _OWN_FILE = re.compile(r"[0-9a-f]{20}-[0-9]+\.shard-[0-9a-f]{16}")
+
+_Pages: TypeAlias = tuple[str, range]  # of the copy with this name
 
 
 @dataclass
@@ -35,7 +40,8 @@ class _Usage:
     """What this process knows of one cache."""
 
     allowance: int = 0  # the bytes that it may add before it must look at the folder again
-    pending: dict[tuple[str, int, int], Future[None]] = field(default_factory=dict)
+    pending: dict[_Pages, Future[None]] = field(default_factory=dict)
+    expected: deque[_Pages] = field(default_factory=lambda: deque(maxlen=_MAX_EXPECTED))
 
 
 @cache
@@ -69,13 +75,15 @@ class Downloads:
         """Whether `size` more bytes may be stored, after dropping the copies least lately used."""
         usage = self.usage
         os.makedirs(os.path.expanduser(self.folder), 0o700, exist_ok=True)  # users may delete it
+        if size > 0.8 * self.limit:  # no use in dropping anything
+            return False
         if usage.allowance < size:
             # Each process takes a small share of the free room at a time, so together they fit.
-            usage.allowance = min(self._make_room(), max(size, self.limit // 256))
+            usage.allowance = min(self._make_room(size), max(size, self.limit // 256))
         usage.allowance -= size
         return usage.allowance >= 0
 
-    def _make_room(self) -> int:
+    def _make_room(self, wanted: int) -> int:
         files = []
         for entry in os.scandir(os.path.expanduser(self.folder)):
             with suppress(FileNotFoundError):
@@ -83,7 +91,7 @@ class Downloads:
                     files.append((entry.stat().st_mtime, entry.stat().st_blocks * 512, entry.path))
         used = sum(size for _, size, _ in files)
         for _, size, path in sorted(files):
-            if used <= 0.8 * self.limit:
+            if used + wanted <= 0.8 * self.limit:
                 break
             with suppress(OSError), open(path, "rb") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails while it is mapped
@@ -99,7 +107,7 @@ class Copy:
     downloads: Downloads
     name: str
     size: int
-    download: Callable[[int, int], bytes]
+    download: Callable[[int, int], memoryview]
 
     @property
     def _path(self) -> str:
@@ -144,42 +152,43 @@ class Copy:
         with suppress(OSError):
             os.unlink(self._path)
 
-    def fetch(self, spans: Sequence[Span]) -> list[Future[None]]:
-        """Start on the missing pages of the spans. Returns each request that brings any."""
-        pending = self.downloads.usage.pending
-        under_way = [(key, task) for key, task in pending.copy().items() if key[0] == self.name]
-        flags = bytearray(_pages(0, self.size).stop)
+    def expect(self, spans: Sequence[Span]) -> None:
+        """Note spans that will be read bit by bit. The next miss in one brings all of it."""
+        for start, size in spans:
+            if size > _MAX_GAP * _PAGE and size * _EXPECTED_SHARE < self.downloads.limit:
+                self.downloads.usage.expected.append((self.name, _pages(start, size)))
+
+    def _plan(self, spans: Sequence[Span]) -> tuple[list[Future[None]], list[range]]:
+        """The requests under way that bring some of the spans, and those that are still needed."""
+        usage, flags, tasks = self.downloads.usage, bytearray(_pages(0, self.size).stop), []
         with suppress(OSError), self._open() as descriptor:
             flags[:] = self._flags(descriptor)
-        wanted = sorted(
-            (run.start, run.stop) for start, size in spans if (run := _pages(start, size))
-        )
-        tasks = []
-        for (_, first, last), task in under_way:
-            if not task.done():
-                flags[first:last] = b"\1" * (last - first)
-                tasks += [task] if any(a < last and first < b for a, b in wanted) else []
-        for first, last in _requests(flags, wanted):
-            if self._reserve(first, last):
-                task = pending[key := (self.name, first, last)] = client.pool().submit(
-                    self._bring, first, last
-                )
-                task.add_done_callback(lambda _, key=key: pending.pop(key, None))  # type: ignore[misc]
-                tasks.append(task)
-        return tasks
+        wanted = [run for start, size in spans if (run := _pages(start, size))]
+        for (name, run), task in usage.pending.copy().items():
+            if name == self.name and not task.done():
+                flags[run.start : run.stop] = b"\1" * len(run)
+                if any(one.start < run.stop and run.start < one.stop for one in wanted):
+                    tasks.append(task)
+        missing = [page for run in wanted if (page := flags.find(0, run.start, run.stop)) >= 0]
+        for name, run in usage.expected.copy() if missing else ():
+            if name == self.name and any(page in run for page in missing):
+                wanted.append(run)
+                with suppress(ValueError):  # another thread was quicker
+                    usage.expected.remove((name, run))
+        return tasks, _requests(flags, wanted)
 
-    def _reserve(self, first: int, last: int) -> bool:
+    def _start(self, run: range) -> Future[None]:
         """Take room for some pages now, so that every process counts them while they come."""
-        with suppress(OSError):
-            if self.downloads.admit((last - first + 1) * _PAGE):
-                with self._open(os.O_RDWR | os.O_CREAT) as descriptor:
-                    if sys.platform == "linux":
-                        os.posix_fallocate(descriptor, first * _PAGE, (last - first) * _PAGE)
-                return True
-        return False
+        with self._open(os.O_RDWR | os.O_CREAT) as descriptor:
+            if sys.platform == "linux":
+                os.posix_fallocate(descriptor, run.start * _PAGE, len(run) * _PAGE)
+        pending, key = self.downloads.usage.pending, (self.name, run)
+        task = pending[key] = client.pool().submit(self._bring, run.start, run.stop)
+        task.add_done_callback(lambda _: pending.pop(key, None))
+        return task
 
     def _bring(self, first: int, last: int) -> None:
-        data = memoryview(self.download(first * _PAGE, min(last * _PAGE, self.size)))
+        data = self.download(first * _PAGE, min(last * _PAGE, self.size))
         with suppress(OSError), self._open(os.O_RDWR) as descriptor:
             flags_start = _pages(0, self.size).stop * _PAGE
             # Pages that are here stay untouched: another process may have checked them.
@@ -189,16 +198,34 @@ class Copy:
                     os.pwrite(descriptor, b"\1" * len(gap[0]), flags_start + first + gap.start())
 
 
+def fetch(wanted: Sequence[tuple[Copy, Sequence[Span]]]) -> list[Future[None]]:
+    """Start on the missing pages of spans, if they fit. Returns each request that brings any."""
+    tasks: list[Future[None]] = []
+    needed: list[tuple[Copy, range]] = []
+    for copy, spans in wanted:
+        under_way, runs = copy._plan(spans)
+        tasks += under_way
+        needed += [(copy, run) for run in runs]
+    # Room is made for all at once, or the last would push out the first.
+    size = sum(len(run) + 1 for _, run in needed) * _PAGE
+    with suppress(OSError):
+        if needed and needed[0][0].downloads.admit(size):
+            tasks.extend(copy._start(run) for copy, run in needed)
+    return tasks
+
+
 def _pages(start: int, size: int) -> range:
     return range(start // _PAGE, -(-(start + size) // _PAGE)) if size else range(0)
 
 
-def _requests(flags: bytearray, wanted: list[tuple[int, int]]) -> list[tuple[int, int]]:
+def _requests(flags: bytearray, wanted: list[range]) -> list[range]:
     """Few runs of pages that cover what is wanted and missing, none of them too long."""
-    runs: list[tuple[int, int]] = []
-    for first, last in wanted:
-        while (first := flags.find(0, max(first, runs[-1][1] if runs else 0), last)) >= 0:
-            near = runs and first - runs[-1][1] <= _MAX_GAP and first < runs[-1][0] + _MAX_REQUEST
-            start = runs.pop()[0] if near else first
-            runs.append((start, flags.rfind(0, first, min(last, start + _MAX_REQUEST)) + 1))
+    runs: list[range] = []
+    for first, last in sorted((run.start, run.stop) for run in wanted):
+        while (first := flags.find(0, max(first, runs[-1].stop if runs else 0), last)) >= 0:
+            near = runs and first <= min(
+                runs[-1].stop + _MAX_GAP, runs[-1].start + _MAX_REQUEST - 1
+            )
+            start = runs.pop().start if near else first
+            runs.append(range(start, flags.rfind(0, first, min(last, start + _MAX_REQUEST)) + 1))
     return runs

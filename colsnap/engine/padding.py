@@ -40,13 +40,15 @@ class Padder:
                 self._fill = fit.fit(name, [number], Column(column.dtype), 0, True).values[0]
             except SpecError:
                 raise UsageError(f"cannot pad column {name!r} of {column} with {fill!r}") from None
+        self._inner = [size or 0 for size in column.dims[1:]]
+        self._entry = np.full(self._inner, self._fill, column.item_dtype).tobytes()
 
     def _size(self, longest: int) -> int:
         return -(-max(0, longest) // self._multiple) * self._multiple
 
     def __call__(self, rows: list[Any]) -> Padded:
         dims, dtype = list(self._column.dims), self._column.item_dtype
-        if len(dims) == 1 and not self._column.optional:
+        if self.axes == [0]:
             return self._pad_sequences(rows)
         absent = (-1,) * len(dims)
         shapes = np.array([absent if row is None else row.shape for row in rows], np.int64)
@@ -60,12 +62,19 @@ class Padder:
 
     def _pad_sequences(self, rows: list[Any]) -> Padded:
         """Joins each row with its padding, so that every byte is written once."""
-        lengths, dtype = np.fromiter(map(len, rows), np.int64, len(rows)), self._column.item_dtype
-        size = self._size(int(lengths.max()))
-        blank = np.full(size, self._fill, dtype).view(np.uint8).data
-        pieces = rows * 2
-        pieces[::2], pieces[1::2] = rows, [blank[at:] for at in (lengths * dtype.itemsize).tolist()]
-        return Padded(end_to_end(pieces, dtype).reshape(len(rows), size), lengths)
+        column, pieces = self._column, rows * 2
+        if column.optional:
+            lengths = [-1 if row is None else len(row) for row in rows]
+            rows = [b"" if row is None else row for row in rows]
+        else:
+            lengths = list(map(len, rows))
+        distinct = set(lengths)
+        size = self._size(max(distinct))
+        blank = memoryview(self._entry * size)
+        tails = {length: blank[max(0, length) * len(self._entry) :] for length in distinct}
+        pieces[::2], pieces[1::2] = rows, map(tails.__getitem__, lengths)
+        values = end_to_end(pieces, column.item_dtype).reshape(len(rows), size, *self._inner)
+        return Padded(values, np.array(lengths, np.int64))
 
 
 def padders(spec: Any, pad: Any, multiple: int, batched: bool) -> dict[int, Padder]:

@@ -6,7 +6,6 @@ steps at once. The first read is of one step and later ones grow, which keeps a 
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -16,11 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from colsnap.engine import elements
+from colsnap.engine.lookahead import Plan, announce
 from colsnap.engine.padding import Padder
 from colsnap.engine.source import Source
 from colsnap.errors import Error
 from colsnap.index.cursor import Run, Schedule
-from colsnap.index.picks import Picks, as_array
+from colsnap.index.picks import Picks
 from colsnap.index.shuffle import Order
 
 _READ_BYTES = 1 << 20  # small enough to be in the processor's cache still when it is used
@@ -29,7 +29,6 @@ _MAX_FAN_OUT = 8  # a source that splits a read into many gets up to this many t
 _PLANNED_ROWS = 1 << 17
 _GROWTH = 8
 _WORTH_A_TREE = 16  # steps; a tree nests quicker, but takes a while to build
-_REMEMBERED_BLOCKS = 1024
 
 
 class Read(NamedTuple):
@@ -55,7 +54,7 @@ class Stream:
         """What a saved state must agree on."""
         return {"data": self.source.fingerprint, **self.order.identity}
 
-    def plan(self, position: int, size: int | None = None) -> Iterator[tuple[Run, Picks]]:
+    def plan(self, position: int, size: int | None = None) -> Plan:
         """The steps from `position` on, about `size` bytes at a time, with their elements."""
         schedule, in_order = self.schedule, type(self.order) is Order
         schedule.check(position)
@@ -94,30 +93,9 @@ class Stream:
         else:
             yield Read(run, flat)
 
-    def announced(self, plan: Iterator[tuple[Run, Picks]]) -> Iterator[tuple[Run, Picks]]:
-        """The same plan. While the source is cold, the disk is kept one read ahead."""
-        source, blocks = self.source, deque[range](maxlen=_REMEMBERED_BLOCKS)
-        if type(self.order) is Order:  # the kernel reads ahead by itself
-            yield from plan
-
-        def announce(picks: Picks, whole_blocks_only: bool = False) -> None:
-            needed = self.order.blocks(indices := as_array(picks))
-            if not needed and not whole_blocks_only:
-                source.announce(indices)
-            for block in needed:
-                if block not in blocks:
-                    blocks.append(block)
-                    source.announce(as_array(block))
-
-        # The first read goes out at once, and tells whether the source is cold.
-        for number, current in enumerate(plan):
-            if not number and any(reader.root.is_remote for reader in source.readers()):
-                announce(current[1], whole_blocks_only=True)  # or it would be a request a row
-            while number and source.is_cold() and (following := next(plan, None)):
-                announce(following[1])
-                yield current
-                current = following
-            yield current
+    def announced(self, plan: Plan) -> Plan:
+        """The same plan, with the storage told of what is coming."""
+        return announce(plan, self.source, self.order, self.schedule.world_size)
 
     def columns(self, read: Read) -> list[Any]:
         """For each column, what has its value in each step of a read."""

@@ -77,6 +77,7 @@ class Mixed(Order):
     def __init__(self, table: Table, orders: Sequence[Order], **identity: Any) -> None:
         super().__init__(_ENDLESS, **identity)
         self._table, self._orders = table, orders
+        self.reach = min(order.reach for order in orders)
         self._runs = Runs([order.count for order in orders])
 
     def indices(self, epoch: int, offsets: Array) -> Array:

@@ -84,7 +84,10 @@ class Order:
     Attributes:
         count: the length of an epoch.
         identity: what a saved state records of the order.
+        reach: how many offsets ahead of their use `blocks` are best asked for. 0 if it has none.
     """
+
+    reach = 0
 
     def __init__(self, count: int, shuffle: bool | str = False, **identity: Any) -> None:
         self.count, self.identity = count, {"shuffle": shuffle, **identity}
@@ -114,7 +117,7 @@ class BlockShuffled(Order):
 
     def __init__(self, count: int, seed: int, salt: str, block: int) -> None:
         super().__init__(count, "blocks", seed=seed, block=block)
-        self._label, self._block = f"{salt}{seed}", block
+        self._label, self._block, self.reach = f"{salt}{seed}", block, block * _BLOCKS_MIXED // 2
 
     def indices(self, epoch: int, offsets: Array) -> Array:
         label, span = f"{self._label}/{epoch}", self._block * _BLOCKS_MIXED

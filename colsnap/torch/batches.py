@@ -13,16 +13,18 @@ import numpy as np
 import torch
 from xxhash import xxh3_128_digest
 
+from colsnap.codecs.chunk import offsets_of, split
 from colsnap.codecs.column import Column
 from colsnap.codecs.rows import end_to_end, writable
 from colsnap.codecs.tensors import Array
-from colsnap.engine.manifest import counts_items
 from colsnap.engine.padding import Padded
 from colsnap.engine.stream import Read, Stream
 from colsnap.errors import Error
 from colsnap.index.cursor import Run
 from colsnap.index.picks import Picks
 from colsnap.torch.transfer import Sender
+
+_ARRAYS = (np.ndarray, np.generic)
 
 
 @cache
@@ -41,19 +43,38 @@ class _Joined(NamedTuple):
 
     values: Array
     lengths: list[int]
+    absent: list[int]  # the rows that are None
+
+    @classmethod
+    def of(cls, rows: list[Any], column: Column) -> _Joined:
+        absent = [at for at, row in enumerate(rows) if row is None] if column.optional else []
+        if absent:
+            rows = [b"" if row is None else row for row in rows]
+        lengths, values = list(map(len, rows)), end_to_end(rows, column.item_dtype)
+        if len(column.dims) > 1:
+            values = values.reshape(sum(lengths), *column.dims[1:])
+        return cls(values, lengths, absent)
+
+    def tensors(self) -> list[Any]:
+        values = _tensors(self.values)
+        rows: list[Any]
+        if isinstance(values, torch.Tensor):  # "unsafe" gives each row its own version counter
+            rows = list(torch.unsafe_split_with_sizes(values, self.lengths))
+        else:
+            rows = split(values, offsets_of(self.lengths))
+        for at in self.absent:
+            rows[at] = None
+        return rows
 
 
 def _tensors(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, _ARRAYS):
         return _converter(value.dtype)(np.asarray(value))
-    if isinstance(value, _Joined):
-        joined = _tensors(value.values)
-        if isinstance(joined, torch.Tensor):  # "unsafe" gives each row its own version counter
-            return list(torch.unsafe_split_with_sizes(joined, value.lengths))
-        return np.split(joined, np.cumsum(value.lengths[:-1], dtype=np.int64))
-    if isinstance(value, Padded):
+    if type(value) is list:
+        return list(map(_tensors, value))
+    if type(value) is Padded:
         return Padded(*map(_tensors, value))
-    return list(map(_tensors, value)) if type(value) is list else value
+    return value.tensors() if type(value) is _Joined else value
 
 
 def _has_arrays(column: Column) -> bool:
@@ -73,11 +94,9 @@ class Batches:
         for place, column in enumerate(stream.source.columns.values()):
             if place in stream.padders or not _has_arrays(column):
                 continue
-            if stream.batched and counts_items(column) and not column.optional:
-                columns[place] = [
-                    _Joined(end_to_end(rows, column.item_dtype), list(map(len, rows)))
-                    for rows in columns[place]
-                ]
+            sequences = column.dims[:1] == (None,) and None not in column.dims[1:]
+            if stream.batched and column.form == "numbers" and sequences:
+                columns[place] = [_Joined.of(rows, column) for rows in columns[place]]
             else:
                 columns[place] = writable(columns[place])
         return columns
@@ -119,11 +138,13 @@ class _Converted:
     """A column's steps, each made a tensor of its own when it is due."""
 
     def __init__(self, steps: Any) -> None:
-        stacked = isinstance(steps, np.ndarray) and steps.ndim > 1
-        self._steps, self._convert = steps, _converter(steps.dtype) if stacked else _tensors
+        self._steps = steps
+        self._convert = _converter(steps.dtype) if isinstance(steps, np.ndarray) else None
 
     def __getitem__(self, step: int) -> Any:
-        return self._convert(self._steps[step])
+        if self._convert is None:
+            return _tensors(self._steps[step])
+        return self._convert(self._steps[step, ...])  # an array, even of one number
 
 
 @contextmanager
