@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,6 @@ from tqdm import tqdm
 from colsnap.codecs import nest
 from colsnap.dataset import Dataset
 from colsnap.engine import compaction, receipts, versions
-from colsnap.engine.leases import Lease
 from colsnap.engine.manifest import Manifest
 from colsnap.engine.reader import Reader
 from colsnap.engine.receipts import Join, Receipt, Recipe
@@ -70,8 +69,8 @@ def build(
     ):
         raise UsageError(f"splits must be a list, in order; found a {type(splits).__name__}")
     root, pool = locate(path, storage_options), Workers(workers, executor)
-    job = Job(root, make, list(splits), batched, key, options, storage_options)
-    return job.write(pool, progress)
+    job = Job(root, make, list(splits), options, batched, key, storage_options)
+    return Dataset(Reader(root, job.write(pool, progress)))
 
 
 def ranges(count: int, nbytes: int, multiple: int = 1) -> list[range]:
@@ -90,16 +89,17 @@ class Job:
         output: the folder that counts as no input, if that is more than `root`.
         titles: what errors call the splits, if not their values.
         merge: whether small results become one shard, where the user did not choose the splits.
-        inputs: afterwards, the files that the splits have read.
+        inputs: after the commit, the files that the splits have read.
     """
 
     root: Location
     make: Callable[[Any], Iterable[Any]]
     splits: Sequence[Any]
-    batched: bool
-    key: str | None
     options: dict[str, Any]
-    storage_options: StorageOptions
+    batched: bool = False
+    key: str | None = None
+    storage_options: StorageOptions = None
+    _: KW_ONLY
     home: Any = None
     output: Location | None = None
     titles: Sequence[object] = ()
@@ -148,11 +148,7 @@ class Job:
         shown = self.titles[number] if self.titles else show("", self.splits[number])
         return f"split {number} ({shown})"
 
-    def write(self, workers: Workers, progress: bool) -> Dataset:
-        """`commit`, and open the dataset."""
-        return Dataset(Reader(self.root, self.commit(workers, progress)))
-
-    def commit(self, workers: Workers, progress: bool) -> Manifest:
+    def write(self, workers: Workers, progress: bool) -> Manifest:
         """Commit the splits as a `Writer` would their elements."""
         if done := self.finished_earlier():
             return done
@@ -166,8 +162,7 @@ class Job:
     def finished_earlier(self) -> Manifest | None:
         """The dataset, if this very job was killed between its commit and its return."""
         final = receipts.read(self.root, self._name)
-        now = versions.latest(self.root) if final and final.shards else None
-        if not final or not now or not now.shard_names.issuperset(final.names):
+        if not final or not (now := receipts.landed(self.root, final)):
             return None
         self.inputs, shards = final.inputs, set(final.names)
         found = {name: receipts.read(self.root, name) for name in receipts.names(self.root)}
@@ -179,24 +174,18 @@ class Job:
     ) -> Manifest:
         """Make the splits without a receipt, then commit `join(newest version, spec, shards)`."""
         start = None if recipe.spec is None else nest.to_json(recipe.spec)
-        names = [digest(f"{key} {start} {recipe.enforced}") for key in self._split_keys]
-        self._receipts = names
-        try:
-            with Lease.shared(receipts.folder(self.root)):
-                done = self._kept(names)
-                self._make(recipe, names, done, workers, progress)
-                ordered = [done[number] for number in range(len(names))]
-                joined = receipts.join(recipe.spec, ordered, first, self.title)
-                whole = compaction.merged(recipe, joined) if self.merge else joined
-                # From this record, a rerun can tell that the commit has landed.
-                receipts.receipt_file(self.root, self._name).replace(whole.encode())
-                receipts.folder(self.root).sync()
-                manifest = receipts.commit(self.root, self._action, whole, join)
-        finally:
-            with suppress(Error):
-                receipts.folder(self.root).delete()  # only if it is empty
+        self._receipts = [digest(f"{key} {start} {recipe.enforced}") for key in self._split_keys]
+        with receipts.building(self.root):
+            joined = receipts.join(
+                recipe.spec, self._make(recipe, workers, progress), first, self.title
+            )
+            whole = compaction.merged(recipe, joined) if self.merge else joined
+            # From this record, a rerun can tell that the commit has landed.
+            receipts.receipt_file(self.root, self._name).replace(whole.encode())
+            receipts.folder(self.root).sync()
+            manifest = receipts.commit(self.root, self._action, whole, join)
         self.inputs = whole.inputs
-        self._tidy(names)
+        self._tidy(self._receipts)
         if whole is not joined:
             with suppress(Error):
                 receipts.delete_shards(self.root, joined)
@@ -209,13 +198,13 @@ class Job:
                 receipts.receipt_file(self.root, name).delete()
                 receipts.delete_shards(self.root, receipt)
 
-    def _kept(self, names: list[str]) -> dict[int, Receipt]:
+    def _kept(self) -> dict[int, Receipt]:
         """The receipts of earlier runs that can still be used. The others of this job go."""
         present = receipts.names(self.root)
         base = versions.latest(self.root) if present else None
         taken, condemned = (base.shard_names, base.condemned) if base else (set(), [])
         kept = {}
-        for number, name in enumerate(names):
+        for number, name in enumerate(self._receipts):
             receipt = receipts.read(self.root, name) if name in present else None
             if (
                 receipt
@@ -232,33 +221,26 @@ class Job:
             _log.log(level, message, self.root, len(present), len(kept))
         return kept
 
-    def _make(
-        self,
-        recipe: Recipe,
-        names: list[str],
-        done: dict[int, Receipt],
-        workers: Workers,
-        progress: bool,
-    ) -> None:
-        todo = [number for number in range(len(names)) if number not in done]
-        items = [(names[number], self.splits[number]) for number in todo]
+    def _make(self, recipe: Recipe, workers: Workers, progress: bool) -> list[Receipt]:
+        """The receipt of each split, kept or new."""
+        kept, count = self._kept(), len(self.splits)
+        done = [kept.get(number, Receipt([], [])) for number in range(count)]
+        todo = [number for number in range(count) if number not in kept]
+        items = [(self._receipts[number], self.splits[number]) for number in todo]
         output = self._output if self.key is None else None
         task = partial(_write_split, recipe, self.make, self.batched, output)
-        hidden = None if progress else True
-        bar = tqdm(total=len(names), initial=len(done), unit=" splits", disable=hidden, leave=False)
-        spec = recipe.spec
+        hidden, spec = None if progress else True, recipe.spec
+        bar = tqdm(total=count, initial=len(kept), unit=" splits", disable=hidden, leave=False)
         with bar, workers.run(task, items, self._reached) as results:
             for position, result in results:
-                number = todo[position]
-                done[number] = receipt = self._outcome(number, result)
+                done[todo[position]] = receipt = self._outcome(todo[position], result)
                 bar.update()
                 try:  # so that a misfit is found before hours are spent on the rest
                     spec = receipts.join(spec, [receipt], 0, str).spec
                 except Error:
-                    blank = Receipt([], [])
-                    so_far = [done.get(number, blank) for number in range(len(names))]
-                    receipts.join(recipe.spec, so_far, 0, self.title)
+                    receipts.join(recipe.spec, done, 0, self.title)  # names both splits
                     raise
+        return done
 
     def _outcome(self, number: int, result: Callable[[], bytes]) -> Receipt:
         try:

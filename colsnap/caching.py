@@ -271,16 +271,9 @@ class _Call:
 
     def _compute(self, attempt: _Attempt) -> Run | None:
         """None if another writer has overtaken this one."""
-        settings = self._settings
         manifest: Manifest | None
-        if settings.workers:
-            from colsnap.building import Job
-
-            key = None if settings.key is None else self._fingerprint.key
-            how = (False, key, {"mode": "overwrite", **settings.options}, settings.storage_options)
-            job = Job(self._folder, *self._in_splits(), *how, self._function, settings.root)
-            job.merge = True
-            manifest, inputs = job.commit(settings.workers, True), job.inputs
+        if self._settings.workers:
+            manifest, inputs = self._build()
         else:
             with self._writer() as writer:
                 writer.write_all(attempt.reads.follow(self._elements))
@@ -288,7 +281,23 @@ class _Call:
         if changed := self._changed(inputs):
             message = "%s will be computed again next time, since as it ran, %s"
             _log.warning(message, self._title, changed)
-        return manifest and self._finish(attempt, manifest, inputs)
+        return self._finish(attempt, manifest, inputs) if manifest else None
+
+    def _build(self) -> tuple[Manifest, watch.Inputs]:
+        from colsnap.building import Job
+
+        settings = self._settings
+        job = Job(
+            self._folder,
+            *self._in_splits(),
+            {"mode": "overwrite", **settings.options},
+            key=None if settings.key is None else self._fingerprint.key,
+            storage_options=settings.storage_options,
+            home=self._function,
+            output=settings.root,
+            merge=True,
+        )
+        return job.write(settings.workers, True), job.inputs
 
     def _writer(self) -> Writer:
         return Writer(self._folder, mode="overwrite", **self._settings.options)

@@ -105,9 +105,9 @@ def _in_parts(
         if must_learn and found.learn:
             found.learn(map_files)
         files, reads = zip(*found.parts(), strict=True)
-        job = Job(root, operator.call, reads, True, None, options, None, titles=files)
+        job = Job(root, operator.call, reads, options, batched=True, titles=files)
         try:
-            return job.write(workers, progress)
+            return Dataset(Reader(root, job.write(workers, progress)))
         except SplitError as error:
             if not isinstance(error.__cause__, Restart):
                 raise

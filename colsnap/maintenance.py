@@ -73,6 +73,7 @@ def add_columns(
         shard_size: as for `Writer`.
         workers: as for `build`: compute in parallel, and resume after a failure.
         executor: as for `build`.
+        storage_options: for a path in a bucket.
     """
     root = locate(path, storage_options)
     start = folder.load(root)
@@ -109,7 +110,7 @@ def add_columns(
     pool, step = Workers(workers, executor), whole("batch_size", batch_size or 1, 1)
     splits = list(map(ds.select, ranges(len(ds), ds.nbytes, step)))
     options = {"mode": "add_columns", "compression": compression, "shard_size": shard_size}
-    job = Job(root, make, splits, batched, None, options, storage_options, new, merge=True)
+    job = Job(root, make, splits, options, batched, None, storage_options, home=new, merge=True)
     manifest = job.finished_earlier() or job.run(recipe, pool, True, 0, change)
     return Dataset(Reader(root, manifest))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -21,11 +21,9 @@ from colsnap import dataset
 from colsnap.codecs import arrow_in, arrow_types, nest
 from colsnap.dataset import Dataset
 from colsnap.engine import arrow, receipts
-from colsnap.engine.leases import Lease
 from colsnap.engine.receipts import Receipt, Recipe
 from colsnap.engine.storage import PathLike, StorageOptions
 from colsnap.engine.writer import Writer
-from colsnap.errors import Error
 
 
 class Sink(ray.data.Datasink):  # type: ignore[misc]
@@ -40,7 +38,7 @@ class Sink(ray.data.Datasink):  # type: ignore[misc]
         self._writer.abort()
         self._recipe = Recipe(self._writer.root, *self._writer.settings)
         self._mode = options.get("mode", "create")
-        self._leases = ExitStack()
+        self._building = ExitStack()
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_recipe": self._recipe}
@@ -49,7 +47,7 @@ class Sink(ray.data.Datasink):  # type: ignore[misc]
         return "colsnap"
 
     def on_write_start(self, schema: Any = None) -> None:
-        self._leases.enter_context(Lease.shared(receipts.folder(self._recipe.root)))
+        self._building.enter_context(receipts.building(self._recipe.root))
 
     def write(self, blocks: Iterable[Any], ctx: Any) -> tuple[int, bytes]:
         self._recipe.check_shared()
@@ -65,15 +63,10 @@ class Sink(ray.data.Datasink):  # type: ignore[misc]
         parts = [Receipt.decode(receipt) for _, receipt in results]
         whole = receipts.join(recipe.spec, parts, len(writer), "write task {}".format)
         receipts.commit(recipe.root, self._mode, whole, writer.manifest_after)
-        self._end()
+        self._building.close()
 
     def on_write_failed(self, error: Exception) -> None:
-        self._end()
-
-    def _end(self) -> None:
-        self._leases.close()
-        with suppress(Error):  # only if it is empty
-            receipts.folder(self._recipe.root).delete()
+        self._building.close()
 
 
 def _is_rays_own(kind: Any) -> bool:

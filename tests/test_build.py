@@ -7,6 +7,7 @@ import signal
 import tempfile
 import threading
 import time
+from collections import namedtuple
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
@@ -107,6 +108,12 @@ def test_splits_that_do_not_fit_are_both_named_at_once(tmp_path):
     ):
         colsnap.build(tmp_path, lambda n: made.append(n) or [n], [None, 1, 0.5, 2], **HERE)
     assert made == [None, 1, 0.5] and not (tmp_path / "versions").exists()
+
+
+def test_splits_of_namedtuples_with_other_names_do_not_fit(tmp_path):
+    rows = [[namedtuple("Row", name)(1)] for name in "ab"]
+    with pytest.raises(colsnap.SpecError, match=r"split 1.*does not fit split 0"):
+        colsnap.build(tmp_path, iter, rows, key="1", **HERE)
 
 
 @pytest.mark.parametrize(

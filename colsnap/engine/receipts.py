@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 from colsnap.codecs import nest
 from colsnap.codecs.column import Column
@@ -19,6 +19,7 @@ from colsnap.engine.storage import DRAFT_NAME, Location
 from colsnap.errors import (
     ConflictError,
     CorruptError,
+    Error,
     ExistsError,
     NotFoundError,
     SpecError,
@@ -34,6 +35,17 @@ _SHARD_NAME = re.compile(SHARD_NAME)
 def folder(root: Location) -> Location:
     """Where a dataset keeps the receipts and leases of its unfinished builds."""
     return root / "builds"
+
+
+@contextmanager
+def building(root: Location) -> Iterator[None]:
+    """Show a clean that shards which no version names may still be wanted."""
+    try:
+        with leases.Lease.shared(folder(root)):
+            yield
+    finally:
+        with suppress(Error):
+            folder(root).delete()  # only if it is empty
 
 
 def files(root: Location) -> list[Location]:
@@ -207,24 +219,26 @@ def join(
     return Receipt([] if spec is None else [spec], shards, inputs)
 
 
-class _Landed(Exception):
-    pass
-
-
 def commit(root: Location, operation: str, whole: Receipt, change: Join) -> Manifest:
     """Publish `change(newest version, spec, shards)`, unless a twin of this job has done so."""
 
     def once(base: Manifest | None) -> Manifest:
-        if base and (landed := base.shard_names.intersection(whole.names)):
-            if len(landed) == len(whole.shards):
-                raise _Landed(base)
+        if base and not base.shard_names.isdisjoint(whole.names):
             raise ConflictError(f"another build has committed some of these splits to {root}")
         return change(base, whole.spec, whole.shards)
 
     try:
         return versions.commit(root, operation, once, whole.names)
-    except _Landed as landed:
-        return cast(Manifest, landed.args[0])
+    except ConflictError:
+        if manifest := landed(root, whole):
+            return manifest
+        raise
+
+
+def landed(root: Location, whole: Receipt) -> Manifest | None:
+    """The newest version, if it has these shards."""
+    newest = versions.latest(root) if whole.shards else None
+    return newest if newest and newest.shard_names.issuperset(whole.names) else None
 
 
 def _fit(specs: list[Any], other: Any) -> bool:
@@ -236,7 +250,7 @@ def _fit(specs: list[Any], other: Any) -> bool:
 def _widened(spec: Any, other: Any, first: int) -> Any:
     """Join in the spec of a task, whose element 0 is element `first` of the dataset."""
 
-    if other == spec:
+    if other == spec and nest.flatten(other) == nest.flatten(spec):  # a tuple ignores its names
         return spec
 
     def settle(was: Column | None, theirs: Column, now: Column) -> Column:

@@ -109,7 +109,7 @@ def _are_fresh(states: Any) -> Any:
     words = states[:, :128]
     steps, spread = np.arange(128, dtype=np.uint32), words ^ words >> 30
     from_number = words[:, 2:] == 1812433253 * spread[:, 1:-1] + steps[2:]
-    unkeyed = np.random.RandomState(19650218).get_state()[1][4:128]
+    unkeyed = np.random.RandomState(19650218).get_state(legacy=False)["state"]["key"][4:128]
     keyed = (words + steps)[:, 3:] ^ 1566083941 * spread[:, 2:-1]
     key = keyed[:, 1:] - (unkeyed ^ 1664525 * (keyed ^ keyed >> 30)[:, :-1])
     repeats = (key[:, 1:] == key[:, :1]).sum(1) > 1

@@ -112,8 +112,8 @@ class Watch:
         """Whether the function is at work, rather than waiting for its consumer."""
         return getattr(self._run, "gi_running", False)
 
-    def note(self, kind: str, path: str, *, is_read: bool = True, is_written: bool = False) -> None:
-        """Take a path as an input, as it is now."""
+    def note(self, kind: str, path: str, access: str = "r") -> None:
+        """Note that a path is about to be read (`r`), written from scratch (`w`), or either."""
         whole, output = os.path.abspath(path), self._output
         if not output or inputs.SYSTEM.match(whole) or f"{whole}/".startswith(f"{output.path}/"):
             return
@@ -121,9 +121,9 @@ class Watch:
         if os.path.isabs(path) or os.path.join(os.getcwd(), "") != self._here:
             path = os.path.join(os.getcwd(), path).removeprefix(self._here) or "."
         name = f"{kind} {path}"
-        if is_written and name not in self._seen:
+        if "w" in access and name not in self._seen:
             self._written.add(name)
-        if is_read and name not in self._seen:
+        if "r" in access and name not in self._seen:
             self._seen[name] = stamp(name, self._output)
 
     def inputs(self) -> Inputs:
@@ -184,32 +184,31 @@ def _listen() -> None:
         if _watches and event in _EVENTS and (watches := listening()):
             with suppress(Exception):  # it would fail the call that raised the event
                 callers = _callers(sys._getframe(1))
-                for kind, path, how in _uses(event, args):
+                for kind, path, access in _uses(event, args):
                     if _is_input(kind, path, callers):
                         for watch in watches:
-                            watch.note(kind, path, **how)
+                            watch.note(kind, path, access)
 
     sys.addaudithook(hook)
 
 
-def _uses(event: str, args: tuple[Any, ...]) -> list[tuple[str, str, dict[str, bool]]]:
-    """The kind of each path in an event, the path, and the options for `Watch.note`."""
-    if event == "subprocess.Popen":  # it may read or write any file that it is given
-        paths = filter(os.path.isfile, map(os.fsdecode, args[1][1:]))
-        return [("file", path, {"is_written": True}) for path in paths]
-    if isinstance(first := args[0], int):  # a descriptor, which was heard of when it was opened
+def _uses(event: str, args: tuple[Any, ...]) -> list[tuple[str, str, str]]:
+    """The arguments of `Watch.note` for each path in an event."""
+    if event == "subprocess.Popen":
+        return [("file", arg, "rw") for arg in map(os.fsdecode, args[1][1:]) if os.path.isfile(arg)]
+    if isinstance(args[0], int):  # a descriptor, which was heard of when it was opened
         return []
-    path = os.fsdecode("." if first is None else first)
+    path = os.fsdecode("." if args[0] is None else args[0])
     if event == "open":
-        is_new = bool(args[2] & (os.O_TRUNC | os.O_EXCL))
-        is_read = not is_new and not args[2] & os.O_WRONLY
-        return [("file", path, {"is_read": is_read, "is_written": is_new})]
+        if args[2] & (os.O_TRUNC | os.O_EXCL):
+            return [("file", path, "w")]
+        return [] if args[2] & os.O_WRONLY else [("file", path, "r")]
     if event.startswith("pathlib"):
-        parts = ("**", args[1]) if event.endswith("rglob") else (args[1],)
-        return [("files", str(PurePath(glob.escape(path), *parts)), {})]
+        below = "**" if event.endswith("rglob") else ""
+        return [("files", str(PurePath(glob.escape(path), below, args[1])), "r")]
     if event == "glob.glob/2":
-        return [("files", os.path.join(glob.escape(os.fsdecode(args[2] or "")), path), {})]
-    return [("file" if event == "sqlite3.connect" else "folder", path, {})]
+        return [("files", os.path.join(glob.escape(os.fsdecode(args[2] or "")), path), "r")]
+    return [("file" if event == "sqlite3.connect" else "folder", path, "r")]
 
 
 def _callers(frame: Any) -> list[tuple[str, str, str]]:
