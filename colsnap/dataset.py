@@ -24,8 +24,6 @@ from colsnap.errors import CorruptError, NotFoundError, UsageError
 from colsnap.index import keys
 from colsnap.index.cursor import Schedule, Splits, whole
 
-_MAX_LISTED = 20
-
 
 class Dataset:
     """An immutable sequence of elements, from `colsnap.open` or `colsnap.write`.
@@ -240,18 +238,9 @@ class Dataset:
         Raises:
             CorruptError: its `damage` lists each damaged file, column and range of elements.
         """
-        from colsnap.engine.verify import find_damage
+        from colsnap.engine.verify import verify
 
-        damage = [
-            found
-            for reader in self.source.readers()
-            for found in find_damage(reader.root, reader.manifest, reader.stored_names)
-        ]
-        if damage:
-            more = f"; and {len(damage) - _MAX_LISTED} more" if len(damage) > _MAX_LISTED else ""
-            error = CorruptError(f"damage in {'; in '.join(map(str, damage[:_MAX_LISTED]))}{more}")
-            error.damage = damage
-            raise error
+        verify(self.source.readers())
 
     def close(self) -> None:
         """Let go of the files. Arrays, views and iterators that came from here stay valid."""
@@ -344,15 +333,9 @@ def open(
 
 def write(path: PathLike, elements: Iterable[Any], **options: Any) -> Dataset:
     """Write `elements` in one commit, and return the dataset. The options are `Writer`'s."""
-    from colsnap.engine.writer import Writer
+    from colsnap.engine.writer import Writer, elements_of
 
-    if isinstance(elements, Mapping | str | bytes) or not (
-        hasattr(elements, "__iter__") or hasattr(elements, "__getitem__")
-    ):
-        raise UsageError(
-            f"write takes an iterable of elements, found a {type(elements).__name__}; "
-            "a dict of columns goes to Writer.write_batch"
-        )
+    elements = elements_of(elements, "write takes an iterable of elements, found")
     with Writer(path, **options) as writer:
         writer.write_all(elements)
     assert writer.manifest is not None

@@ -1,10 +1,12 @@
-"""Disks that lose power or fail, to stand in for `os` in the storage module."""
+"""Disks that lose power or fail, to stand in for `os` in the storage modules."""
 
 import errno
 import os
 import stat
 import threading
 from pathlib import Path
+
+from colsnap.engine import storage, syscalls
 
 OPERATIONS = ("open", "writev", "fsync", "link", "rename", "mkdir", "unlink", "rmdir", "listdir")
 
@@ -14,6 +16,10 @@ class Disk:
 
     def __init__(self):
         self._lock = threading.RLock()
+
+    def install(self, patch):
+        for module in (storage, syscalls):
+            patch.setattr(module, "os", self)
 
     def __getattr__(self, name):
         real = getattr(os, name)

@@ -15,7 +15,6 @@ import pytest
 from disks import FAULTS, FailingDisk, ForgetfulDisk
 
 import colsnap
-from colsnap.engine import storage
 
 SCALE = int(os.environ.get("COLSNAP_PROOF_SCALE", "1"))
 
@@ -72,7 +71,7 @@ def test_a_power_cut_leaves_the_old_version_or_the_new(
         prepare(live / "sets" / "data")
     disk = ForgetfulDisk(live)
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "os", disk)
+        disk.install(patch)
         operation(live / "sets" / "data")
     last, rng = colsnap.open(live / "sets" / "data").version, random.Random(0)
     luck = [lambda: False, lambda: True, *[lambda: rng.random() < 0.7] * 4 * SCALE]
@@ -102,7 +101,7 @@ def test_a_failed_operation_is_heard_of_and_a_retry_duplicates_nothing(
             path = shutil.copytree(start, tmp_path / f"{code}-{after}-{number}") / "data"
             disk, error = FailingDisk(number, code, after), None
             with monkeypatch.context() as patch:
-                patch.setattr(storage, "os", disk)
+                disk.install(patch)
                 try:
                     operation(path)
                 except colsnap.Error as caught:

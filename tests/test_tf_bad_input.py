@@ -210,7 +210,7 @@ def test_more_shards_than_descriptors_in_bounded_memory(compression, tmp_path, m
     ds = colsnap.write(tmp_path / "ds", ((i, bytes(50_000)) for i in range(1000)))
     monkeypatch.setattr(framing, "_READ_AHEAD", 1 << 20)
     monkeypatch.setattr(framing, "_HELD_BLOCKS", 1 << 20)
-    monkeypatch.setattr("colsnap.engine.storage._sync", lambda _: None)
+    monkeypatch.setattr("colsnap.engine.syscalls.sync", lambda _: None)
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     in_use = len(os.listdir("/dev/fd"))  # other tests leave idle connections
     resource.setrlimit(resource.RLIMIT_NOFILE, (in_use + 40, limits[1]))
@@ -279,7 +279,7 @@ def mutated(data, edits):
 @settings(max_examples=400)
 @given(st.sampled_from(FUZZED), st.integers(0, 100), EDITS)
 def test_fuzzed_files_give_a_sound_dataset_or_one_of_our_errors(name, pick, edits):
-    with tempfile.TemporaryDirectory() as folder, mock.patch("colsnap.engine.storage._sync"):
+    with tempfile.TemporaryDirectory() as folder, mock.patch("colsnap.engine.syscalls.sync"):
         source, path = copy(name, folder), Path(folder, "ds")
         read = ("*.snapshot", "*.snapshot", "chunk_*", "*.metadata", "*.pb")
         files = [file for pattern in read for file in sorted(source.rglob(pattern))] or [source]

@@ -7,6 +7,7 @@ import sys
 import tracemalloc
 
 import numpy as np
+import programs
 import pytest
 
 import colsnap
@@ -192,3 +193,18 @@ def test_bad_options_are_refused_and_leave_nothing(tmp_path, options):
     with pytest.raises(colsnap.UsageError):
         colsnap.write(tmp_path / "new", [{"x": 1}], **options)
     assert not (tmp_path / "new").exists()
+
+
+def test_a_thread_that_outlives_the_main_one_can_write(tmp_path):
+    program = """
+        import threading
+
+        def write():
+            threading.main_thread().join()
+            colsnap.write("data", range(100), shard_size=200)
+
+        threading.Thread(target=write).start()
+    """
+    programs.save(tmp_path, "late.py", program)
+    programs.run(tmp_path, "late.py")
+    assert colsnap.open(tmp_path / "data")[:].tolist() == list(range(100))

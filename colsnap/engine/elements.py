@@ -64,14 +64,13 @@ class _Tuple:
 
 def leaf(segment: Segment) -> Rows:
     """The rows of a mapped segment. Where they are `segment.stacked`, they need a `Guard`."""
-    if segment.stacked is not None:
-        stacked: Rows = segment.stacked
-        return stacked
     own = segment.layout.column
     if own.form in ("untyped", "arrow"):
         return segment
-    if segment.items is not None and own.row_items is None:
-        present: Rows = _Spans(segment)
+    if segment.stacked is not None:
+        present: Rows = segment.stacked
+    elif segment.items is not None:
+        present = _Spans(segment)
     else:
         present = _Decoded(segment)
     if own.stores_shapes:
@@ -169,7 +168,7 @@ class _Spans:
 
 
 class _Decoded:
-    """Rows that are compressed or narrowed, or of fixed shape beside some that are None."""
+    """Rows that are compressed or narrowed."""
 
     __slots__ = ("_finish", "_segment", "_shape")
 

@@ -45,10 +45,11 @@ class Segment:
 
     @cached_property
     def stacked(self) -> Any:
-        """`items` with a row for each element, if that is all there is to the segment."""
-        if self.items is None or not self.layout.column.stacks:
+        """`items` with a row for each element, if rows are numbers of one shape."""
+        own = self.layout.column
+        if self.items is None or own.form != "numbers" or own.row_items is None:
             return None
-        return self.items.reshape((self.shard.rows, *self.layout.column.dims))
+        return self.items.reshape((self.shard.rows, *own.dims))
 
     @cached_property
     def is_plain(self) -> bool:

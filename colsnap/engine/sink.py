@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import threading
 from bisect import bisect_right
 from collections.abc import Callable, Container
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import IO, Any, NamedTuple, TypeAlias
 
@@ -53,7 +54,7 @@ class Sink:
         self._size = self._named = 0
         self._shards: list[Future[WrittenShard]] = []
         self._unpublished: list[str] = []
-        self._thread = ThreadPoolExecutor(1, "colsnap-writer")
+        self._thread: threading.Thread | None = None
         self._process = os.getpid()
 
     def start(self, settings: dict[str, compression.Setting | None]) -> None:
@@ -121,7 +122,20 @@ class Sink:
             self._shards[-1].result()  # bounds memory, and reports a failed write
         name, self._named = f"{self.writer_id}-{self._named}", self._named + 1
         self._unpublished.append(name)
-        self._shards.append(self._thread.submit(self._write, name, self._columns, self._pending))
+        future: Future[WrittenShard] = Future()
+
+        def write(columns: dict[str, Column], batches: list[Any]) -> None:
+            try:
+                future.set_result(self._write(name, columns, batches))
+            except BaseException as error:
+                future.set_exception(error)
+
+        # Not an executor, which would refuse the work once the main thread has ended.
+        self._thread = threading.Thread(
+            target=write, args=(self._columns, self._pending), name="colsnap-writer"
+        )
+        self._thread.start()
+        self._shards.append(future)
         self._pending, self._size = [], 0
 
     def _write(self, name: str, columns: dict[str, Column], batches: list[Any]) -> WrittenShard:
@@ -181,7 +195,8 @@ class Sink:
         """End the thread, and delete the shards that were not released."""
         if os.getpid() != self._process:  # the parent may have committed them since the fork
             return
-        self._thread.shutdown()
+        if self._thread and self._thread.is_alive():
+            self._thread.join()
         self._delete(self._unpublished)
         self._pending = []
         self.release()

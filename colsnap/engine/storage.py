@@ -5,21 +5,19 @@ Every failure leaves it as one of colsnap's errors.
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import fcntl
 import io
 import os
 import re
 import stat
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import IO, Any, ClassVar, Self, TypeAlias
 
 from colsnap.codecs.tensors import Array
-from colsnap.engine import memory
+from colsnap.engine import memory, syscalls
 from colsnap.errors import (
     CommitUnknownError,
     CorruptError,
@@ -39,11 +37,7 @@ Ranges: TypeAlias = Sequence[tuple[int, memoryview]]
 UNIQUE_NAME = "[0-9a-f]{20}"
 DRAFT_NAME = rf"\.{UNIQUE_NAME}\.tmp"
 
-_MAX_PIECES = 1024  # IOV_MAX on Linux and macOS
-_MAX_READ = 1 << 30  # macOS refuses 2 GiB
-_WRITE_STEP = 4 << 20
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
-_libc = ctypes.CDLL(None)
 
 
 def locate(path: PathLike, storage_options: StorageOptions = None) -> Location:
@@ -176,12 +170,8 @@ class Location:
         """Fill each buffer from its offset in the file."""
         with self._descriptor("read") as descriptor:
             for offset, buffer in ranges:
-                done = 0
-                while done < len(buffer):
-                    count = os.preadv(descriptor, [buffer[done : done + _MAX_READ]], offset + done)
-                    if not count:
-                        raise CorruptError(f"{self} is cut short: it has no byte {offset + done}")
-                    done += count
+                if (done := syscalls.read_into(descriptor, offset, buffer)) < len(buffer):
+                    raise CorruptError(f"{self} is cut short: it has no byte {offset + done}")
 
     @staticmethod
     def read_many(requests: Sequence[tuple[Location, Ranges]], *, cold: bool = False) -> None:
@@ -236,20 +226,13 @@ class Location:
     def sync(self) -> None:
         """Make this file's bytes, or this folder's names, survive a power cut."""
         with self._descriptor("sync") as descriptor:
-            _sync(descriptor)
+            syscalls.sync(descriptor)
 
     def write(self, pieces: Iterable[Any]) -> None:
         """Create and sync this file from buffers. Its name lasts once its folder is synced."""
         with self._descriptor("write", os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
-            for group in _groups(pieces):
-                while group:
-                    written = os.writev(descriptor, group)
-                    while group and written >= len(group[0]):
-                        written -= len(group.pop(0))
-                    if written:
-                        group[0] = group[0][written:]
-                _start_writeback(descriptor)
-            _sync(descriptor)
+            syscalls.write(descriptor, pieces)
+            syscalls.sync(descriptor)
 
     @contextmanager
     def create(self) -> Iterator[IO[bytes]]:
@@ -257,7 +240,7 @@ class Location:
         with self._doing("write"), io.open(self.path, "xb") as file:  # noqa: UP020
             yield file
             file.flush()
-            _sync(file.fileno())
+            syscalls.sync(file.fileno())
 
     def publish(self, data: bytes) -> None:
         """Make this file appear whole and durable, unless the name is taken.
@@ -386,36 +369,3 @@ class Location:
                 shutil.rmtree(self.path)
             else:
                 os.rmdir(self.path)
-
-
-def _groups(pieces: Iterable[Any]) -> Iterator[list[memoryview]]:
-    """The pieces, in lists for one `writev` each.
-
-    Lists end on round offsets, so that the kernel can cache the file in huge pages.
-    """
-    group: list[memoryview] = []
-    room = _WRITE_STEP
-    for piece in pieces:
-        rest = memoryview(piece)
-        while len(rest):
-            group.append(rest[:room])
-            rest, room = rest[room:], room - len(group[-1])
-            if not room or len(group) == _MAX_PIECES:
-                yield group
-                group, room = [], room or _WRITE_STEP
-    if group:
-        yield group
-
-
-def _start_writeback(descriptor: int) -> None:
-    """Have the disk work while more is copied, instead of all at the sync. Only a hint."""
-    if sys.platform == "linux":
-        everything, write = ctypes.c_int64(0), 2
-        _libc.sync_file_range(descriptor, everything, everything, write)
-
-
-def _sync(descriptor: int) -> None:
-    if sys.platform == "darwin":  # there, fsync stops at the drive's cache
-        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-    else:
-        os.fsync(descriptor)

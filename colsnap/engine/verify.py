@@ -10,12 +10,14 @@ from xxhash import xxh3_64_hexdigest
 from colsnap.codecs.column import Column
 from colsnap.engine import versions
 from colsnap.engine.manifest import Manifest, ShardEntry
+from colsnap.engine.reader import Reader
 from colsnap.engine.segment import Segment
 from colsnap.engine.shard import ALIGNMENT, Shard
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, NotFoundError
 
 _STEP_BYTES = 1 << 22
+_MAX_LISTED = 20
 
 
 class Damage(NamedTuple):
@@ -31,6 +33,16 @@ class Damage(NamedTuple):
         column = "every column" if self.column is None else f"column {self.column!r}"
         lost = f"{column} of elements {self.start} to {self.stop - 1}"
         return f"{lost if self.stop > self.start else 'no element'}: {self.cause}"
+
+
+def verify(readers: list[Reader]) -> None:
+    """Raise a `CorruptError` that lists any damage in what these read."""
+    damage = [d for r in readers for d in find_damage(r.root, r.manifest, r.stored_names)]
+    if damage:
+        more = f"; and {len(damage) - _MAX_LISTED} more" if len(damage) > _MAX_LISTED else ""
+        error = CorruptError(f"damage in {'; in '.join(map(str, damage[:_MAX_LISTED]))}{more}")
+        error.damage = damage
+        raise error
 
 
 def find_damage(root: Location, manifest: Manifest, names: list[str]) -> Iterator[Damage]:

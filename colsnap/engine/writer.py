@@ -214,16 +214,22 @@ class Writer:
 
 
 _CLOSED = "this writer is closed"
+_MUST_YIELD = "the function must yield its elements, but it returned"
 
 
-def elements_of(result: Any) -> Iterable[Any]:
-    """What a user's function returned, once it is known to be a series of elements."""
-    if isinstance(result, Mapping | str | bytes) or not (
-        isinstance(result, Iterable) or hasattr(result, "__getitem__")
+def elements_of(given: Any, rule: str = _MUST_YIELD) -> Iterable[Any]:
+    """What a user gave, once it is known to be a series of elements."""
+    if isinstance(given, Mapping | str | bytes) or not (
+        isinstance(given, Iterable) or hasattr(given, "__getitem__")
     ):
-        found = "None" if result is None else f"a {type(result).__name__}"
-        raise UsageError(f"the function must yield its elements, but it returned {found}")
-    return cast(Iterable[Any], result)
+        found = "None" if given is None else f"a {type(given).__name__}"
+        hint = (
+            "; a dict of columns is a batch, as for Writer.write_batch"
+            if isinstance(given, Mapping)
+            else ""
+        )
+        raise UsageError(f"{rule} {found}{hint}")
+    return cast(Iterable[Any], given)
 
 
 def _is_blank(manifest: Manifest) -> bool:

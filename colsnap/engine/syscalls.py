@@ -1,0 +1,72 @@
+"""Whole reads, writes and syncs on a descriptor, for `storage` alone. These raise OSError."""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+_MAX_PIECES = 1024  # IOV_MAX on Linux and macOS
+_MAX_READ = 1 << 30  # macOS refuses 2 GiB
+_WRITE_STEP = 4 << 20
+_libc = ctypes.CDLL(None)
+
+
+def read_into(descriptor: int, offset: int, buffer: memoryview) -> int:
+    """Fill the buffer from an offset, as far as the file goes. Returns how far that was."""
+    done = 0
+    while done < len(buffer):
+        count = os.preadv(descriptor, [buffer[done : done + _MAX_READ]], offset + done)
+        if not count:
+            break
+        done += count
+    return done
+
+
+def write(descriptor: int, pieces: Iterable[Any]) -> None:
+    """Write all of some buffers."""
+    for group in _groups(pieces):
+        while group:
+            written = os.writev(descriptor, group)
+            while group and written >= len(group[0]):
+                written -= len(group.pop(0))
+            if written:
+                group[0] = group[0][written:]
+        _start_writeback(descriptor)
+
+
+def _groups(pieces: Iterable[Any]) -> Iterator[list[memoryview]]:
+    """The pieces, in lists for one `writev` each.
+
+    Lists end on round offsets, so that the kernel can cache the file in huge pages.
+    """
+    group: list[memoryview] = []
+    room = _WRITE_STEP
+    for piece in pieces:
+        rest = memoryview(piece)
+        while len(rest):
+            group.append(rest[:room])
+            rest, room = rest[room:], room - len(group[-1])
+            if not room or len(group) == _MAX_PIECES:
+                yield group
+                group, room = [], room or _WRITE_STEP
+    if group:
+        yield group
+
+
+def _start_writeback(descriptor: int) -> None:
+    """Have the disk work while more is copied, instead of all at the sync. Only a hint."""
+    if sys.platform == "linux":
+        everything, write = ctypes.c_int64(0), 2
+        _libc.sync_file_range(descriptor, everything, everything, write)
+
+
+def sync(descriptor: int) -> None:
+    """Wait until what was written would survive a power cut."""
+    if sys.platform == "darwin":  # there, fsync stops at the drive's cache
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    else:
+        os.fsync(descriptor)
