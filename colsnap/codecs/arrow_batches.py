@@ -163,9 +163,8 @@ def one_array(data: Any) -> Any:
         return chunked.chunk(0) if chunked.num_chunks else pa.nulls(0, chunked.type)
     try:
         encoded = "dictionary<" in str(chunked.type)  # joined, their indices could overflow
-        return pa.concat_arrays(
-            map(arrow_arrays.plain, chunked.chunks) if encoded else chunked.chunks
-        )
+        chunks = map(arrow_arrays.plain, chunked.chunks) if encoded else chunked.chunks
+        return pa.concat_arrays(chunks)
     except pa.ArrowException as error:
         raise SpecError(f"cannot join the chunks of a column ({error}); pass a table") from None
 

@@ -126,7 +126,7 @@ def _unpack(rows: Any, column: Column) -> list[Tensors]:
         raise ValueError("its shape disagrees with the number of its items")
     counts = counts.astype(np.int64).reshape(len(rows), len(dtypes))
     widths = [0 if dtype in STRINGS else numpy_dtype(dtype).itemsize for dtype in dtypes]
-    data = np.frombuffer(b"".join(merged.numbers), np.uint8)
+    data = to_lists(pa.array(merged.numbers[:], pa.large_binary()))[0]
     numbers = _binary(data, offsets_of((counts * widths).ravel()))
     tensors = []
     for at, dtype in enumerate(dtypes):
@@ -218,22 +218,24 @@ def _merged(strings: Any, bounds: Array) -> Any:
     return _binary(data, offsets[bounds])
 
 
-def _varints(numbers: Array) -> Any:
-    bits = int(numbers.max(initial=0)).bit_length()
-    if bits <= 7:
-        return _binary(numbers.astype(np.uint8), np.arange(len(numbers) + 1))
-    rest = numbers[:, None] >> np.arange(0, bits, 7)
-    digits = rest & 127 | (rest > 127) << 7
-    digits[:, 1:][rest[:, 1:] == 0] = -1
-    data, offsets = _unpadded(digits)
+def _varints(numbers: Array, *tag: int) -> Any:
+    """Each number as a varint, after the byte `tag` if there is one."""
+    shifts = range(0, int(numbers.max(initial=1)).bit_length(), 7)
+    digits = np.empty((len(numbers), len(tag) + len(shifts)), np.int16)
+    digits[:, : len(tag)] = tag
+    if len(shifts) == 1:
+        digits[:, -1] = numbers
+        return _binary(digits.astype(np.uint8), np.arange(0, digits.size + 1, digits.shape[1]))
+    for at, shift in enumerate(shifts, len(tag)):
+        rest = numbers >> shift
+        digits[:, at] = np.where(rest > 127, rest & 127 | 128, rest - (rest < bool(shift)))
+    data, offsets = _unpadded(digits)  # a leading zero has become -1
     return _binary(data.astype(np.uint8), offsets)
 
 
 def _field(number: int, *pieces: Any) -> list[Any]:
-    """The pieces of a protobuf field for each row: a tag, a length, and the given pieces."""
-    count = len(pieces[0])
-    tags = _binary(np.full(count, number << 3 | 2, np.uint8), np.arange(count + 1))
-    return [tags, _varints(reduce(np.add, map(_lengths, pieces))), *pieces]
+    """The pieces of a protobuf field for each row: its tag and length, and the given pieces."""
+    return [_varints(reduce(np.add, map(_lengths, pieces)), number << 3 | 2), *pieces]
 
 
 def _joined(pieces: list[Any]) -> Any:

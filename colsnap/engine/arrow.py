@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from colsnap.codecs import arrow_arrays, arrow_batches, arrow_in, arrow_out, arrow_types, nest
+from colsnap.codecs import arrow_batches, arrow_in, arrow_out, arrow_types, nest
+from colsnap.codecs.arrow_arrays import from_numbers
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import Column
 from colsnap.codecs.tensors import Array
@@ -20,7 +21,7 @@ from colsnap.engine.source import Source
 from colsnap.engine.views import Concat, Select
 from colsnap.errors import CorruptError, Error, FormatError, SpecError
 from colsnap.index.cursor import whole
-from colsnap.index.picks import as_array, consecutive
+from colsnap.index.picks import as_array, consecutive, within
 from colsnap.index.runs import group
 
 if TYPE_CHECKING:
@@ -54,54 +55,59 @@ def narrowed(source: Source, columns: Any) -> Source:
 
 
 def batches(source: Source, schema: Any, start: int, stop: int, step: int) -> Iterator[Any]:
-    """Some elements as record batches of at most `step` rows. None spans two shards."""
+    """Some elements as record batches of at most `step` rows."""
+    reordered = _reorders(source)
     for first in range(start, stop, step):
-        for flat in _flat(source, first, min(first + step, stop)):
+        last = min(first + step, stop)
+        found = _flat(source, first, last)
+        if reordered:
+            with suppress(SpecError):  # a row that Arrow cannot hold may be one that is skipped
+                found = iter([_taken(source, np.arange(first, last))])
+        for flat in found:
             arrays = _by_column(source, arrow_out.opened, flat.columns, source.columns.values())
             yield arrow_out.batch_of(schema, source.spec, arrays)
 
 
 def _flat(source: Source, start: int, stop: int) -> Iterator[Any]:
     """Some elements as record batches with an array from `array_of` for each column."""
-    if isinstance(source, Concat):
-        spans = [
-            (source.parts[n], first, last) for n, first, last in source.runs.cover(start, stop)
-        ]
-        if all(part.signature == source.signature for part, _, _ in spans):
-            for span in spans:
-                yield from _flat(*span)
-            return
-    if isinstance(source, Select) and not consecutive(source.picks[start:stop]):
-        picks = as_array(source.picks[start:stop])
-        forms = {column.form for column in source.columns.values()}
-        cost = _COMPLEX_ROW_COST if forms & {"arrow", "blob"} else _ROW_COST
-        if np.ptp(picks) < len(picks) + source.step(cost * len(picks)):
-            with suppress(SpecError):  # the row that Arrow cannot hold may be one to skip
-                yield _scanned(source.source, picks)
-                return
     for chunks in source.chunks(start, stop):
         arrays = _by_column(source, arrow_out.array_of, chunks)
         yield pa.RecordBatch.from_arrays(arrays, list(source.columns))
 
 
-def _scanned(source: Source, picks: Array) -> Any:
-    """Elements that lie close together, taken from stretches with no Python object for each."""
+def _reorders(source: Source) -> bool:
+    if isinstance(source, Select):
+        return consecutive(source.picks) is None or _reorders(source.source)
+    return isinstance(source, Concat) and any(map(_reorders, source.parts))
 
-    def take(picks: Array) -> Any:
-        low = int(picks.min())
-        return taken(list(_flat(source, low, int(picks.max()) + 1)), picks - low)
 
-    def taken(found: list[Any], rows: Array) -> Any:
-        whole = pa.concat_batches(found) if len(found) > 1 else found[0]
-        return whole.take(arrow_arrays.from_numbers(rows))
-
-    if np.ptp(picks) < (step := source.step(_SCAN_STEP)):
-        return take(picks)
-    stretches = (picks // step).astype(np.min_scalar_type(source.count // step))  # sorts quicker
-    shares = [places for _, places in group(stretches)]
+def _taken(source: Source, picks: Array) -> Any:
+    """`_flat` for any elements. Arrow takes them from a scan, unless they lie far apart."""
+    if isinstance(source, Select):
+        return _taken(source.source, as_array(within(source.picks, picks)))
+    low, high, step = int(picks.min()), int(picks.max()) + 1, source.step(_SCAN_STEP)
+    costly = any(column.form in ("arrow", "blob") for column in source.columns.values())
+    skippable = source.step(len(picks) * (_COMPLEX_ROW_COST if costly else _ROW_COST))
+    if isinstance(source, Concat) and all(p.signature == source.signature for p in source.parts):
+        shares = source.route.shares(picks)
+    elif high - low > len(picks) + skippable:
+        return _joined(_flat(Select(source, picks), 0, len(picks)))
+    elif high - low <= max(step, 2 * len(picks)):
+        return _joined(_flat(source, low, high)).take(from_numbers(picks - low))
+    else:
+        stretches = (picks // step).astype(np.min_scalar_type(high // step))  # these sort quickest
+        shares = [(source, places, picks[places]) for _, places in group(stretches)]
+    found = _joined(_taken(part, own) for part, _, own in shares)
+    if len(shares) == 1:
+        return found
     order = np.empty_like(picks)
-    order[np.concatenate(shares)] = np.arange(len(picks))
-    return taken([take(picks[places]) for places in shares], order)
+    order[np.concatenate([places for _, places, _ in shares])] = np.arange(len(picks))
+    return found.take(from_numbers(order))
+
+
+def _joined(found: Iterable[Any]) -> Any:
+    first, *rest = found
+    return pa.concat_batches([first, *rest]) if rest else first
 
 
 def _by_column(source: Source, convert: Callable[..., Any], *inputs: Iterable[Any]) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import IO, Any
 
 import pyarrow as pa
@@ -22,13 +22,12 @@ def target(source: Source, format: str, compression: str | None, shards: int) ->
     schema = arrow_types.schema_of(source.spec, source.metadata)
 
     def write(file: Location, start: int, stop: int, advance: Callable[[int], Any]) -> None:
-        batches = arrow.batches(source, schema, start, stop, source.step())
+        batches = arrow.batches(source, schema, start, stop, source.step(_ROW_GROUP_BYTES))
         try:
             with file.create() as stream, _writer(stream, schema, format, compression) as writer:
-                batches = arrow_batches.resized(schema, batches)  # shards may be tiny
-                for group in _groups(batches):
-                    writer.write_table(table := pa.Table.from_batches(group, schema))
-                    advance(len(table))
+                for batch in arrow_batches.resized(schema, batches, _ROW_GROUP_BYTES):
+                    writer.write_batch(batch)
+                    advance(len(batch))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowCapacityError) as error:
             raise SpecError(f"cannot export as {format}: {error}") from None
 
@@ -45,14 +44,3 @@ def _writer(stream: IO[bytes], schema: Any, format: str, compression: str | None
     return parquet.ParquetWriter(
         stream, schema, compression=compression or "snappy", write_page_checksum=True
     )
-
-
-def _groups(batches: Iterator[Any]) -> Iterator[list[Any]]:
-    group, size = [], 0
-    for batch in batches:
-        group.append(batch)
-        if (size := size + batch.nbytes) >= _ROW_GROUP_BYTES:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group

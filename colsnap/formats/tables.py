@@ -131,14 +131,7 @@ def _picks(schemas: list[Any], spec: Any, columns: list[Any] | None) -> tuple[di
         columns = list(spec)
     if columns is None:
         return dict.fromkeys(every, True), spec
-
-    def simplest(picked: Any, whole: Any) -> Any:
-        if picked == whole:
-            return True
-        return {key: simplest(part, whole[key]) for key, part in picked.items()}
-
-    picked = nest.select(every, nest.names_under(every, columns))
-    return {key: simplest(part, every[key]) for key, part in picked.items()}, spec
+    return nest.select(every, nest.names_under(every, columns)), spec
 
 
 def _picked(fields: Iterable[Any], picks: dict[str, Any]) -> list[Any]:
