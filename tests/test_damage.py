@@ -200,3 +200,16 @@ def test_impossible_content_under_valid_checksums_is_refused(
     assert_refused(tmp_path, 48)
     with pytest.raises(colsnap.CorruptError):
         colsnap.open(tmp_path)[np.arange(48)]
+
+
+def test_checking_ahead_leaves_damage_to_the_read_that_meets_it(tmp_path):
+    colsnap.write(tmp_path, range(20 * 1024))
+    (file,) = (tmp_path / "shards").iterdir()
+    file.write_bytes(b"\xff" + file.read_bytes()[1:])
+    ds, intact = colsnap.open(tmp_path), np.arange(1024, 20 * 1024)
+    for rows_asked in np.split(intact[: 15 * 1024], 15):
+        assert np.array_equal(ds[rows_asked], rows_asked)
+    assert ds.source.tables[0].shards.shard(0).seen.count(0) == 1
+    assert np.array_equal(ds[intact], intact)
+    with pytest.raises(colsnap.CorruptError, match="block at byte 0"):
+        ds[[5]]

@@ -124,6 +124,8 @@ class Parts:
         memory.mark(blocks.keys)
         for number in set(blocks.shards.tolist()):
             pick.opener.shard(number).note_checked()
+        if not pick.cold:
+            pick.opener.shard(blocks.shards.item(-1)).sweep()
 
     def _compare(self, pick: Pick, blocks: _Blocks, addresses: Array, expected: Array) -> None:
         found = list(map(xxh3_64_intdigest, memory.windows(addresses, blocks.sizes)))

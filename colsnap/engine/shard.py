@@ -26,6 +26,7 @@ TRAILER = struct.Struct("<Q8s")  # the footer's length, and the magic
 
 _TAIL_GUESS = 4096
 _SCAN_BLOCKS = 64
+_SWEPT_ROWS = 4  # to a block, at least
 _MAX_FOOTER = 1 << 28
 
 
@@ -152,6 +153,7 @@ class Shard:
                     self.seen[part.first_block : part.first_block + part.blocks] = bytes(
                         part.blocks
                     )
+            self._sweep_at = self._unseen() // 2 if self._unseen() * _SWEPT_ROWS <= self.rows else 0
             self.note_checked()
 
     def _tail(self, size: int) -> bytes:
@@ -240,6 +242,29 @@ class Shard:
         self._compare(part, self._view[at:end], at, self._sums[number:last].tolist())
         seen[number:last] = b"\1" * (last - number)
         self.note_checked()
+
+    def _unseen(self) -> int:
+        return self.blocks - int(np.count_nonzero(np.frombuffer(self.seen, np.uint8)))
+
+    def sweep(self) -> None:
+        """Check the other blocks, once random reads of small rows have met half of them.
+
+        Such reads take most of a pass to meet the last, and until then each must look for it.
+        """
+        if self._sweep_at and self._unseen() <= self._sweep_at:
+            self._sweep_at = 0
+            for parts in self.parts.values():
+                for part in parts.values():
+                    self._sweep(part)
+            self.note_checked()
+
+    def _sweep(self, part: Part) -> None:
+        seen, sums, first, block = self.seen, self._sums, part.first_block, part.block
+        view = self._view[part.offset : part.offset + part.size]
+        for number, at in enumerate(range(0, part.size, block), first):
+            # Damage is left for a read of that block to report.
+            if not seen[number] and xxh3_64_intdigest(view[at : at + block]) == sums[number]:
+                seen[number] = 1
 
     def note_checked(self) -> None:
         """Take in that more blocks are marked as seen."""
