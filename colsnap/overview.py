@@ -163,7 +163,7 @@ def to_json(value: Any) -> Any:
         return value
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
-        if array.dtype.kind in "biu":
+        if array.dtype.kind in "biu" or (array.dtype.char in "efd" and np.isfinite(array).all()):
             return array.tolist()
         return to_json((array.astype(str) if array.dtype.kind in "mM" else array).tolist())
     if isinstance(value, float):

@@ -243,9 +243,10 @@ def test_uneven_shards_of_several_files_are_read_in_turns(shards, batch_bytes):
                 paths[-1].write([tfrecords(records)])
                 expected += records
                 turn += len(sizes)
-            readers.append(framing.Shard(paths, framing.TFRECORD, 1))
+            readers.append(paths)
         with mock.patch.multiple(framing, BATCH_BYTES=batch_bytes, _READ_AHEAD=batch_bytes):
-            found = [r for batch in framing.interleave(readers) for r in batch.payloads.tolist()]
+            batches = framing.interleave(readers, framing.TFRECORD)
+            found = [record for batch in batches for record in batch.payloads.tolist()]
     assert found == sorted(expected)
 
 

@@ -36,7 +36,7 @@ def _open(file: Location) -> streams.Stream:
 
 def recognises(file: Location) -> bool:
     """Whether a block starts near the start of the file."""
-    return MARKER in _open(file).head(64 << 10)
+    return MARKER in bytes(_open(file).read(64 << 10))
 
 
 def open_blocks(files: Sequence[Location], spec: Any) -> Foreign:
@@ -66,7 +66,7 @@ def _blocks(file: Location) -> Iterator[Any]:
     stream, buffer, offset = _open(file), bytearray(), 0
 
     def fill(size: int) -> bool:
-        while len(buffer) < size and (data := stream.read(BATCH_BYTES)):
+        while len(buffer) < size and (data := stream.read(BATCH_BYTES).data):
             buffer.extend(data)
         return len(buffer) >= size
 

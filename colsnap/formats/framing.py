@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import heapq
 import struct
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from itertools import islice, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import google_crc32c
@@ -15,6 +17,8 @@ from colsnap.codecs.tensors import Array
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, Error, FormatError
 from colsnap.formats import streams, wire
+from colsnap.formats.arrays import ranges
+from colsnap.formats.streams import Stream
 from colsnap.formats.wire import Parts, Spans, Strings
 
 T = TypeVar("T")
@@ -50,12 +54,10 @@ class Framing(NamedTuple):
             return len(head) >= 12 and _sound(head[:12])
         return head[4:9] == b"\0\0\0\0\x0a"  # a length under 4 GiB, then a message's field 1
 
-    def open(self, file: Location, hold: int = wire.MAX_MESSAGE) -> streams.Stream:
+    def open(self, file: Location) -> Stream:
         """The file's contents, whatever their compression."""
         head = file.read(0, 16)
-        return (
-            streams.Stream(file) if self.starts(head) else streams.open_compressed(file, head, hold)
-        )
+        return Stream(file) if self.starts(head) else streams.open_compressed(file, head)
 
     def build(self, payloads: Sequence[Parts], count: int) -> Array:
         """The bytes of `count` elements, each with one record for each of `payloads`."""
@@ -89,143 +91,145 @@ class _Run(NamedTuple):
     """Whole elements that are neighbours in one file."""
 
     data: Array
-    ends: Array  # of each record in `data`
-    stream: streams.Stream
+    edges: Array  # of the elements' records in `data`, with a row for each element
+    stream: Stream
     offset: int  # of `data` in the stream
+    shard: int
     first: int  # how many elements of the shard came before
 
+    def after(self, count: int) -> _Run:
+        """The elements after the first few. A small part of a buffer does not keep the whole."""
+        run = self._replace(edges=self.edges[count:], first=self.first + count)
+        start, stop = int(run.edges[0, 0]), int(run.edges[-1, -1])
+        if 2 * (stop - start) > len(self.data):
+            return run
+        data = self.data[start:stop].copy()
+        return run._replace(data=data, edges=run.edges - start, offset=self.offset + start)
 
-class Shard:
+
+class _Shard:
     """The elements of some files, one file after another. An element is `width` records."""
 
-    def __init__(self, files: Sequence[Location], framing: Framing, width: int) -> None:
-        self.files, self.framing, self.width = files, framing, width
-        self.count = 0  # of the elements taken so far
-        self.share, self.hold = BATCH_BYTES, wire.MAX_MESSAGE
-        self._unopened = iter(files)
-        self._stream: streams.Stream | None = None
-        self._buffer: Array = np.empty(0, np.uint8)
-        self._offset = 0  # of the buffer in the stream
-        self._ends: Array = np.empty(0, np.int64)
+    def __init__(
+        self, files: Sequence[Location], number: int, framing: Framing, width: int
+    ) -> None:
+        self.number, self.framing, self.width = number, framing, width
+        self.count = 0  # of the elements read so far
+        self._unopened = map(framing.open, files)
+        self._stream: Stream | None = None
+        self._rest: Array = np.empty(0, np.uint8)  # the start of the next element
+        self._offset = 0  # of that in the stream
 
-    def ready(self) -> int:
-        """Read ahead by this shard's share of memory, and say how many elements that makes."""
-        if len(self._buffer) <= self.share // 2:
-            self._read(self.share - len(self._buffer))
-        return len(self._ends) // self.width
+    def read(self, size: int, hold: int) -> _Run | None:
+        """About `size` bytes of elements, but at least one. None at the end of the last file."""
+        data, missing = self._rest, 0
+        while stream := self._stream or next(self._unopened, None):
+            # A stated length may be false, so the buffer grows towards it by doubling.
+            wanted = min(missing, max(64 << 20, len(data))) + max(size, len(data) // 8)
+            self._stream, stream.hold, before = stream, hold, len(data)
+            if not len(data := stream.read(wanted, after=data)):
+                self._stream, self._offset = None, 0
+                continue
+            ends, missing = self._scan(data)
+            whole = ends[: (len(ends) - 1) // self.width * self.width + 1]
+            if len(whole) == 1:
+                self._check_unfinished(stream, data, ends, len(data) == before)
+                continue
+            if self.framing == TFRECORD and not _all_sound(data, whole):
+                raise self._damage(stream, data, ends, 0, "records from here on fail their CRC")
+            edges = np.column_stack(
+                [whole[:-1].reshape(-1, self.width), whole[self.width :: self.width]]
+            )
+            run = _Run(data, edges, stream, self._offset, self.number, self.count)
+            self._rest, self._offset = data[whole[-1] :].copy(), self._offset + int(whole[-1])
+            self.count += len(edges)
+            return run
+        return None
 
-    def take(self, count: int) -> _Run | None:
-        """The next elements: one, or as many as are ready. None at the end of the last file."""
-        while len(self._ends) < self.width:
-            # A stated length is not yet there, so the buffer grows towards it by doubling.
-            wanted = min(self._missing(), max(64 << 20, len(self._buffer)))
-            if not self._read(max(self.share, wanted)):
-                if not len(self._buffer):
-                    return None
-                self._find_damage()
-                inside = "an element" if self._scanned() == len(self._buffer) else "a record"
-                raise CorruptError(f"{self._place(self._scanned())}: cut short inside {inside}")
-        ends = self._ends[: count * self.width]
-        size = int(ends[-1])
-        if self.framing == TFRECORD:
-            self._verify(ends)
-        assert self._stream is not None
-        run = _Run(self._buffer[:size], ends, self._stream, self._offset, self.count)
-        self._buffer, self._ends = self._buffer[size:].copy(), self._ends[len(ends) :] - size
-        if size < len(self._buffer):  # or a small run would keep a large buffer
-            run = run._replace(data=run.data.copy())
-        self._offset += size
-        self.count += count
-        return run
-
-    def _read(self, size: int) -> bool:
-        """Add to the buffer, which never mixes two files. False if nothing more can be added."""
-        before = len(self._buffer)
-        grown = wire.allocate(before + size)
-        grown[:before], filled = self._buffer, before
-        while True:
-            filled += self._stream.read_into(grown[before:].data) if self._stream else 0
-            if filled or not (file := next(self._unopened, None)):
-                break
-            self._stream, self._offset = self.framing.open(file, self.hold), 0
-        self._buffer = grown[:filled] if filled > len(grown) // 2 else grown[:filled].copy()
-        buffer, at, ends = self._buffer.data, self._scanned(), list[int]()
-        last, overhead = len(buffer) - 8, sum(self.framing)
+    def _scan(self, data: Array) -> tuple[Array, int]:
+        """The edges of the whole records, and how many bytes the one after them lacks."""
+        view, at, ends = data.data, 0, [0]
+        last, overhead = len(data) - 8, sum(self.framing)
         while at <= last:
-            at += _length_at(buffer, at)[0] + overhead
+            at += _length_at(view, at)[0] + overhead
             ends.append(at)
-        if at > len(buffer):
-            ends.pop()
-        self._ends = np.append(self._ends, np.array(ends, np.int64))
-        return len(buffer) > before
+        missing = max(0, at - len(data))
+        return np.array(ends[:-1] if missing else ends), missing
 
-    def _scanned(self) -> int:
-        return int(self._ends[-1]) if len(self._ends) else 0
+    def _check_unfinished(self, stream: Stream, data: Array, ends: Array, ended: bool) -> None:
+        """Raise unless more reading can complete the element in `data`."""
+        at = int(ends[-1])
+        if len(head := bytes(data[at : at + self.framing.head])) == self.framing.head:
+            size = _length_at(head)[0]
+            if self._offset + at + size + sum(self.framing) > stream.most() or (
+                self.framing == TFRECORD and not _sound(head)
+            ):
+                problem = "runs past the end of the file, which is cut short or damaged"
+                raise self._damage(stream, data, ends, at, f"a record of {size} bytes {problem}")
+            if size > wire.MAX_MESSAGE:
+                place = stream.place(self._offset + at)
+                raise FormatError(f"{place}: a record of {size} bytes is past the limit of 2 GiB")
+        if ended:
+            inside = "an element" if at == len(data) else "a record"
+            raise self._damage(stream, data, ends, at, f"cut short inside {inside}")
 
-    def _place(self, at: int) -> str:
-        assert self._stream is not None
-        return self._stream.place(self._offset + at)
-
-    def _missing(self) -> int:
-        """How much of the record being read is yet to come, once its length can be believed."""
-        at = self._scanned()
-        if not self._stream or len(self._buffer) < at + self.framing.head:
-            return 0
-        if self.framing == TFRECORD and not _sound(bytes(self._buffer[at : at + 12])):
-            self._find_damage()
-        size: int = _length_at(self._buffer.data, at)[0]
-        end = at + size + sum(self.framing)
-        if self._offset + end > self._stream.most():
-            raise CorruptError(
-                f"{self._place(at)}: a record of {size} bytes runs past the end of the file, "
-                "which is cut short or damaged"
-            )
-        if size > wire.MAX_MESSAGE:
-            raise FormatError(
-                f"{self._place(at)}: a record of {size} bytes is past the limit of 2 GiB"
-            )
-        return end - len(self._buffer)
-
-    def _verify(self, ends: Array) -> None:
-        """Check every checksum with one call.
-
-        Each stored checksum is swapped for the word that returns a running CRC to its first state
-        if the bytes before it are sound. The CRC of the whole is then that of no bytes, which is 0.
-        """
-        data = self._buffer[: ends[-1]]
-        words, places = wire.words(data, "<u4"), np.concatenate([[8], ends[:-1] + 8, ends - 4])
-        stored = words[places]
-        turned = stored - np.uint32(_MASK_DELTA)
-        words[places] = (turned << 15 | turned >> 17) ^ np.uint32(_RESTART)
-        if google_crc32c.value(data):
-            words[places] = stored
-            self._find_damage()
-            raise CorruptError(f"{self._place(0)}: records from here on fail their CRC check")
-
-    def _find_damage(self) -> None:
-        """Raise for the first wrong checksum in the buffer, if there is one."""
-        if self.framing != TFRECORD:
-            return
-        starts = [0, *self._ends.tolist()]
-        for at, end in zip(starts, [*starts[1:], None], strict=True):
-            head = bytes(self._buffer[at : at + 12])
-            if len(head) == 12 and not _sound(head):
-                raise CorruptError(f"{self._place(at)}: a record's length fails its CRC check")
-            if end and not _sound(bytes(self._buffer[at + 12 : end])):
-                raise CorruptError(f"{self._place(at)}: a record fails its CRC check")
+    def _damage(self, stream: Stream, data: Array, ends: Array, at: int, problem: str) -> Error:
+        """The error for the first wrong checksum in `data`, or else for this problem."""
+        for start, stop in pairwise([*ends.tolist(), 0] if self.framing == TFRECORD else []):
+            if len(head := bytes(data[start : start + 12])) == 12 and not _sound(head):
+                at, problem = start, "a record's length fails its CRC check"
+                break
+            if stop and not _sound(bytes(data[start + 12 : stop])):
+                at, problem = start, "a record fails its CRC check"
+                break
+        return CorruptError(f"{stream.place(self._offset + at)}: {problem}")
 
 
-@dataclass
+def _all_sound(data: Array, ends: Array) -> bool:
+    """Check every checksum of some TFRecords with one call. That overwrites sound ones.
+
+    Each stored checksum is swapped for the word that returns a running CRC to its first state if
+    the bytes before it are sound. The CRC of the whole is then that of no bytes, which is 0.
+    """
+    data = data[: ends[-1]]
+    words, places = wire.words(data, "<u4"), np.concatenate([ends[:-1] + 8, ends[1:] - 4])
+    stored = words[places]
+    turned = stored - np.uint32(_MASK_DELTA)
+    words[places] = (turned << 15 | turned >> 17) ^ np.uint32(_RESTART)
+    if crc := google_crc32c.value(data):
+        words[places] = stored
+    return not crc
+
+
 class Records:
-    """The payloads of consecutive elements, and where they came from."""
+    """The payloads of consecutive elements, and where they came from.
 
-    payloads: Spans
-    _runs: list[_Run]
-    _order: Array | None
-    _width: int
+    Attributes:
+        payloads: those of each element's records, one element after another.
+        shards: the number of each element's shard.
+        rounds: how many elements of that shard came before it.
+    """
+
+    def __init__(self, runs: list[_Run], framing: Framing) -> None:
+        counts = [len(run.edges) for run in runs]
+        rounds = ranges(np.array([run.first for run in runs]), np.array(counts))[0]
+        shards = np.repeat([run.shard for run in runs], counts)
+        self._order = np.lexsort((shards, rounds))
+        self._runs, self.shards, self.rounds = runs, shards[self._order], rounds[self._order]
+        data, edges = runs[0].data, np.concatenate([run.edges for run in runs])
+        if len(runs) > 1:
+            pieces = [run.data[run.edges[0, 0] : run.edges[-1, -1]] for run in runs]
+            starts = offsets_of(edges[:, -1] - edges[:, 0])
+            joined = Strings(np.concatenate(pieces, out=wire.allocate(int(starts[-1]))), starts)
+            if shards.any():
+                joined, edges = joined.take(self._order), edges[self._order]
+            data, edges = joined.values, edges + (joined.offsets[:-1] - edges[:, 0])[:, None]
+        self._width = edges.shape[1] - 1
+        starts, stops = edges[:, :-1] + framing.head, edges[:, 1:] - framing.tail
+        self.payloads = Spans(data, starts.ravel(), stops.ravel())
 
     def __len__(self) -> int:
-        return len(self.payloads) // self._width
+        return len(self._order)
 
     def parse(self, parser: Callable[[Spans], T], start: int = 0, stop: int | None = None) -> T:
         """Apply `parser` to the payloads of some elements. A ValueError gets file and offset.
@@ -244,70 +248,38 @@ class Records:
             except ValueError as error:
                 failure, stop = error.with_traceback(None), trial
             trial = (sound + stop) // 2
+        places = ((run, at) for run in self._runs for at in run.edges[:, 0].tolist())
+        run, at = next(islice(places, self._order[sound], None))
         kind = type(failure) if isinstance(failure, Error) else CorruptError
-        raise kind(f"{self._place(sound)}: {failure}")
-
-    def origins(self, label: Callable[[Location], int]) -> tuple[Array, Array]:
-        """For each element, the `label` of its file, and how many of its shard came before it."""
-        counts = [len(run.ends) // self._width for run in self._runs]
-        labels = np.repeat([label(run.stream.file) for run in self._runs], counts)
-        order = slice(None) if self._order is None else self._order
-        return labels[order], _rounds(self._runs, self._width)[order]
-
-    def _place(self, element: int) -> str:
-        record = (element if self._order is None else int(self._order[element])) * self._width
-        for run in self._runs:
-            if record < len(run.ends):
-                break
-            record -= len(run.ends)
-        return run.stream.place(run.offset + (int(run.ends[record - 1]) if record else 0))
+        raise kind(f"{run.stream.place(run.offset + at)}: {failure}")
 
 
-def peek(files: Sequence[Location], framing: Framing) -> Iterator[Records]:
-    """The records of some files in batches that start small, for a look at the first."""
-    shard = Shard(files, framing, 1)
-    shard.share = 4 << 10
-    while run := shard.take(max(1, shard.ready())):
-        yield _merge([run], framing, 1)
-        shard.share = min(2 * shard.share, BATCH_BYTES)
+def interleave(
+    shards: Sequence[Sequence[Location]], framing: Framing, width: int = 1, peek: bool = False
+) -> Iterator[Records]:
+    """One element from each shard in turn, until all have ended, in batches of bounded size.
 
-
-def interleave(shards: Sequence[Shard]) -> Iterator[Records]:
-    """One element from each shard in turn, until all have ended, in batches of bounded size."""
-    live, runs, size = list(shards), list[_Run](), 0
-    while live:
-        share = max(BATCH_BYTES // len(live), min(64 << 10, _READ_AHEAD // len(live)), 2 << 10)
-        for shard in live:
-            shard.share = share
-            shard.hold = _HELD_BLOCKS // len(live) if len(live) > 1 else wire.MAX_MESSAGE
-        count = max(1, min(shard.ready() for shard in live))
-        turns, live = live, []
-        for shard in turns:
-            if run := shard.take(count):
-                live.append(shard)
-                runs.append(run)
-                size += len(run.data) + 1000  # a run's own objects count too
-            # Runs of several elements are yet to be dealt out, so they are batched together.
-            if size > BATCH_BYTES // 2 and (count == 1 or shard is turns[-1]):
-                yield _merge(runs, shard.framing, shard.width)
-                runs, size = [], 0
-    if runs:
-        yield _merge(runs, shards[0].framing, shards[0].width)
-
-
-def _rounds(runs: list[_Run], width: int) -> Array:
-    return np.concatenate([run.first + np.arange(len(run.ends) // width) for run in runs])
-
-
-def _merge(runs: list[_Run], framing: Framing, width: int) -> Records:
-    bases, data = offsets_of([len(run.data) for run in runs]), runs[0].data
-    if len(runs) > 1:
-        data = np.concatenate([run.data for run in runs], out=wire.allocate(int(bases[-1])))
-    edges = np.concatenate([[0], *(run.ends + at for run, at in zip(runs, bases, strict=False))])
-    rounds, order = _rounds(runs, width), None
-    if (rounds[1:] < rounds[:-1]).any():
-        order = np.argsort(rounds, kind="stable")
-        data = Strings(data, edges[::width].copy()).take(order).values
-        edges = offsets_of(np.diff(edges).reshape(-1, width)[order].ravel())
-    payloads = Spans(data, edges[:-1] + framing.head, edges[1:] - framing.tail)
-    return Records(payloads, runs, order, width)
+    A shard is its files one after another, and an element is `width` records. With `peek`, batches
+    are small, for a look at the first.
+    """
+    size = 8 << 10 if peek else BATCH_BYTES
+    readers = [_Shard(files, number, framing, width) for number, files in enumerate(shards)]
+    turns = [(0, number) for number in range(len(shards))]  # a heap of the next element of each
+    waiting, added = list[_Run](), 0
+    while live := len(turns):
+        reader = readers[turns[0][1]]
+        share = max(size // live, min(size, 64 << 10, _READ_AHEAD // live), 2 << 10)
+        if run := reader.read(share, _HELD_BLOCKS // live if live > 1 else sys.maxsize):
+            heapq.heapreplace(turns, (reader.count, reader.number))
+            waiting.append(run)
+            added += len(run.data) + 1000  # a run's own objects count too
+        else:
+            heapq.heappop(turns)
+        if added > size // 2 or not turns:
+            # All that comes before the first element that is yet to be read.
+            first, shard = turns[0] if turns else (sys.maxsize, 0)
+            due = [(run, max(0, first - run.first + (run.shard < shard))) for run in waiting]
+            waiting = [run.after(n) if n else run for run, n in due if n < len(run.edges)]
+            if runs := [run._replace(edges=run.edges[:n]) for run, n in due if n]:
+                yield Records(runs, framing)
+            added = 0

@@ -101,7 +101,7 @@ def _recognised(file: Location) -> str | None:
     for format, magic in _MAGIC.items():
         if head.startswith(magic):
             return format
-    if not (head := streams.open_compressed(file, head).head(12)):
+    if not (head := bytes(streams.open_compressed(file, head).read(12))):
         return "empty"
     if TFRECORD.starts(head):
         return "TFRecord"

@@ -42,7 +42,7 @@ class _Reader:
         self.framing = TFRECORD if layout.version == 2 else FRAMES
         self.packed = False  # version 1's Snappy form: a frame of shapes, and one of all the bytes
         self.width = len(layout.dtypes)
-        first = next(framing.peek(layout.files, self.framing), None)
+        first = next(framing.interleave([layout.files], self.framing, peek=True), None)
         if first is not None and layout.version < 2:
             items = first.parse(lambda frame: frame.repeated(0x0A)[0].tolist(), 0, 1)
             self.packed = layout.version == 1 and not all(item[:1] == b"\x08" for item in items)
@@ -74,15 +74,14 @@ class _Reader:
         self.follows_positions = bool(self.skip)
 
     def batches(self) -> Iterator[Any]:
-        layout, done = self.layout, 0
+        layout, done, counts = self.layout, 0, np.zeros(len(self.layout.shards), np.int64)
         records = self.width if layout.version == 2 else 1 + self.packed
-        shards = [framing.Shard(files, self.framing, records) for files in layout.shards]
-        positions = _Positions()
-        for batch in framing.interleave(shards):
+        positions = _Positions(layout) if self.follows_positions else None
+        for batch in framing.interleave(layout.shards, self.framing, records):
             chunks = batch.parse(self._components)
-            if self.follows_positions:
+            if positions:
                 positions.follow(chunks[0], batch)
-            if self.spec is None and self.skip and positions.gap is not None:
+            if self.spec is None and self.skip and positions and positions.gap is not None:
                 self.skip = 0
                 if done:
                     raise Restart
@@ -92,18 +91,10 @@ class _Reader:
             else:
                 yield self._nested(chunks[self.skip :], len(batch))
             done += len(batch)
-        positions.refuse_gap(layout)
-        for shard, stated in zip(shards, layout.shard_counts, strict=False):
-            if 0 <= stated != shard.count:
-                raise CorruptError(
-                    f"{shard.files[0]} holds {shard.count} elements, but its name says {stated}"
-                )
-        if layout.count not in (None, done):
-            ends = [f"{s.files[-1]} ends at offset {s.files[-1].size()}" for s in shards[:8]]
-            raise CorruptError(
-                f"{layout.folder / METADATA} says {layout.count} elements, but the files hold "
-                f"{done}: one is missing or changed ({', '.join(ends) or 'there are none'})"
-            )
+            counts += np.bincount(batch.shards, minlength=len(counts))
+        if positions:
+            positions.refuse_gap()
+        layout.check_counts(counts.tolist())
 
     def _nested(self, components: list[Any], count: int) -> Any:
         leaves = [[None] * count] * len(self.columns)
@@ -149,7 +140,9 @@ class _Positions:
     puts it, but some position never comes, part of the snapshot is lost.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, layout: Layout) -> None:
+        self.folder = layout.folder
+        self.names = np.array([min(shard_id(files[0]), _MAX_CORES) for files in layout.shards])
         self.count = self.cores = 0
         self.dealt = True  # by that rule, so far
         self.gap: int | None = None  # the first element that does not hold its own position
@@ -164,16 +157,16 @@ class _Positions:
             self.gap = self.count + int(others[0])
         self.count += len(chunk)
         if self.dealt:
-            shards, rounds = batch.origins(lambda file: min(shard_id(file), _MAX_CORES))
+            shards, rounds = self.names[batch.shards], batch.rounds
             if not self.cores and rounds.any():
                 self.cores = int((chunk.values - shards)[rounds > 0][0])
                 self.dealt = 0 < self.cores <= _MAX_CORES
             self.dealt &= np.array_equal(chunk.values, shards + self.cores * rounds)
 
-    def refuse_gap(self, layout: Layout) -> None:
-        if self.dealt and self.gap is not None and max(map(shard_id, layout.files)) < self.cores:
+    def refuse_gap(self) -> None:
+        if self.dealt and self.gap is not None and self.names.max() < self.cores:
             raise CorruptError(
-                f"{layout.folder} lacks element {self.gap}: its {self.gap % self.cores:08}.shard "
+                f"{self.folder} lacks element {self.gap}: its {self.gap % self.cores:08}.shard "
                 "is missing or cut short. If the first tensor is data and not the position that "
                 "TensorFlow adds, give a spec with a leaf for it"
             )

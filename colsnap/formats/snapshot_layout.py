@@ -38,6 +38,18 @@ class Layout:
         """The data files of all shards."""
         return [file for files in self.shards for file in files]
 
+    def check_counts(self, counts: list[int]) -> None:
+        """Raise unless the numbers of elements that the shards held are those that are stated."""
+        for files, found, stated in zip(self.shards, counts, self.shard_counts, strict=False):
+            if 0 <= stated != found:
+                raise CorruptError(f"{files[0]} holds {found} elements, but its name says {stated}")
+        if self.count not in (None, sum(counts)):
+            ends = [f"{files[-1]} ends at offset {files[-1].size()}" for files in self.shards[:8]]
+            raise CorruptError(
+                f"{self.folder / METADATA} says {self.count} elements, but the files hold "
+                f"{sum(counts)}: one is missing or changed ({', '.join(ends) or 'there are none'})"
+            )
+
 
 def shard_id(file: Location) -> int:
     """The number in the name of a data file's shard folder."""

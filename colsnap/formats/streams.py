@@ -14,6 +14,7 @@ import cramjam
 from cramjam import snappy
 
 from colsnap.codecs.chunk import offsets_of
+from colsnap.codecs.tensors import Array
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError
 from colsnap.formats import wire
@@ -31,34 +32,27 @@ class Stream:
     """A file's contents, read from front to back."""
 
     compression: str | None = None
+    hold = wire.MAX_MESSAGE  # how many expanded bytes it may keep between reads
 
     def __init__(self, file: Location) -> None:
         self.file, self.size = file, file.size()
         self.position = 0  # in the file, whatever its compression
 
-    def read(self, size: int) -> bytes | memoryview:
-        """Up to `size` more bytes, and none only at the end."""
-        data = self.file.read(self.position, size) if self.position < self.size else b""
-        self.position += len(data)
-        return data
+    def read(self, size: int, after: Any = b"") -> Array:
+        """`after`, and then the next `size` bytes or all that are left, in a new buffer."""
+        data = wire.allocate(len(after) + min(size, self.most()))
+        room, done = data.data, len(after)
+        room[:done] = after
+        while done < len(room) and (count := self._read_some(room[done:])):
+            done += count
+        return data[:done] if 2 * done > len(data) else data[:done].copy()
 
-    def read_into(self, room: memoryview) -> int:
-        """Fill `room`, or as much of it as the contents last for. Returns how much that is."""
-        if self.compression is None:
-            done = min(len(room), self.size - self.position)
-            self.file.read_into([(self.position, room[:done])] if done else [])
-            self.position += done
-            return done
-        done = 0
-        while done < len(room) and (data := self.read(len(room) - done)):
-            room[done : done + len(data)] = data
-            done += len(data)
-        return done
-
-    def head(self, size: int) -> bytes:
-        """The next `size` bytes, or all that are left."""
-        room = memoryview(bytearray(size))
-        return bytes(room[: self.read_into(room)])
+    def _read_some(self, room: memoryview) -> int:
+        """Put more of the contents at the start of `room`. Returns how much: 0 only at the end."""
+        if count := min(len(room), self.size - self.position):
+            self.file.read_into([(self.position, room[:count])])
+        self.position += count
+        return count
 
     def most(self) -> int:
         """A bound on the length of the contents."""
@@ -82,22 +76,23 @@ class _Deflated(Stream):
     def most(self) -> int:
         return self.size * _DEFLATE_RATIO
 
-    def read(self, size: int) -> bytes | memoryview:
+    def _read_some(self, room: memoryview) -> int:
         while True:
             if self._inflater.eof:
                 if self.position == self.size:
-                    return b""
+                    return 0
                 self._inflater = zlib.decompressobj(self._window)  # a further member
             inflater = self._inflater
-            packed = self.file.read(self.position, min(size + 512, _DEFLATE_INPUT))
+            packed = self.file.read(self.position, min(len(room) + 512, _DEFLATE_INPUT))
             try:
-                data = inflater.decompress(packed, min(size, 4 * _DEFLATE_INPUT))
+                data = inflater.decompress(packed, min(len(room), 4 * _DEFLATE_INPUT))
             except zlib.error as error:
                 raise self._damaged(f"the {self.compression} data is damaged ({error})") from None
             unread = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
             self.position += len(packed) - len(unread)
             if data:
-                return data
+                room[: len(data)] = data
+                return len(data)
             if not packed and not inflater.eof:
                 raise self._damaged(f"the {self.compression} stream is cut short")
 
@@ -105,26 +100,24 @@ class _Deflated(Stream):
 class _SnappyBlocks(Stream):
     compression = "snappy"
 
-    def __init__(self, file: Location, hold: int) -> None:
-        super().__init__(file)
-        self._hold, self._end, self._used = hold, 0, 0
-        self._block: memoryview | None = None
+    _block: memoryview | None = None
+    _end = _used = 0  # of the block in the file; of its expanded bytes
 
     def most(self) -> int:
         return self.size * _SNAPPY_RATIO
 
-    def read(self, size: int) -> bytes | memoryview:
-        while self.position < self.size:
+    def _read_some(self, room: memoryview) -> int:
+        count = 0
+        while not count and self.position < self.size:
             block = self._block or self._expand()
-            data = block[self._used : self._used + size]
-            self._used += len(data)
+            count = min(len(room), len(block) - self._used)
+            room[:count] = block[self._used : self._used + count]
+            self._used += count
             # Among thousands of streams, a block is expanded again rather than held.
-            self._block = block if self._used < len(block) <= self._hold else None
+            self._block = block if self._used < len(block) <= self.hold else None
             if self._used == len(block):
                 self.position, self._used = self._end, 0
-            if data:
-                return data
-        return b""
+        return count
 
     def _expand(self) -> memoryview:
         size = int.from_bytes(self.file.read(self.position, 4), "big")
@@ -156,11 +149,8 @@ def expand_snappy(blocks: Spans) -> Strings:
     return expanded
 
 
-def open_compressed(file: Location, head: bytes, hold: int = wire.MAX_MESSAGE) -> Stream:
-    """The contents of a file that starts with `head`, which is not how its plain form starts.
-
-    `hold` is how many expanded bytes the stream may keep between reads.
-    """
+def open_compressed(file: Location, head: bytes) -> Stream:
+    """The contents of a file that starts with `head`, which is not how its plain form starts."""
     if head.startswith(GZIP_MAGIC):
         return _Deflated(file, "gzip")
     if head.startswith(b"\x78") and int.from_bytes(head[:2], "big") % 31 == 0:
@@ -172,7 +162,7 @@ def open_compressed(file: Location, head: bytes, hold: int = wire.MAX_MESSAGE) -
     except ValueError:
         return Stream(file)
     agree = 0 < size <= 32 + expanded * 7 // 6 and expanded <= size * _SNAPPY_RATIO
-    return _SnappyBlocks(file, hold) if agree else Stream(file)
+    return _SnappyBlocks(file) if agree else Stream(file)
 
 
 def compress(pieces: Iterable[Any], compression: str | None) -> Iterator[Any]:

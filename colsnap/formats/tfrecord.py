@@ -52,7 +52,7 @@ def open_records(files: Sequence[Location], spec: Any) -> Foreign:
 
 
 def _records(files: Sequence[Location]) -> Iterator[Records]:
-    return framing.interleave([framing.Shard(files, TFRECORD, 1)])
+    return framing.interleave([files], TFRECORD)
 
 
 def _opaque(files: Sequence[Location], spec: Any) -> Iterator[Any]:
@@ -62,7 +62,7 @@ def _opaque(files: Sequence[Location], spec: Any) -> Iterator[Any]:
 
 def _holds_examples(files: Sequence[Location]) -> bool:
     """Judged by the first record that is long enough to hold a feature."""
-    for batch in framing.peek(files, TFRECORD):
+    for batch in framing.interleave([files], TFRECORD, peek=True):
         if len(first := batch.payloads[batch.payloads.sizes > 4][:1]):
             try:
                 return bool(features.parse(first))
