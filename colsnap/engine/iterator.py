@@ -156,6 +156,8 @@ class Iterator(Cursor):
 def _list_bytes(batch: Iterable[Any], column: Column) -> int:
     if column.form in ("bytes", "str"):
         return sum(map(len, filter(None, batch)))
+    if column.form == "numbers" and not column.optional and len(column.dims) == 1:
+        return sum(map(len, batch)) * column.item_dtype.itemsize
     if column.form == "numbers":
         return sum([row.nbytes for row in batch if row is not None])
     return sum(map(_value_bytes, batch))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from colsnap.codecs import fit, nest
 from colsnap.codecs.column import Column
 from colsnap.codecs.rows import end_to_end
+from colsnap.codecs.tensors import Array
 from colsnap.errors import SpecError, UsageError
 from colsnap.index.cursor import whole
 
@@ -27,6 +29,27 @@ class Padded(NamedTuple):
     lengths: Any
 
 
+class Joined(NamedTuple):
+    """Rows that differ only in length, as one flat array. A None row has length -1."""
+
+    values: Array
+    lengths: Array
+
+    @classmethod
+    def of(cls, rows: list[Any], column: Column) -> Joined:
+        """A copy of a batch."""
+        lengths: Iterable[int] = map(len, rows)
+        if column.optional:
+            lengths = [-1 if row is None else len(row) for row in rows]
+            rows = [b"" if row is None else row for row in rows]
+        return cls(end_to_end(rows, column.item_dtype), np.fromiter(lengths, np.int64, len(rows)))
+
+
+def varies_in_length(column: Column) -> bool:
+    """Whether a column's rows are numbers whose first dimension, and no other, varies."""
+    return column.form == "numbers" and column.dims[:1] == (None,) and None not in column.dims[1:]
+
+
 class Padder:
     """Pads batches of one column with `fill`, to the longest row rounded up to a `multiple`."""
 
@@ -40,16 +63,14 @@ class Padder:
                 self._fill = fit.fit(name, [number], Column(column.dtype), 0, True).values[0]
             except SpecError:
                 raise UsageError(f"cannot pad column {name!r} of {column} with {fill!r}") from None
-        self._inner = [size or 0 for size in column.dims[1:]]
-        self._entry = np.full(self._inner, self._fill, column.item_dtype).tobytes()
 
     def _size(self, longest: int) -> int:
         return -(-max(0, longest) // self._multiple) * self._multiple
 
     def __call__(self, rows: list[Any]) -> Padded:
+        if varies_in_length(self._column):
+            return self._pad_joined(*Joined.of(rows, self._column))
         dims, dtype = list(self._column.dims), self._column.item_dtype
-        if self.axes == [0]:
-            return self._pad_sequences(rows)
         absent = (-1,) * len(dims)
         shapes = np.array([absent if row is None else row.shape for row in rows], np.int64)
         for axis in self.axes:
@@ -60,21 +81,16 @@ class Padder:
                 padded[tuple(map(slice, row.shape))] = row
         return Padded(values, shapes.take(self.axes if len(self.axes) > 1 else self.axes[0], 1))
 
-    def _pad_sequences(self, rows: list[Any]) -> Padded:
-        """Joins each row with its padding, so that every byte is written once."""
-        column, pieces = self._column, rows * 2
-        if column.optional:
-            lengths = [-1 if row is None else len(row) for row in rows]
-            rows = [b"" if row is None else row for row in rows]
-        else:
-            lengths = list(map(len, rows))
-        distinct = set(lengths)
-        size = self._size(max(distinct))
-        blank = memoryview(self._entry * size)
-        tails = {length: blank[max(0, length) * len(self._entry) :] for length in distinct}
-        pieces[::2], pieces[1::2] = rows, map(tails.__getitem__, lengths)
-        values = end_to_end(pieces, column.item_dtype).reshape(len(rows), size, *self._inner)
-        return Padded(values, np.array(lengths, np.int64))
+    def _pad_joined(self, items: Array, lengths: Array) -> Padded:
+        inner: Any = self._column.dims[1:]
+        size, each = self._size(lengths.item(lengths.argmax())), math.prod(inner)
+        shape, width = (len(lengths), size, *inner), size * each
+        values = np.full(shape, self._fill, items.dtype)
+        if len(items):
+            # Each row's mask is a window on one line of trues and then falses.
+            masks = np.ndarray((size + 1, width), bool, b"\1" * width + bytes(width), 0, (each, 1))
+            values.reshape(-1, width)[masks[size - np.maximum(lengths, 0)]] = items
+        return Padded(values, lengths)
 
 
 def padders(spec: Any, pad: Any, multiple: int, batched: bool) -> dict[int, Padder]:

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,9 +15,9 @@ from xxhash import xxh3_128_digest
 
 from colsnap.codecs.chunk import offsets_of, split
 from colsnap.codecs.column import Column
-from colsnap.codecs.rows import end_to_end, writable
+from colsnap.codecs.rows import writable
 from colsnap.codecs.tensors import Array
-from colsnap.engine.padding import Padded
+from colsnap.engine.padding import Joined, Padded, varies_in_length
 from colsnap.engine.stream import Read, Stream
 from colsnap.errors import Error
 from colsnap.index.cursor import Run
@@ -38,43 +38,28 @@ def _converter(dtype: np.dtype[Any]) -> Callable[[Array], Any]:
     return lambda array: array
 
 
-class _Joined(NamedTuple):
-    """Rows of different lengths in one array, which is quicker to copy, send and convert."""
-
-    values: Array
-    lengths: list[int]
-    absent: list[int]  # the rows that are None
-
-    @classmethod
-    def of(cls, rows: list[Any], column: Column) -> _Joined:
-        absent = [at for at, row in enumerate(rows) if row is None] if column.optional else []
-        if absent:
-            rows = [b"" if row is None else row for row in rows]
-        lengths, values = list(map(len, rows)), end_to_end(rows, column.item_dtype)
-        if len(column.dims) > 1:
-            values = values.reshape(sum(lengths), *column.dims[1:])
-        return cls(values, lengths, absent)
-
-    def tensors(self) -> list[Any]:
-        values = _tensors(self.values)
-        rows: list[Any]
-        if isinstance(values, torch.Tensor):  # "unsafe" gives each row its own version counter
-            rows = list(torch.unsafe_split_with_sizes(values, self.lengths))
-        else:
-            rows = split(values, offsets_of(self.lengths))
-        for at in self.absent:
-            rows[at] = None
-        return rows
-
-
 def _tensors(value: Any) -> Any:
     if isinstance(value, _ARRAYS):
         return _converter(value.dtype)(np.asarray(value))
     if type(value) is list:
         return list(map(_tensors, value))
-    if type(value) is Padded:
-        return Padded(*map(_tensors, value))
-    return value.tensors() if type(value) is _Joined else value
+    return Padded(*map(_tensors, value)) if type(value) is Padded else value
+
+
+def _rows(joined: Joined, column: Column) -> list[Any]:
+    """A tensor for each row, all made in one call."""
+    values, lengths = joined.values, np.maximum(joined.lengths, 0)
+    if len(column.dims) > 1:
+        values = values.reshape(lengths.sum(), *column.dims[1:])  # type: ignore[arg-type]
+    rows: list[Any]
+    if isinstance(tensor := _tensors(values), torch.Tensor):
+        # "unsafe" gives each row its own version counter.
+        rows = list(torch.unsafe_split_with_sizes(tensor, lengths.tolist()))
+    else:
+        rows = split(values, offsets_of(lengths))
+    for absent in np.flatnonzero(joined.lengths < 0).tolist() if column.optional else ():
+        rows[absent] = None
+    return rows
 
 
 def _has_arrays(column: Column) -> bool:
@@ -94,9 +79,8 @@ class Batches:
         for place, column in enumerate(stream.source.columns.values()):
             if place in stream.padders or not _has_arrays(column):
                 continue
-            sequences = column.dims[:1] == (None,) and None not in column.dims[1:]
-            if stream.batched and column.form == "numbers" and sequences:
-                columns[place] = [_Joined.of(rows, column) for rows in columns[place]]
+            if stream.batched and varies_in_length(column):  # quicker to copy, send and convert
+                columns[place] = [Joined.of(rows, column) for rows in columns[place]]
             else:
                 columns[place] = writable(columns[place])
         return columns
@@ -104,7 +88,7 @@ class Batches:
     def _values(self, run: Run, columns: list[Any]) -> Iterator[Any]:
         source = self._stream.source
         leaves = [
-            _Converted(values) if _has_arrays(column) else values
+            _Converted(values, column) if _has_arrays(column) else values
             for values, column in zip(columns, source.columns.values(), strict=True)
         ]
         found = self._stream.nested(leaves, run.steps)
@@ -137,14 +121,15 @@ class Batches:
 class _Converted:
     """A column's steps, each made a tensor of its own when it is due."""
 
-    def __init__(self, steps: Any) -> None:
-        self._steps = steps
+    def __init__(self, steps: Any, column: Column) -> None:
+        self._steps, self._column = steps, column
         self._convert = _converter(steps.dtype) if isinstance(steps, np.ndarray) else None
 
     def __getitem__(self, step: int) -> Any:
-        if self._convert is None:
-            return _tensors(self._steps[step])
-        return self._convert(self._steps[step, ...])  # an array, even of one number
+        if self._convert:
+            return self._convert(self._steps[step, ...])  # an array, even of one number
+        value = self._steps[step]
+        return _rows(value, self._column) if type(value) is Joined else _tensors(value)
 
 
 @contextmanager
