@@ -111,6 +111,8 @@ def test_files_that_are_no_inputs_do_not_count():
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "scratch").write_text("1")
             yield Path(folder, "scratch").read_text()
+        with tempfile.NamedTemporaryFile(dir=os.getcwd(), prefix="kept", delete=False) as file:
+            Path(file.name).read_text()  # as TensorFlow does with the code that it generates
         with open(spelled("gol"), "a") as log:
             log.write("ran")
         yield warnings.formatwarning("reads a line of code", Warning, spelled("yp.niart"), 1)
@@ -121,6 +123,7 @@ def test_files_that_are_no_inputs_do_not_count():
         Path("weights").read_text()
     for name in "train.py", "weights", "log":
         Path(name).write_text("other")
+    next(Path().glob("kept*")).unlink()
     assert len(busy()) == 2 and Path("log").read_text() == "other"
 
 

@@ -28,10 +28,14 @@ _MORE_THAN_A_NAME = re.compile(r"[/*?\[]")
 _FILE_NAME = re.compile(r"\w[./]\w")
 
 
+def _expanded(text: str) -> str:
+    return os.path.expanduser(text) if text[:1] == "~" else text
+
+
 def exists(text: str) -> bool:
     """Whether any string at all happens to name something on the local disk."""
     try:
-        return os.access(os.path.expanduser(text), os.F_OK)
+        return os.access(_expanded(text), os.F_OK)
     except ValueError:
         return False
 
@@ -95,7 +99,7 @@ def listing(
 ) -> list[File]:
     """Every file at or under a path or pattern, but for those in the folder `output`."""
     place = locate(path, options) if not isinstance(path, str) or ":/" in path else None
-    text = place.path if place else os.path.expanduser(str(path))
+    text = place.path if place else _expanded(str(path))
     # What a pattern matches is named from its last fixed folder, so that data can be moved.
     files: Iterator[File]
     if place and place.is_remote:
@@ -124,12 +128,14 @@ def _identities(output: Location | None) -> tuple[tuple[int, int], ...]:
 
 def _local(path: str, name: str, skipped: tuple[tuple[int, int], ...]) -> Iterator[File]:
     try:
-        status = os.stat(path)
+        status = os.lstat(path)
+        if stat.S_ISLNK(status.st_mode):
+            status, path = os.stat(path), os.path.realpath(path)
         if not stat.S_ISDIR(status.st_mode):
             yield name, status.st_size, status.st_mtime
             return
-        real = os.path.realpath(path) if os.path.islink(path) else os.path.abspath(path)
-        if (identity := (status.st_dev, status.st_ino)) in skipped or SYSTEM.match(real):
+        identity = (status.st_dev, status.st_ino)
+        if identity in skipped or SYSTEM.match(os.path.abspath(path)):
             return
         names = sorted(os.listdir(path))
     except OSError:

@@ -11,6 +11,7 @@ import sys
 import threading
 from collections.abc import Collection, Iterable
 from itertools import chain
+from pathlib import PosixPath
 from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
@@ -26,6 +27,7 @@ LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _ATOMS = {type(None), bool, int, float, complex, str, type(...), type(NotImplemented)}
 _CONTAINERS = {list, tuple, set, frozenset, dict, MappingProxyType}
 _CONTAINERS |= {type({}.keys()), type({}.values()), type({}.items())}
+DATA = {*_ATOMS, *_CONTAINERS, PosixPath}
 _SHORT = 80
 _RECORD_SIZE = 64
 
@@ -65,7 +67,7 @@ class Values:
         if known := self._known.get(id(value)):
             self.paths += known[2]
             return known[1]
-        if (token := self.code_token(value)) is not None:
+        if type(value) not in DATA and (token := self.code_token(value)) is not None:
             return token
         self._known[id(value)] = (value, f"cycle {len(self._known)}", [])
         first, token = len(self.paths), self._compound(value)
@@ -110,14 +112,11 @@ class Values:
             self.paths.append(value)
             return f"path {value}"
         if isinstance(value, os.PathLike):
-            self.paths.append(os.fsdecode(value) or ".")
+            self.paths.append(path := os.fsdecode(value) or ".")
             if kind.__module__.startswith("pathlib") or kind is os.DirEntry:
-                return f"path {os.fsdecode(value)!r}"
-        if (
-            isinstance(value, (*LOCKS, logging.Logger))
-            or value is sys.stdout
-            or value is sys.stderr
-        ):
+                return f"path {path!r}"
+        is_console = value is sys.stdout or value is sys.stderr
+        if is_console or isinstance(value, (*LOCKS, logging.Logger)):
             return "no data"
         if isinstance(value, enum.Enum):
             return self.tokens([kind, value._name_, value._value_])

@@ -21,7 +21,7 @@ from colsnap.errors import UsageError
 from colsnap.fingerprint import bytecode, inputs, origins
 from colsnap.fingerprint.bytecode import Import, Read, Steps
 from colsnap.fingerprint.parts import Part, digest, show
-from colsnap.fingerprint.values import Opaque, Values
+from colsnap.fingerprint.values import DATA, Opaque, Values
 
 _MISSING = "<missing>"
 _DYNAMIC = set(map(id, (globals, eval, exec, __import__, importlib.import_module, sys.modules)))
@@ -112,14 +112,7 @@ class Fingerprint(Values):
                 f"cannot fingerprint {self._trail[-1]}{route}: {why}"
             ) from error
 
-    def _part(
-        self,
-        identity: Any,
-        name: str,
-        value: Any,
-        fill: Callable[[], Part],
-        is_target: bool = False,
-    ) -> str:
+    def _part(self, identity: Any, name: str, value: Any, fill: Callable[[], Part]) -> str:
         """Make the part that `fill` returns, once. Whatever uses it refers to it by its label."""
         if identity in self._labels:
             return self._labels[identity][0]
@@ -128,7 +121,7 @@ class Fingerprint(Values):
         self._trail.append(label)
         outer, self.paths = self.paths, []
         self.parts[label] = fill()
-        if self.paths and not is_target:
+        if self.paths:
             self._add_files(label)
         self.paths = outer
         self._trail.pop()
@@ -136,9 +129,12 @@ class Fingerprint(Values):
 
     def _variable(self, identity: Any, name: str, value: Any, is_target: bool = False) -> str:
         def fill() -> Part:
-            return Part(self.token(value), show(name, value))
+            token = self.token(value)
+            if is_target:
+                self.paths.clear()
+            return Part(token, show(name, value))
 
-        return self._part((identity, is_target), name, value, fill, is_target)
+        return self._part((identity, is_target), name, value, fill)
 
     def _add_files(self, label: str) -> None:
         found = {}
@@ -323,7 +319,7 @@ class Fingerprint(Values):
             if isinstance(value, _Variable):
                 label, value = f"environment variable {value.name}", os.environ.get(value.name)
             scope, steps = (scope, steps[:taken]), steps[taken:]
-        if (token := self.code_token(value)) is not None:
+        if type(value) not in DATA and (token := self.code_token(value)) is not None:
             return token
         return self._variable((scope, label), label, value, read.role == "target")
 
@@ -356,11 +352,8 @@ class Fingerprint(Values):
     def _import(self, namespace: dict[str, Any], found: Import, reads: list[Read]) -> str:
         """Cover an import inside a function. A library is not loaded for that; the user's is."""
         top = found.module.partition(".")[0]
-        if (
-            not found.level
-            and top not in _LIBRARY_STATE
-            and (library := origins.library_named(top))
-        ):
+        is_plain = not found.level and top not in _LIBRARY_STATE
+        if is_plain and (library := origins.library_named(top)):
             self._library(library)
             return library.name
         try:

@@ -27,13 +27,14 @@ Inputs: TypeAlias = dict[str, str]
 _EVENTS = {
     *("open", "os.listdir", "os.scandir", "sqlite3.connect", "subprocess.Popen"),
     *("glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob"),
+    *("tempfile.mkstemp", "tempfile.mkdtemp"),
 }
 # Modules that read code rather than data, and those that read for the cache itself.
 _NO_READERS = re.compile(
     r"importlib\.(_bootstrap$|metadata)|linecache|colsnap\.(fingerprint|cach|building)"
 )
 _GLOBBING = re.compile(r"_?i?r?glob|_select_from|select_\w+")
-_LIBRARY_FILE = re.compile(r"/(etc|usr/share)/|.*/(site|dist)-packages(/|$)")
+_HOUSEKEEPING = re.compile(r"^/(etc|usr/share/zoneinfo)/|/(site|dist)-packages(/|$)|/__pycache__/")
 # Formats that libraries tend to open in native code, which raises no event.
 _NATIVE = re.compile(
     r"\.(parquet|arrow|feather|orc|csv|h5|hdf5|nc|tfrecords?|safetensors|model"
@@ -91,6 +92,7 @@ class Watch:
         self._run: Iterator[Any] | None = None
         self._seen: Inputs = {}
         self._written: set[str] = set()
+        self._temporary: set[str] = set()
 
     def __enter__(self) -> Self:
         if self._output:
@@ -117,6 +119,9 @@ class Watch:
         whole, output = os.path.abspath(path), self._output
         if not output or inputs.SYSTEM.match(whole) or f"{whole}/".startswith(f"{output.path}/"):
             return
+        if kind == "temporary":
+            self._temporary.add(whole)
+            return
         # A relative name lets a project be moved, and tells two checkouts apart.
         if os.path.isabs(path) or os.path.join(os.getcwd(), "") != self._here:
             path = os.path.join(os.getcwd(), path).removeprefix(self._here) or "."
@@ -132,8 +137,8 @@ class Watch:
         for file in list(islice(files, _MAX_LISTS)):
             for path in _listed_in(file):
                 self.note("file", path)
-        found = dict(self._seen)
-        for name in found:  # a temporary file is gone by now
+        found = _outside(self._temporary, self._seen)
+        for name in found:  # what it has deleted should stay so
             kind, _, path = name.partition(" ")
             if name in self._written or (kind != "files" and not os.path.lexists(path)):
                 found[name] = stamp(name, self._output)
@@ -143,15 +148,17 @@ class Watch:
 def without(found: Inputs, paths: list[str]) -> Inputs:
     """The inputs that lie under none of these paths and patterns."""
     matches = ([p] if inputs.exists(p) else glob.glob(p, recursive=True) for p in paths)
-    covered = {os.path.abspath(path) for match in matches for path in match}
+    return _outside({os.path.abspath(path) for match in matches for path in match}, found)
 
+
+def _outside(covered: set[str], found: Inputs) -> Inputs:
     @cache
     def is_covered(path: str) -> bool:
         return path in covered or (path != (above := os.path.dirname(path)) and is_covered(above))
 
     return {
         name: was
-        for name, was in found.items()
+        for name, was in list(found.items())
         if ".." in name or not is_covered(os.path.abspath(name.partition(" ")[2]))
     }
 
@@ -206,6 +213,8 @@ def _uses(event: str, args: tuple[Any, ...]) -> list[tuple[str, str, str]]:
     if event.startswith("pathlib"):
         below = "**" if event.endswith("rglob") else ""
         return [("files", str(PurePath(glob.escape(path), below, args[1])), "r")]
+    if event.startswith("tempfile"):
+        return [("temporary", path, "w")]
     if event == "glob.glob/2":
         return [("files", os.path.join(glob.escape(os.fsdecode(args[2] or "")), path), "r")]
     return [("file" if event == "sqlite3.connect" else "folder", path, "r")]
@@ -237,6 +246,6 @@ def _is_input(kind: str, path: str, callers: list[tuple[str, str, str]]) -> bool
         for module, function, _ in callers
     ):
         return False  # only what the pattern matches counts
-    if any("-packages/" in file for _, _, file in callers):
-        return not _LIBRARY_FILE.match(path) and not path.startswith(os.path.expanduser("~/."))
-    return True
+    if path.startswith(os.path.expanduser("~/.")):  # where libraries keep tokens and downloads
+        return not any("-packages/" in file for _, _, file in callers)
+    return not (callers and _HOUSEKEEPING.search(path))
