@@ -18,10 +18,11 @@ from colsnap.codecs.chunk import offsets_of
 from colsnap.codecs.column import NONE, QUANTIZED, Column, numpy_dtype
 from colsnap.codecs.tensors import Array, Ragged
 from colsnap.engine import iterator as iterators
-from colsnap.engine.padding import Padded, Padder
+from colsnap.engine.padding import Joined, Padded, Padder, varies_in_length
 from colsnap.errors import SpecError
 from colsnap.formats.tf_messages import CODES
 
+_READ_BYTES = 1 << 24
 # TensorFlow has these dtypes, but tf.data cannot build or optimise a graph that holds them.
 _UNFIT = ("variant", "float8_", "float4_", "int4", "uint4", "int2", "uint2")
 
@@ -95,8 +96,8 @@ class _RaggedLeaf(_Leaf):
     def arrays(self, value: Any) -> list[Array]:
         if not self.batch:
             values, _, *lengths = self._levels(value)
-        elif self._depth == 1:
-            values, lengths = np.concatenate(value), [list(map(len, value))]
+        elif varies_in_length(self.column):
+            values, *lengths = Joined.of(value, self.column)
         else:
             values, *lengths = map(np.concatenate, zip(*map(self._levels, value), strict=True))
         return [values, *(np.asarray(level, self.column.splits_dtype) for level in lengths)]
@@ -182,7 +183,7 @@ def from_iterator(iterator: iterators.Iterator) -> Any:
     layouts = [part for leaf in varying.values() for part in leaf.layout()]
 
     def reads() -> Iterator[Any]:
-        for read in stream.reads(stream.first):
+        for read in stream.reads(stream.first, _READ_BYTES):
             columns = stream.columns(read)
             parts = [zip(*map(v.arrays, columns[p]), strict=True) for p, v in varying.items()]
             yield (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class Padded(NamedTuple):
 
 
 class Joined(NamedTuple):
-    """Rows that differ only in length, as one flat array. A None row has length -1."""
+    """Rows that differ only in length, end to end. A None row has length -1."""
 
     values: Array
     lengths: Array
@@ -42,7 +42,13 @@ class Joined(NamedTuple):
         if column.optional:
             lengths = [-1 if row is None else len(row) for row in rows]
             rows = [b"" if row is None else row for row in rows]
-        return cls(end_to_end(rows, column.item_dtype), np.fromiter(lengths, np.int64, len(rows)))
+        values, sizes = (
+            end_to_end(rows, column.item_dtype),
+            np.fromiter(lengths, np.int64, len(rows)),
+        )
+        if inner := cast(tuple[int, ...], column.dims[1:]):
+            values = values.reshape(np.maximum(sizes, 0).sum(), *inner)
+        return cls(values, sizes)
 
 
 def varies_in_length(column: Column) -> bool:
@@ -82,14 +88,14 @@ class Padder:
         return Padded(values, shapes.take(self.axes if len(self.axes) > 1 else self.axes[0], 1))
 
     def _pad_joined(self, items: Array, lengths: Array) -> Padded:
-        inner: Any = self._column.dims[1:]
+        inner = items.shape[1:]
         size, each = self._size(lengths.item(lengths.argmax())), math.prod(inner)
         shape, width = (len(lengths), size, *inner), size * each
         values = np.full(shape, self._fill, items.dtype)
-        if len(items):
+        if items.size:
             # Each row's mask is a window on one line of trues and then falses.
             masks = np.ndarray((size + 1, width), bool, b"\1" * width + bytes(width), 0, (each, 1))
-            values.reshape(-1, width)[masks[size - np.maximum(lengths, 0)]] = items
+            values.reshape(-1, width)[masks[size - np.maximum(lengths, 0)]] = items.ravel()
         return Padded(values, lengths)
 
 

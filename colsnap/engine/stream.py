@@ -24,7 +24,7 @@ from colsnap.index.picks import Picks
 from colsnap.index.shuffle import Order
 
 _READ_BYTES = 1 << 20  # small enough to be in the processor's cache still when it is used
-_READ_ROWS = 1 << 13
+_ROW_BYTES = 128  # the least that a row counts for, since each may become a Python object
 _MAX_FAN_OUT = 8  # a source that splits a read into many gets up to this many times as much
 _PLANNED_ROWS = 1 << 17
 _GROWTH = 8
@@ -56,11 +56,15 @@ class Stream:
 
     def plan(self, position: int, size: int | None = None) -> Plan:
         """The steps from `position` on, about `size` bytes at a time, with their elements."""
-        schedule, in_order = self.schedule, type(self.order) is Order
-        schedule.check(position)
         if size is None:
             size = _READ_BYTES * min(_MAX_FAN_OUT, self.source.fan_out())
-        per_read = max(1, min(_READ_ROWS, self.source.step(size)) // schedule.batch_size)
+        rows = min(size // _ROW_BYTES, self.source.step(size))
+        plan = self._cut(position, max(1, rows // self.schedule.batch_size))
+        return announce(plan, self.source, self.order, self.schedule.world_size)
+
+    def _cut(self, position: int, per_read: int) -> Plan:
+        schedule, in_order = self.schedule, type(self.order) is Order
+        schedule.check(position)
         per_plan, most = max(1, _PLANNED_ROWS // schedule.batch_size), 1
         while run := schedule.run(position, most):
             picks: Picks
@@ -75,9 +79,9 @@ class Stream:
                 yield run.part(step, per_read), part
             position, most = run.end, min(per_plan, most * _GROWTH)
 
-    def reads(self, position: int) -> Iterator[Read]:
-        """The steps from `position` on, read."""
-        for run, picks in self.announced(self.plan(position)):
+    def reads(self, position: int, size: int | None = None) -> Iterator[Read]:
+        """The steps from `position` on, read as `plan` cuts them."""
+        for run, picks in self.plan(position, size):
             yield from self.reads_of(run, picks)
 
     def reads_of(self, run: Run, picks: Picks) -> Iterator[Read]:
@@ -92,10 +96,6 @@ class Stream:
                 yield Read(run.part(step, 1), self.source.read(part))
         else:
             yield Read(run, flat)
-
-    def announced(self, plan: Plan) -> Plan:
-        """The same plan, with the storage told of what is coming."""
-        return announce(plan, self.source, self.order, self.schedule.world_size)
 
     def columns(self, read: Read) -> list[Any]:
         """For each column, what has its value in each step of a read."""

@@ -49,8 +49,6 @@ def _tensors(value: Any) -> Any:
 def _rows(joined: Joined, column: Column) -> list[Any]:
     """A tensor for each row, all made in one call."""
     values, lengths = joined.values, np.maximum(joined.lengths, 0)
-    if len(column.dims) > 1:
-        values = values.reshape(lengths.sum(), *column.dims[1:])  # type: ignore[arg-type]
     rows: list[Any]
     if isinstance(tensor := _tensors(values), torch.Tensor):
         # "unsafe" gives each row its own version counter.

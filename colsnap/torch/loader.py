@@ -113,7 +113,7 @@ class Loader(Epochs):
                 multiprocessing_context=self._context,
                 generator=torch.Generator(),  # or each loop would draw from the model's
             )
-        self._pool.sampler.plan = stream.announced(stream.plan(stream.first, self._task_bytes))
+        self._pool.sampler.plan = stream.plan(stream.first, self._task_bytes)
         receiver = self._receiver
         for task, message in self._pool:
             if message is None:  # reading it here fails at the right step, with the error's type
