@@ -35,6 +35,7 @@ def run(bench: Bench) -> Iterator[Row]:
     del table
     for name, make in TABLES.items():
         yield _import(bench, name, make(rng, scale))
+    yield _shuffled(bench, _nested(rng, scale))
     yield from _start_up(bench, path)
 
 
@@ -138,6 +139,27 @@ def _import(bench: Bench, name: str, table: pa.Table) -> Row:
     works = {"colsnap": partial(colsnap.convert, file, progress=False), TWO_STEPS: in_two_steps}
     figures = bench.race({key: partial(sample, work) for key, work in works.items()}, budget=2.5)
     return Row("convert from Parquet", name, figures, [within(1.3, TWO_STEPS)])
+
+
+def _shuffled(bench: Bench, table: pa.Table) -> Row:
+    """Open the data, and give all of its rows in a random order as one table."""
+    order = np.random.default_rng(0).permutation(len(table))
+    colsnap.convert(table, path := bench.scratch(), progress=False)
+    with pa.ipc.new_file(file := str(bench.scratch()), table.schema) as writer:
+        writer.write_table(table)
+    works = {
+        "colsnap": lambda: colsnap.open(path).select(order).to_arrow(),
+        "arrow": lambda: pa.ipc.open_file(pa.memory_map(file)).read_all().take(order),
+    }
+    if "lance" in bench.store_names:
+        import lance
+
+        lance.write_dataset(table, folder := bench.scratch())
+        works["lance"] = lambda: lance.dataset(folder).to_table().take(order)
+    expected = table.take(order[:100]).to_pylist()
+    assert all(work()[:100].to_pylist() == expected for work in works.values())
+    figures = bench.race({name: partial(timing.seconds, work) for name, work in works.items()})
+    return Row("to_arrow, shuffled", "nested", figures, [faster(1)])
 
 
 def _start_up(bench: Bench, path: Path) -> Iterator[Row]:

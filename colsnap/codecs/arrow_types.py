@@ -119,7 +119,8 @@ def _fields(branch: Any, extensions: bool) -> list[Any]:
             fields.append(_leaf_field(node, extensions, **mark).with_name(str(key)))
         else:  # Parquet has no struct without fields
             type = pa.struct(_fields(node, extensions)) if node else pa.null()
-            fields.append(pa.field(str(key), type, not node, _marked(mark | _branch_mark(node))))
+            metadata = _marked(mark | _branch_mark(node)) or None
+            fields.append(pa.field(str(key), type, not node, metadata))
     return fields
 
 
@@ -144,8 +145,8 @@ def _branch_mark(node: Any) -> dict[str, Any]:
     return {} if node else {"dict": None}
 
 
-def _marked(mark: dict[str, Any]) -> dict[bytes, str] | None:
-    return {MARK: json.dumps(mark, separators=(",", ":"))} if mark else None
+def _marked(mark: dict[str, Any]) -> dict[bytes, str]:
+    return {MARK: json.dumps(mark, separators=(",", ":"))} if mark else {}
 
 
 def mark_of(holder: Any) -> dict[str, Any]:
