@@ -171,6 +171,9 @@ class _Call:
         self._title = getattr(named, "__qualname__", type(named).__qualname__)
         self._fingerprint = self._take_fingerprint()
         self._name = f"{cache_entries.stem(self._title)}-{self._fingerprint.key[:-4]}"
+        for outer in watch.listening():  # a cached caller depends on all that this call does
+            for path in self._fingerprint.local_paths:
+                outer.note("files", path)
         self._replaced: str | None = None
         if settings.mode == "write" and (run := self._find()):
             self._replaced = run.manifest.lineage
@@ -231,9 +234,9 @@ class _Call:
         return self._rejected or cache_entries.difference(self._folder, self._title, key)
 
     def _open(self, run: Run) -> Dataset:
-        for outer in watch.listening():  # a cached caller depends on all that this call does
+        for outer in watch.listening():
             outer.generators.update(run.seeds)
-            for name in (*run.inputs, *(f"files {path}" for path in self._fingerprint.local_paths)):
+            for name in run.inputs:
                 outer.note(*name.split(" ", 1))
         return Dataset(Reader(self._folder, run.manifest))
 
@@ -273,17 +276,17 @@ class _Call:
         """None if another writer has overtaken this one."""
         manifest: Manifest | None
         if self._settings.workers:
-            manifest, inputs = self._build()
+            manifest = self._build(attempt.reads)
         else:
             with self._writer() as writer:
                 writer.write_all(attempt.reads.follow(self._elements))
-                manifest, inputs = attempt.commit(writer), attempt.reads.inputs()
-        if changed := self._changed(inputs):
+                manifest = attempt.commit(writer)
+        if changed := self._changed(inputs := attempt.reads.inputs()):
             message = "%s will be computed again next time, since as it ran, %s"
             _log.warning(message, self._title, changed)
         return self._finish(attempt, manifest, inputs) if manifest else None
 
-    def _build(self) -> tuple[Manifest, watch.Inputs]:
+    def _build(self, reads: watch.Watch) -> Manifest:
         from colsnap.building import Job
 
         settings = self._settings
@@ -297,7 +300,9 @@ class _Call:
             output=settings.root,
             merge=True,
         )
-        return job.write(settings.workers, True), job.inputs
+        manifest = job.write(settings.workers, progress=True)
+        reads.adopt(job.inputs)
+        return manifest
 
     def _writer(self) -> Writer:
         return Writer(self._folder, mode="overwrite", **self._settings.options)
@@ -307,7 +312,7 @@ class _Call:
         if any(re.match("library (tensorflow|keras)", name) for name in self._fingerprint.parts):
             generators.add("tensorflow")  # whose draws leave no trace
         seeds = attempt.seeds.used(generators) if self._settings.key is None else {}
-        run = Run(manifest, watch.without(inputs, self._fingerprint.local_paths), seeds)
+        run = Run(manifest, inputs, seeds)
         run.save(self._folder)
         return run
 
@@ -358,8 +363,9 @@ class _Call:
             else:
                 _log.info("computing %s for the first time", self._title)
             cache_entries.describe(folder, self._title, self._fingerprint.parts)
+            output = settings.root if settings.key is None else None
             try:
-                with watch.Watch(settings.root if settings.key is None else None) as reads:
+                with watch.Watch(output, self._fingerprint.local_paths) as reads:
                     yield _Attempt(lease, versions.numbers(folder), reads, Seeds())
             finally:
                 with suppress(Error):

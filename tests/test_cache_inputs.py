@@ -48,6 +48,9 @@ READERS = {
     "named in a file": lambda: [Path(Path(spelled("xedni")).read_text()).read_text()],
     "from pieces": lambda: [Path(spelled("txt.a/atad")).read_text()],
     "by an iterator in C": lambda: map(Path.read_text, [Path(spelled("txt.a/atad"))]),
+    "with a doubled slash": lambda: [
+        int(np.fromfile(os.getcwd() + spelled("txt.a/atad//"), sep=" ")[0])
+    ],
     "by NumPy": lambda: [int(np.loadtxt(spelled("txt.a/atad")))],
     "on a thread": on_a_thread,
     "by a program": lambda: [subprocess.check_output(["cat", spelled("txt.a/atad")], text=True)],

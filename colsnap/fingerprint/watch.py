@@ -14,7 +14,6 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
-from itertools import islice
 from pathlib import PurePath
 from typing import Any, Self, TypeAlias
 
@@ -81,18 +80,22 @@ class Watch:
 
     Args:
         output: the folder being written, which is no input. With None, nothing is noted.
+        covered: paths and patterns that need no note, since a fingerprint has them.
 
     Attributes:
         generators: the libraries whose seeds the cached calls within it have depended on.
     """
 
-    def __init__(self, output: Location | None) -> None:
+    def __init__(self, output: Location | None, covered: Iterable[str] = ()) -> None:
         self.thread, self.generators = threading.get_ident(), set[str]()
-        self._output, self._here = output, os.path.join(os.getcwd(), "")
+        self._output, self._here = output, os.getcwd()
+        matches = ([p] if inputs.exists(p) else glob.glob(p, recursive=True) for p in covered)
+        self._skipped = {os.path.abspath(path) for match in matches for path in match}
+        self._skipped |= {"/dev", "/proc", "/sys", output.path} if output else set()
         self._run: Iterator[Any] | None = None
         self._seen: Inputs = {}
         self._written: set[str] = set()
-        self._temporary: set[str] = set()
+        self._first_files: set[str] = set()
 
     def __enter__(self) -> Self:
         if self._output:
@@ -116,51 +119,45 @@ class Watch:
 
     def note(self, kind: str, path: str, access: str = "r") -> None:
         """Note that a path is about to be read (`r`), written from scratch (`w`), or either."""
-        whole, output = os.path.abspath(path), self._output
-        if not output or inputs.SYSTEM.match(whole) or f"{whole}/".startswith(f"{output.path}/"):
-            return
+        whole = path if path.startswith("/") else f"{os.getcwd()}/{path}"
         if kind == "temporary":
-            self._temporary.add(whole)
+            self._skipped.add(whole)
+        elif kind == "file" and "r" in access and len(self._first_files) < _MAX_LISTS:
+            self._first_files.add(whole)
+        if self._skips(whole):
             return
         # A relative name lets a project be moved, and tells two checkouts apart.
-        if os.path.isabs(path) or os.path.join(os.getcwd(), "") != self._here:
-            path = os.path.join(os.getcwd(), path).removeprefix(self._here) or "."
+        is_below = f"{whole}/".startswith(f"{self._here}/")
+        path = (whole[len(self._here) :].lstrip("/") or ".") if is_below else whole
         name = f"{kind} {path}"
         if "w" in access and name not in self._seen:
             self._written.add(name)
         if "r" in access and name not in self._seen:
             self._seen[name] = stamp(name, self._output)
 
+    def adopt(self, found: Inputs) -> None:
+        """Add what the watches of other processes have noted."""
+        for name, was in found.items():
+            if not self._skips(os.path.abspath(name.partition(" ")[2])):
+                self._seen[name] = was
+
+    def _skips(self, path: str) -> bool:
+        path = os.path.normpath(path)
+        while path and path not in self._skipped:
+            path = path.rpartition("/")[0]
+        return bool(path)
+
     def inputs(self) -> Inputs:
         """What the function has read, as it was then. What it made itself, as it is now."""
-        files = (name.removeprefix("file ") for name in list(self._seen) if name[:5] == "file ")
-        for file in list(islice(files, _MAX_LISTS)):
+        for file in list(self._first_files):
             for path in _listed_in(file):
                 self.note("file", path)
-        found = _outside(self._temporary, self._seen)
-        for name in found:  # what it has deleted should stay so
+        found = dict(self._seen)
+        for name in found:
             kind, _, path = name.partition(" ")
             if name in self._written or (kind != "files" and not os.path.lexists(path)):
-                found[name] = stamp(name, self._output)
+                found[name] = stamp(name, self._output)  # what it has deleted should stay so
         return found
-
-
-def without(found: Inputs, paths: list[str]) -> Inputs:
-    """The inputs that lie under none of these paths and patterns."""
-    matches = ([p] if inputs.exists(p) else glob.glob(p, recursive=True) for p in paths)
-    return _outside({os.path.abspath(path) for match in matches for path in match}, found)
-
-
-def _outside(covered: set[str], found: Inputs) -> Inputs:
-    @cache
-    def is_covered(path: str) -> bool:
-        return path in covered or (path != (above := os.path.dirname(path)) and is_covered(above))
-
-    return {
-        name: was
-        for name, was in list(found.items())
-        if ".." in name or not is_covered(os.path.abspath(name.partition(" ")[2]))
-    }
 
 
 def _followed(function: Callable[[], Iterable[Any]]) -> Iterator[Any]:
@@ -175,7 +172,7 @@ def _listed_in(file: str) -> list[str]:
         folders = {"", os.path.dirname(file)}
         return [p for word in words for f in folders if inputs.exists(p := os.path.join(f, word))]
 
-    if os.path.isfile(file):  # not a pipe, which could be read only once
+    if os.path.isfile(file) and not inputs.SYSTEM.match(file):  # a pipe can be read only once
         with suppress(OSError), open(file, errors="replace") as lines:
             if named(lines.read(_HEAD)):
                 lines.seek(0)
@@ -192,7 +189,7 @@ def _listen() -> None:
             with suppress(Exception):  # it would fail the call that raised the event
                 callers = _callers(sys._getframe(1))
                 for kind, path, access in _uses(event, args):
-                    if _is_input(kind, path, callers):
+                    if not callers or _is_input(kind, path, callers):
                         for watch in watches:
                             watch.note(kind, path, access)
 
@@ -235,7 +232,7 @@ def _callers(frame: Any) -> list[tuple[str, str, str]]:
 
 
 def _is_input(kind: str, path: str, callers: list[tuple[str, str, str]]) -> bool:
-    """Whether a path is data, rather than the business of Python, colsnap or a library."""
+    """Whether a path that libraries use is data, rather than their own business."""
     modules = [module for module, _, _ in callers]
     if any(map(_NO_READERS.match, modules)):
         return False
@@ -248,4 +245,4 @@ def _is_input(kind: str, path: str, callers: list[tuple[str, str, str]]) -> bool
         return False  # only what the pattern matches counts
     if path.startswith(os.path.expanduser("~/.")):  # where libraries keep tokens and downloads
         return not any("-packages/" in file for _, _, file in callers)
-    return not (callers and _HOUSEKEEPING.search(path))
+    return not _HOUSEKEEPING.search(path)
