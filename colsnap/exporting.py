@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Iterator
-from itertools import accumulate, pairwise
+from collections.abc import Iterator
 from typing import Any
 
 from colsnap import dataset
-from colsnap.codecs import nest
-from colsnap.codecs.chunk import Chunk
-from colsnap.codecs.fit import fit
 from colsnap.conversion import progress_bar
 from colsnap.dataset import Dataset
 from colsnap.engine import versions
+from colsnap.engine.source import Source
 from colsnap.engine.storage import Location, PathLike, StorageOptions, locate
 from colsnap.errors import ExistsError, UsageError
-from colsnap.formats import blockformat, snapshot_export, streams, tfrecord_export
-from colsnap.formats.framing import BATCH_BYTES
-from colsnap.formats.target import TableTarget, Target
+from colsnap.formats import blockformat, snapshot_export, tfrecord_export
+from colsnap.formats.target import Target
 
 # Each format, with the compressions that its readers know.
 FORMATS = {
@@ -73,9 +69,8 @@ def export(
     place = locate(target, storage_options)
     if format is None and not (format := _SUFFIXES.get(place.name.rpartition(".")[2].lower())):
         raise UsageError(f"the name of {place} implies no format; give one of {', '.join(FORMATS)}")
-    plan = _plan(ds, format, compression, shards, float32)
+    plan = _plan(ds.source, format, compression, shards, float32)
     _check_place(ds, place, format, overwrite)
-    cuts = [0, *_cuts(ds)] if isinstance(plan, Target) and plan.in_turns and shards > 1 else []
     with (
         progress_bar("export", len(ds), progress) as bar,
         place.staged(overwrite=overwrite) as draft,
@@ -83,20 +78,13 @@ def export(
         for index, name in enumerate(plan.shards):
             file = draft / name if name else draft
             file.parent.make_folder()
-            start, stop = len(ds) * index // shards, len(ds) * (index + 1) // shards
-            if isinstance(plan, TableTarget):
-                plan.write(file, start, stop, bar.update)
-                continue
-            runs = _dealt(ds, cuts, index, shards) if cuts else _runs(ds, start, stop)
-            file.write(streams.compress(_encoded(runs, plan, bar.update), plan.compression))
-        for name, data in plan.extras.items() if isinstance(plan, Target) else ():
-            (draft / name).parent.make_folder()
+            run = range(len(ds) * index // shards, len(ds) * (index + 1) // shards)
+            plan.write(file, range(index, len(ds), shards) if plan.in_turns else run, bar.update)
+        for name, data in plan.extras.items():
             (draft / name).write([data])
 
 
-def _plan(
-    ds: Dataset, format: str, compression: Any, shards: Any, float32: bool
-) -> Target | TableTarget:
+def _plan(source: Source, format: str, compression: Any, shards: Any, float32: bool) -> Target:
     if not isinstance(format, str) or format not in FORMATS:
         raise UsageError(f"format must be one of {', '.join(FORMATS)}; found {format!r}")
     compression = compression.lower() if isinstance(compression, str) else compression
@@ -111,13 +99,12 @@ def _plan(
     if format in ("parquet", "arrow"):
         from colsnap.formats import table_export
 
-        return table_export.target(ds.source, format, compression, shards)
+        return table_export.target(source, format, compression, shards)
     if format == "tfrecord":
-        return tfrecord_export.target(ds.spec, compression, shards, float32)
+        return tfrecord_export.target(source, compression, shards, float32)
     if format == "blockformat":
-        class_name = str(ds.metadata.get("class_name", "record"))
-        return blockformat.target(ds.spec, class_name, compression, shards)
-    return snapshot_export.target(ds.spec, len(ds), int(format[-1]), compression, shards)
+        return blockformat.target(source, compression, shards)
+    return snapshot_export.target(source, int(format[-1]), compression, shards)
 
 
 def _check_place(ds: Dataset, place: Location, format: str, overwrite: bool) -> None:
@@ -157,45 +144,3 @@ def _strangers(folder: Location, prefix: str) -> Iterator[str]:
             yield path
         elif entry.is_folder():
             yield from _strangers(entry, f"{path}/")
-
-
-def _runs(ds: Dataset, start: int, stop: int) -> Iterator[list[Chunk]]:
-    """Consecutive elements in runs of a few megabytes, however unequal their sizes."""
-    # Framing and a CRC add to each tensor, which outweighs a small one.
-    overhead = 32 * max(1, len(nest.flatten(ds.spec)))
-    step = BATCH_BYTES // (ds.nbytes // max(1, len(ds)) + overhead) + 1
-
-    def bounded(chunks: list[Chunk]) -> Iterator[list[Chunk]]:
-        count = chunks[0].count
-        if count == 1 or sum(chunk.size(count) for chunk in chunks) <= 2 * BATCH_BYTES:
-            yield chunks
-        else:
-            for half in ((0, count // 2), (count // 2, count)):
-                yield from bounded([chunk.slice(*half) for chunk in chunks])
-
-    for first in range(start, stop, step):
-        for chunks in ds.chunks(first, min(first + step, stop)):
-            yield from bounded(chunks)
-
-
-def _cuts(ds: Dataset) -> list[int]:
-    """Where each of `_runs` ends."""
-    return list(accumulate(chunks[0].count for chunks in _runs(ds, 0, len(ds))))
-
-
-def _dealt(ds: Dataset, cuts: list[int], shard: int, shards: int) -> Iterator[list[Chunk]]:
-    """The elements that fall to one of `shards` in turns, again a few megabytes at a time."""
-    spec = ds.spec
-    columns = nest.flatten(spec).items()
-    for start, stop in pairwise([*cuts[:-1:shards], cuts[-1]]):
-        if (first := start + (shard - start) % shards) < stop:
-            leaves = zip(columns, nest.match(spec, ds[first:stop:shards]), strict=True)
-            yield [fit(name, leaf, column, first, True) for (name, column), leaf in leaves]
-
-
-def _encoded(
-    runs: Iterator[list[Chunk]], plan: Target, advance: Callable[[int], Any]
-) -> Iterator[Any]:
-    for chunks in runs:
-        yield plan.encode(chunks)
-        advance(chunks[0].count)

@@ -76,6 +76,13 @@ def test_feature_lists_that_start_late_make_sequence_examples(convert, small_bat
     assert ds[-1]["feature_lists"]["x"].tolist() == [[1, 2], [], [3]]
 
 
+def test_a_ragged_feature_list_has_any_number_of_steps_unless_the_spec_says(convert):
+    records = [sequence(x=[[1, 2], [3]])]
+    assert str(convert(records).spec["feature_lists"]["x"]) == "ragged int64[?, ?]"
+    with pytest.raises(colsnap.SpecError, match=r"int64\[3, \?\], found ragged int64\[2, \?\]"):
+        convert(records, spec={"feature_lists": {"x": Column("int64", (3, None), kind="ragged")}})
+
+
 def test_a_spec_overrides_shape_dtype_and_optional(convert):
     records = [example(a=[i], b=[1, 2, 3, 4], c=["é".encode()], unread=[1.0]) for i in range(2)]
     spec = {

@@ -11,13 +11,13 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from colsnap.codecs import nest, proto
 from colsnap.codecs.chunk import Chunk
-from colsnap.codecs.column import Column
+from colsnap.engine.source import Source
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError, SpecError
 from colsnap.formats import streams, wire
 from colsnap.formats.foreign import Foreign, each_file, opaque_spec
 from colsnap.formats.framing import BATCH_BYTES
-from colsnap.formats.target import Target, part_names, records_of, refuse_oversize
+from colsnap.formats.target import Target, part_names, records_of, refuse_oversize, writer
 from colsnap.formats.tf_messages import parse
 
 MARKER = bytes.fromhex("29d8d50658cd4c29b2bc57992171bdff")
@@ -116,14 +116,15 @@ def _parse(body: bytes, place: str) -> Any:
     return block
 
 
-def target(spec: Any, class_name: str, compression: str | None, shards: int) -> Target:
+def target(source: Source, compression: str | None, shards: int) -> Target:
     """The layout of BlockFormat files of one column of bytes."""
-    columns: dict[str, Column] = nest.flatten(spec)
+    columns = source.columns
     if len(columns) != 1 or any(c.form not in ("bytes", "str") for c in columns.values()):
         found = ", ".join(f"{name!r} ({column})" for name, column in list(columns.items())[:8])
         raise SpecError(f"BlockFormat holds one column of bytes, found {found}")
     (name,) = columns
-    preamble = _BODY_START + wire.varint(len(class_name.encode())) + class_name.encode()
+    class_name = str(source.metadata.get("class_name", "record")).encode()
+    preamble = _BODY_START + wire.varint(len(class_name)) + class_name
 
     def encode(chunks: list[Chunk]) -> Any:
         (chunk,) = chunks
@@ -134,4 +135,6 @@ def target(spec: Any, class_name: str, compression: str | None, shards: int) -> 
         heads = wire.Strings(sizes.astype("<u4").view(np.uint8), np.arange(len(cuts)) * 4)
         return wire.join([MARKER, heads, *bodies], len(sizes)).values
 
-    return Target(encode, part_names(shards, ".gz" if compression else ""), compression)
+    return Target(
+        writer(source, encode, compression), part_names(shards, ".gz" * bool(compression))
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import struct
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice, pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -73,15 +73,17 @@ class Framing(NamedTuple):
         wire.words(data, "<u8")[edges[:-1]] = sizes
         if self == TFRECORD:
             words, stops = wire.words(data, "<u4"), edges[1:] - self.tail
-            distinct, which = np.unique(sizes, return_inverse=True)
-            words[edges[:-1] + 8] = _checksums(distinct.reshape(-1, 1), len(distinct))[which]
-            ranges = map(slice, (stops - sizes).tolist(), stops.tolist())
-            words[stops] = _checksums(map(data.__getitem__, ranges), len(sizes))
+            distinct = np.unique(sizes)
+            words[edges[:-1] + 8] = _checksums(distinct[:, None])[np.searchsorted(distinct, sizes)]
+            # Short records are quicker to cut from one copy.
+            whole: Any = data.tobytes() if len(data) < len(sizes) << 10 else data
+            pairs = zip((stops - sizes).tolist(), stops.tolist(), strict=True)
+            words[stops] = _checksums(whole[start:stop] for start, stop in pairs)
         return data
 
 
-def _checksums(messages: Any, count: int) -> Any:
-    return _masked(np.fromiter(map(google_crc32c.value, messages), np.uint32, count))
+def _checksums(messages: Iterable[Any]) -> Any:
+    return _masked(np.fromiter(map(google_crc32c.value, messages), np.uint32))
 
 
 TFRECORD, FRAMES = Framing(12, 4), Framing(8, 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,24 @@ from colsnap.formats.wire import Spans, Strings
 _MAX_CORES = 1024
 
 
-def open_snapshot(layout: Layout, spec: Any) -> Foreign:
-    """A snapshot's elements. `spec` takes the place of any structure that it stores."""
-    reader = _Reader(layout, spec)
-    return Foreign(layout.kind, reader.batches, reader.spec, layout.metadata, layout.count)
+def open_snapshot(layout: Layout, given: Any) -> Foreign:
+    """A snapshot's elements. A `given` spec takes the place of any structure that it stores."""
+    reader, spec = _Reader(layout), _stored_spec(layout) if given is None else given
+    # `Dataset.snapshot` may have put each element's position first.
+    positions = layout.may_hold_positions and reader.width > 1
+    positions &= layout.dtypes[:1] == [CODES["int64"]]
+    if spec is None and reader.is_empty:
+        names = map(dtype_of, layout.dtypes[positions:])
+        spec = tuple(Column(name, () if name == "variant" else None) for name in names)
+    if spec is None:
+        batches = partial(reader.tuples, positions)
+    elif (count := len(tf_spec.component_order(spec))) in (reader.width, reader.width - positions):
+        batches = partial(reader.nested, spec)
+    else:
+        raise (CorruptError if given is None else SpecError)(
+            f"the spec has {count} tensors, but each element in {layout.folder} has {reader.width}"
+        )
+    return Foreign(layout.kind, batches, spec, layout.metadata, layout.count)
 
 
 def _stored_spec(layout: Layout) -> Any:
@@ -37,76 +52,63 @@ def _stored_spec(layout: Layout) -> Any:
 
 
 class _Reader:
-    def __init__(self, layout: Layout, spec: Any) -> None:
-        self.layout, self.spec = layout, _stored_spec(layout) if spec is None else spec
+    """Reads a snapshot whose elements are `width` tensors each."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.width = layout, len(layout.dtypes)
         self.framing = TFRECORD if layout.version == 2 else FRAMES
         self.packed = False  # version 1's Snappy form: a frame of shapes, and one of all the bytes
-        self.width = len(layout.dtypes)
+        self.first_is_data = False  # whether the first tensor has turned out to be no position
         first = next(framing.interleave([layout.files], self.framing, peek=True), None)
+        self.is_empty = first is None
         if first is not None and layout.version < 2:
             items = first.parse(lambda frame: frame.repeated(0x0A)[0].tolist(), 0, 1)
             self.packed = layout.version == 1 and not all(item[:1] == b"\x08" for item in items)
             self.width = self.width or len(items)
-        elif not self.width:
-            stored = _stored_spec(layout)
-            self.width = 0 if stored is None else len(tf_spec.component_order(stored))
+        elif not self.width and (stored := _stored_spec(layout)) is not None:
+            self.width = len(tf_spec.component_order(stored))
         if not self.width or (self.packed and not layout.dtypes):
             raise CorruptError(f"{layout.folder / METADATA} lists no tensors")
 
-        # `Dataset.snapshot` may have put each element's position first. `batches` tests that.
-        self.skip = positions = int(
-            layout.may_hold_positions and self.width > 1 and layout.dtypes[:1] == [CODES["int64"]]
-        )
-        if self.spec is None and first is None:
-            names = map(dtype_of, layout.dtypes[self.skip :])
-            self.spec = tuple(Column(name, () if name == "variant" else None) for name in names)
-        self.wanted: list[Column] = [UNTYPED] * self.width
-        if self.spec is not None:
-            self.order = tf_spec.component_order(self.spec)
-            self.skip = self.width - len(self.order)
-            if self.skip not in (0, positions):
-                raise (CorruptError if spec is None else SpecError)(
-                    f"the spec has {len(self.order)} tensors, "
-                    f"but each element in {layout.folder} has {self.width}"
-                )
-            self.columns = list(nest.flatten(self.spec).values())
-            self.wanted[self.skip :] = [self.columns[i] for i in self.order]
-        self.follows_positions = bool(self.skip)
+    def nested(self, spec: Any) -> Iterator[Any]:
+        """Batches nested as `spec`. If that has one tensor too few, the first is the position."""
+        columns, order = list(nest.flatten(spec).values()), tf_spec.component_order(spec)
+        skip, build = self.width - len(order), nest.builder(spec)
+        wanted = [*[UNTYPED] * skip, *(columns[place] for place in order)]
+        for chunks in self._batches(wanted, _Positions(self.layout) if skip else None):
+            found, nones = dict(zip(order, chunks[skip:], strict=True)), [None] * len(chunks[0])
+            yield build(found.get(place, nones) for place in range(len(columns)))
 
-    def batches(self) -> Iterator[Any]:
-        layout, done, counts = self.layout, 0, np.zeros(len(self.layout.shards), np.int64)
+    def tuples(self, may_hold_positions: bool) -> Iterator[Any]:
+        """Batches of all the tensors, less a first one that is the position in every element."""
+        positions = _Positions(self.layout) if may_hold_positions else None
+        wanted = [UNTYPED] * self.width
+        for number, chunks in enumerate(self._batches(wanted, positions)):
+            wanted[:] = (chunk.column for chunk in chunks)
+            if not self.first_is_data and (positions is None or positions.gap is not None):
+                self.first_is_data = True
+                if number:
+                    raise Restart
+            yield tuple(chunks if self.first_is_data else chunks[1:])
+
+    def _batches(self, wanted: list[Column], positions: _Positions | None) -> Iterator[list[Chunk]]:
+        layout, counts = self.layout, np.zeros(len(self.layout.shards), np.int64)
         records = self.width if layout.version == 2 else 1 + self.packed
-        positions = _Positions(layout) if self.follows_positions else None
         for batch in framing.interleave(layout.shards, self.framing, records):
-            chunks = batch.parse(self._components)
+            chunks = batch.parse(partial(self._chunks, wanted))
+            counts += np.bincount(batch.shards, minlength=len(counts))
             if positions:
                 positions.follow(chunks[0], batch)
-            if self.spec is None and self.skip and positions and positions.gap is not None:
-                self.skip = 0
-                if done:
-                    raise Restart
-            if self.spec is None:
-                self.wanted = [chunk.column for chunk in chunks]
-                yield tuple(chunks[self.skip :])
-            else:
-                yield self._nested(chunks[self.skip :], len(batch))
-            done += len(batch)
-            counts += np.bincount(batch.shards, minlength=len(counts))
+            yield chunks
         if positions:
             positions.refuse_gap()
         layout.check_counts(counts.tolist())
 
-    def _nested(self, components: list[Any], count: int) -> Any:
-        leaves = [[None] * count] * len(self.columns)
-        for place, component in zip(self.order, components, strict=True):
-            leaves[place] = component
-        return nest.unflatten(self.spec, leaves)
-
-    def _components(self, payloads: Spans) -> list[Chunk]:
+    def _chunks(self, wanted: list[Column], payloads: Spans) -> list[Chunk]:
         if self.packed:
-            return self._unpack(payloads[::2], payloads[1::2])
+            return self._unpack(wanted, payloads[::2], payloads[1::2])
         every = payloads if self.layout.version == 2 else self._tensors(payloads)
-        return [tf_tensors.decode(every[i :: self.width], c) for i, c in enumerate(self.wanted)]
+        return [tf_tensors.decode(every[i :: self.width], c) for i, c in enumerate(wanted)]
 
     def _tensors(self, frames: Spans) -> Spans:
         items, offsets = frames.repeated(0x0A)
@@ -114,7 +116,7 @@ class _Reader:
             raise ValueError(f"an element does not have {self.width} tensors")
         return items
 
-    def _unpack(self, heads: Spans, blocks: Spans) -> list[Chunk]:
+    def _unpack(self, wanted: list[Column], heads: Spans, blocks: Spans) -> list[Chunk]:
         """Version 1's Snappy form, in which numbers are bare and the rest are TensorProtos."""
         data = streams.expand_snappy(blocks)
         shapes, sizes = self._tensors(heads).fields(0x12, 0x18)
@@ -123,13 +125,13 @@ class _Reader:
             raise ValueError("the sizes of an element's tensors do not add up")
         contents = Strings(data.values, offsets_of(sizes.ravel())).spans()
         chunks = []
-        for i, (code, wanted) in enumerate(zip(self.layout.dtypes, self.wanted, strict=True)):
+        for i, (code, column) in enumerate(zip(self.layout.dtypes, wanted, strict=True)):
             dtype, own = dtype_of(code), slice(i, None, self.width)
             if dtype in ("bytes", "variant"):
-                chunks.append(tf_tensors.decode(contents[own], wanted))
+                chunks.append(tf_tensors.decode(contents[own], column))
             else:
                 tensors = tf_tensors.from_content(dtype, shapes[own], contents[own])
-                chunks.append(tf_tensors.as_chunk("dense", [tensors], wanted))
+                chunks.append(tf_tensors.as_chunk("dense", [tensors], column))
         return chunks
 
 
@@ -151,11 +153,10 @@ class _Positions:
         if chunk.column != Column("int64"):
             self.dealt, self.gap = False, 0
             return
-        if self.gap is None and len(
-            others := np.flatnonzero(chunk.values != np.arange(self.count, self.count + len(chunk)))
-        ):
-            self.gap = self.count + int(others[0])
+        numbers = np.arange(self.count, self.count + len(chunk))
         self.count += len(chunk)
+        if self.gap is None and (others := chunk.values != numbers).any():
+            self.gap = int(numbers[others][0])
         if self.dealt:
             shards, rounds = self.names[batch.shards], batch.rounds
             if not self.cores and rounds.any():

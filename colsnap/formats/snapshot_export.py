@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from cramjam import snappy
 
-from colsnap.codecs import nest
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import NONE, Column
 from colsnap.codecs.tensors import Array
+from colsnap.engine.source import Source
 from colsnap.errors import SpecError
 from colsnap.formats import tf_spec, tf_tensors, wire
 from colsnap.formats.framing import FRAMES, TFRECORD
 from colsnap.formats.snapshot_layout import METADATA, SPEC
-from colsnap.formats.target import Target, refusal, refuse_none, refuse_oversize
+from colsnap.formats.target import Target, refusal, refuse_none, refuse_oversize, writer
 from colsnap.formats.tf_messages import CODES, STRING, VARIANT, messages
 from colsnap.formats.tf_tensors import Encoded
 from colsnap.formats.wire import Parts, Strings
@@ -25,9 +23,9 @@ _RUN = "0"
 _DENSE_ONLY = ("float8", "float4", "int4", "uint4", "int2", "uint2")
 
 
-def target(spec: Any, count: int, version: int, compression: str | None, shards: int) -> Target:
-    """The layout of a snapshot of `count` elements."""
-    columns = list(nest.flatten(spec).items())
+def target(source: Source, version: int, compression: str | None, shards: int) -> Target:
+    """The layout of a snapshot."""
+    spec, columns = source.spec, list(source.columns.items())
     for name, column in columns:
         _check_column(name, column)
     order = tf_spec.component_order(spec)
@@ -54,13 +52,12 @@ def target(spec: Any, count: int, version: int, compression: str | None, shards:
         run_id=_RUN,
         version=version,
         dtype=[_code(columns[place][1]) for place in order],
-        num_elements=count,
+        num_elements=source.count,
         finalized=True,
     )
     return Target(
-        encode,
+        writer(source, encode, None if packed else compression),
         [f"{_RUN}/{index:08}.shard/00000000.snapshot" for index in range(shards)],
-        None if packed else compression,
         in_turns=True,  # as TensorFlow reads them
         extras={METADATA: metadata.SerializeToString(), SPEC: tf_spec.encode(spec)},
     )

@@ -12,17 +12,19 @@ from colsnap.engine import arrow
 from colsnap.engine.source import Source
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
-from colsnap.formats.target import TableTarget, part_names
+from colsnap.formats.target import Target, part_names
 
 _ROW_GROUP_BYTES = 64 << 20
 
 
-def target(source: Source, format: str, compression: str | None, shards: int) -> TableTarget:
+def target(source: Source, format: str, compression: str | None, shards: int) -> Target:
     """The plan for `"parquet"` or `"arrow"`."""
     schema = arrow_types.schema_of(source.spec, source.metadata)
 
-    def write(file: Location, start: int, stop: int, advance: Callable[[int], Any]) -> None:
-        batches = arrow.batches(source, schema, start, stop, source.step(_ROW_GROUP_BYTES))
+    def write(file: Location, rows: range, advance: Callable[[int], Any]) -> None:
+        batches = arrow.batches(
+            source, schema, rows.start, rows.stop, source.step(_ROW_GROUP_BYTES)
+        )
         try:
             with file.create() as stream, _writer(stream, schema, format, compression) as writer:
                 for batch in arrow_batches.resized(schema, batches, _ROW_GROUP_BYTES):
@@ -31,7 +33,7 @@ def target(source: Source, format: str, compression: str | None, shards: int) ->
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowCapacityError) as error:
             raise SpecError(f"cannot export as {format}: {error}") from None
 
-    return TableTarget(write, part_names(shards, f".{format}"))
+    return Target(write, part_names(shards, f".{format}"))
 
 
 def _writer(stream: IO[bytes], schema: Any, format: str, compression: str | None) -> Any:

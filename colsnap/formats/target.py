@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cache
+from itertools import accumulate, pairwise
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from colsnap.codecs.chunk import Chunk
+from colsnap.codecs.fit import fit
+from colsnap.engine.source import Source
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
-from colsnap.formats import wire
+from colsnap.formats import streams, wire
+from colsnap.formats.framing import BATCH_BYTES
+
+Write: TypeAlias = Callable[[Location, range, Callable[[int], Any]], None]
+"""Makes a file of the elements with these numbers, and reports each step's count."""
 
 
 @dataclass(frozen=True)
@@ -19,31 +27,59 @@ class Target:
     """How to lay a dataset out in an outside format.
 
     Attributes:
-        encode: the bytes of some rows, from a chunk of each column.
         shards: the path of each data file in the export's folder. `[""]` if it is one bare file.
-        compression: what to apply to each whole data file.
         in_turns: whether rows are dealt to the shards in turns, rather than in long runs.
         extras: the contents of any other files, by path.
     """
 
-    encode: Callable[[list[Chunk]], Any]
+    write: Write
     shards: list[str]
-    compression: str | None
     in_turns: bool = False
     extras: dict[str, bytes] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class TableTarget:
-    """An outside format whose library writes each file itself.
+def writer(source: Source, encode: Callable[[list[Chunk]], Any], compression: str | None) -> Write:
+    """Writes files that are what `encode` makes of each few rows, compressed as a whole."""
 
-    Attributes:
-        write: makes a file of the elements from a start to a stop, and reports each step's count.
-        shards: as for `Target`.
-    """
+    @cache
+    def cuts() -> list[int]:
+        return [0, *accumulate(len(chunks[0]) for chunks in _runs(source, range(source.count)))]
 
-    write: Callable[[Location, int, int, Callable[[int], Any]], None]
-    shards: list[str]
+    def write(file: Location, rows: range, advance: Callable[[int], Any]) -> None:
+        def pieces() -> Iterator[Any]:
+            for chunks in _runs(source, rows) if rows.step == 1 else _dealt(source, rows, cuts()):
+                yield encode(chunks)
+                advance(len(chunks[0]))
+
+        file.write(streams.compress(pieces(), compression))
+
+    return write
+
+
+def _runs(source: Source, rows: range) -> Iterator[list[Chunk]]:
+    """Consecutive elements in runs of a few megabytes, however unequal their sizes."""
+    # Framing and a CRC add to each tensor, which outweighs a small one.
+    step = BATCH_BYTES // (source.nbytes // max(1, source.count) + 32 * len(source.columns)) + 1
+
+    def bounded(chunks: list[Chunk]) -> Iterator[list[Chunk]]:
+        count = chunks[0].count
+        if count == 1 or sum(chunk.size(count) for chunk in chunks) <= 2 * BATCH_BYTES:
+            yield chunks
+        else:
+            for half in ((0, count // 2), (count // 2, count)):
+                yield from bounded([chunk.slice(*half) for chunk in chunks])
+
+    for first in rows[::step]:
+        for chunks in source.chunks(first, min(first + step, rows.stop)):
+            yield from bounded(chunks)
+
+
+def _dealt(source: Source, rows: range, cuts: list[int]) -> Iterator[list[Chunk]]:
+    """Every few elements, again a few megabytes at a time. `cuts` are the edges of all `_runs`."""
+    for start, stop in pairwise([*cuts[: -1 : rows.step], cuts[-1]]):
+        if len(picks := np.arange(start + (rows.start - start) % rows.step, stop, rows.step)):
+            leaves = zip(source.columns.items(), source.take(picks), strict=True)
+            yield [fit(name, leaf, column, int(picks[0]), True) for (name, column), leaf in leaves]
 
 
 def part_names(shards: int, suffix: str) -> list[str]:

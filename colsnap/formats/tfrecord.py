@@ -187,7 +187,8 @@ def _chunk(feature: Feature | None, column: Column, count: int, enforced: bool) 
             return Chunk(NONE, count, np.empty(0, np.uint8), valid=valid)
         feature = Feature(np.empty(0, np.int64), None, None, np.empty(0, np.int64))
     tensors = _tensors(feature, column)
-    found = arrays.column_of(column.kind, tensors) if column.shape else column
+    settled = column.shape == () or (column.kind == "ragged" and column.dims[0] is None)
+    found = column if settled else arrays.column_of(column.kind, tensors)
     return arrays.spread(arrays.to_chunk(found, tensors), valid)
 
 

@@ -3,30 +3,23 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
-from colsnap.codecs import nest
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import Column
 from colsnap.codecs.tensors import Array
+from colsnap.engine.source import Source
 from colsnap.formats import arrays, features, wire
 from colsnap.formats.features import TAGS, Key
 from colsnap.formats.framing import TFRECORD
-from colsnap.formats.target import (
-    Target,
-    part_names,
-    records_of,
-    refusal,
-    refuse_oversize,
-)
+from colsnap.formats.target import Target, part_names, records_of, refusal, refuse_oversize, writer
 from colsnap.formats.wire import Parts, Strings
 
 
-def target(spec: Any, compression: str | None, shards: int, float32: bool) -> Target:
+def target(source: Source, compression: str | None, shards: int, float32: bool) -> Target:
     """The layout of TFRecord files. With `float32`, wider floats are rounded and not refused."""
-    columns, keys = nest.flatten(spec), features.keys_of(spec)
+    spec, columns, keys = source.spec, source.columns, features.keys_of(source.spec)
     for key, (name, column) in zip(keys, columns.items(), strict=True):
         _check_column(name, column, key.listed)
 
@@ -48,7 +41,7 @@ def target(spec: Any, compression: str | None, shards: int, float32: bool) -> Ta
     opaque = isinstance(spec, Column) and spec.form == "bytes"
     suffix = {None: "", "gzip": ".gz", "zlib": ".zz"}[compression]
     names = part_names(shards, f".tfrecord{suffix}")
-    return Target(records if opaque else examples, names, compression)
+    return Target(writer(source, records if opaque else examples, compression), names)
 
 
 def _list_type(column: Column) -> str | None:
