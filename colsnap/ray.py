@@ -88,6 +88,8 @@ def _batch(table: Any, recipe: Recipe) -> Any:
             return arrow_in.node_of(array, field, spec, recipe.enforced, field.name)
         if pa.types.is_struct(array.type) and not array.null_count:
             return branch(array.flatten(), array.type, spec)
+        if isinstance(array.type, ArrowTensorTypeV2) and not array.null_count:
+            return array.to_numpy()
         return _by_column(array.to_pylist())
 
     if not any(map(_is_rays_own, table.schema.types)):
