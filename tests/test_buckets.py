@@ -109,7 +109,16 @@ def test_a_cache_that_cannot_be_written_is_only_slower(stored, tmp_path):
     assert stored(cache_dir=tmp_path / "file" / "cache")[[7]]["data"] == [element(7)["data"]]
 
 
-@pytest.mark.parametrize("read", [lambda ds: ds[3], lambda ds: ds[[3]], lambda ds: ds[3:4]])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda ds: ds[3],
+        lambda ds: ds[[3]],
+        lambda ds: ds[3:4],
+        lambda ds: ds.select([3])[0],
+        lambda ds: colsnap.concat([ds, ds])[3],
+    ],
+)
 @pytest.mark.parametrize("whole", [False, True])
 def test_a_damaged_cache_is_fetched_again(bucket, stored, read, whole):
     stored()[: COUNT if whole else 10]
@@ -284,9 +293,10 @@ def test_a_malformed_url_is_refused(path):
         colsnap.open(path)
 
 
-def test_the_manuals_example_runs(bucket, tmp_path):
+def test_the_manuals_examples_run(bucket, tmp_path):
     page = (Path(__file__).parent.parent / "docs" / "buckets.md").read_text()
-    (tmp_path / "example.py").write_text(page.split("```py\n")[1].split("```")[0])
+    blocks = [rest.split("```")[0] for rest in page.split("```py\n")[1:]]
+    (tmp_path / "example.py").write_text("".join(blocks))
     printed = subprocess.check_output([sys.executable, tmp_path / "example.py"])
     assert sum(map(int, printed.split())) == sum(n * n for n in range(1000))
 

@@ -313,6 +313,15 @@ def test_blocks_are_announced_before_their_turn_and_again_in_each_epoch():
     assert sum(kind == "announce" for kind, _ in ds.source.log) > 1.7 * 20_000 / 256
 
 
+def test_ranks_share_out_the_blocks_that_they_ask_for_early():
+    asked = []
+    for rank in range(2):
+        ds = numbers(20_480, row_bytes=1 << 14, cold=True)
+        list(islice(ds.iterate(32, "blocks", rank=rank, world_size=2), 60))
+        asked.append({indices[0] for kind, indices in ds.source.log if kind == "announce"})
+    assert len(asked[0] & asked[1]) == 16 and len(asked[0] | asked[1]) == 32
+
+
 def test_one_of_very_many_ranks_asks_for_its_own_elements_and_not_for_blocks():
     ds = numbers(20_000, row_bytes=1 << 16, cold=True)
     own = flat(ds.iterate(4, "blocks", rank=3, world_size=100))

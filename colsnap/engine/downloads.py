@@ -27,7 +27,7 @@ DEFAULT_SIZE = 20 << 30
 
 _PAGE = 4096
 _MAX_GAP = 64  # pages; fetching across a gap this small is cheaper than another request
-_MAX_REQUEST = 1024  # pages
+_MAX_REQUEST = 2048  # pages; enough for one block of a block shuffle
 _MAX_EXPECTED = 256
 _EXPECTED_SHARE = 24  # a block shuffle uses 16 blocks at once, and they must fit together
 _OWN_FILE = re.compile(r"[0-9a-f]{20}-[0-9]+\.shard-[0-9a-f]{16}")

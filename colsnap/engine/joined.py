@@ -23,7 +23,8 @@ def join(sources: Iterable[Source], spec: Any) -> dict[Source, tuple[Source, int
     for source in dict.fromkeys(sources):
         typed = [name for name, column in source.columns.items() if column.form != "untyped"]
         if isinstance(source, Reader) and source.stored_names == typed:  # and not renumbered
-            key = source.mmap, source.root.is_remote, frozenset(_groups(source))
+            cache = getattr(source.root, "downloads", None)
+            key = source.mmap, cache, frozenset(_groups(source))
             alike.setdefault(key, []).append(source)
     found: dict[Source, tuple[Source, int]] = {}
     for readers in alike.values():
@@ -63,10 +64,6 @@ class _Joined(Reader):
             groups.append(joined)
         manifest = replace(first.manifest, spec=spec, groups=groups)
         super().__init__(cast(Location, _Folders(readers)), manifest, mmap=first.mmap)
-
-    def only(self, name: str) -> Reader:
-        readers = [reader.only(name) for reader in self._readers]
-        return _Joined(readers, nest.select(self.spec, [name]))
 
     def _explain(self, error: NotFoundError) -> Error:
         causes = (reader._explain(error) for reader in self._readers)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from colsnap.engine.source import Source
-from colsnap.index.cursor import Run
+from colsnap.index.cursor import Run, Schedule
 from colsnap.index.picks import Picks, as_array
 from colsnap.index.shuffle import Order
 
@@ -20,13 +20,14 @@ _RANKS_PER_MACHINE = 8
 _WORTH_A_REQUEST = 1 << 20  # bytes that it saves from being fetched
 
 
-def announce(plan: Plan, source: Source, order: Order, world_size: int) -> Plan:
+def announce(plan: Plan, source: Source, order: Order, schedule: Schedule) -> Plan:
     """The same plan. While the source is cold, it hears of reads before they are made."""
     if type(order) is Order:  # storage reads ahead of a scan by itself
         return plan
     # Among many ranks, a machine needs so little of a block that single elements are cheaper.
-    if order.reach and world_size - _RANKS_PER_MACHINE <= source.step(_WORTH_A_REQUEST):
-        return _blocks_ahead(plan, source, order)
+    elsewhere = schedule.world_size - _RANKS_PER_MACHINE
+    if order.reach and elsewhere <= source.step(_WORTH_A_REQUEST):
+        return _blocks_ahead(plan, source, order, schedule)
     return _one_read_ahead(plan, source)
 
 
@@ -40,7 +41,7 @@ def _one_read_ahead(plan: Plan, source: Source) -> Plan:
         yield current
 
 
-def _blocks_ahead(plan: Plan, source: Source, order: Order) -> Plan:
+def _blocks_ahead(plan: Plan, source: Source, order: Order, schedule: Schedule) -> Plan:
     remote = any(reader.root.is_remote for reader in source.readers())
     # A block is forgotten once it is out of use, since a cache may drop it before the next epoch.
     recent, earlier, renewal = set[range](), set[range](), 0
@@ -50,11 +51,19 @@ def _blocks_ahead(plan: Plan, source: Source, order: Order) -> Plan:
             blocks = order.blocks(as_array(picks))
             if number and run.position >= renewal:
                 recent, earlier, renewal = set(), recent, run.position + order.reach // 2
-                later = run.offset + order.reach + np.arange(min(_SAMPLE, order.reach))
-                if later[-1] < order.count:
-                    blocks += order.blocks(order.indices(run.epoch, later))
+                blocks += _coming(order, run, schedule)
             for block in blocks:
                 if block not in recent and block not in earlier:
                     source.announce(as_array(block))
                 recent.add(block)
         yield run, picks
+
+
+def _coming(order: Order, run: Run, schedule: Schedule) -> list[range]:
+    """This rank's share of the blocks that will be needed soon. A machine's ranks pool theirs."""
+    later = run.offset + order.reach + np.arange(min(_SAMPLE, order.reach))
+    if later[-1] >= order.count:
+        return []
+    ranks = min(schedule.world_size, _RANKS_PER_MACHINE)
+    blocks = order.blocks(order.indices(run.epoch, later))
+    return [block for block in blocks if hash(block) % ranks == schedule.rank % ranks]

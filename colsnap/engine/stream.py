@@ -60,7 +60,7 @@ class Stream:
             size = _READ_BYTES * min(_MAX_FAN_OUT, self.source.fan_out())
         rows = min(size // _ROW_BYTES, self.source.step(size))
         plan = self._cut(position, max(1, rows // self.schedule.batch_size))
-        return announce(plan, self.source, self.order, self.schedule.world_size)
+        return announce(plan, self.source, self.order, self.schedule)
 
     def _cut(self, position: int, per_read: int) -> Plan:
         schedule, in_order = self.schedule, type(self.order) is Order

@@ -16,7 +16,7 @@ from colsnap.codecs.tensors import Array
 from colsnap.engine.elements import Rows
 from colsnap.engine.joined import join
 from colsnap.engine.source import STEP_BYTES, Source
-from colsnap.errors import RangeError, SpecError, UsageError
+from colsnap.errors import CorruptError, NotFoundError, RangeError, SpecError
 from colsnap.index import keys
 from colsnap.index.picks import Picks, Route, as_array, consecutive, simplest, within
 from colsnap.index.runs import Runs
@@ -37,19 +37,37 @@ class _Elements:
     def __getitem__(self, index: int) -> Any:
         run = bisect_right(self._source.ends, index)
         start, found = self._known.get(run) or self._source.elements(run, self._known)
-        return found[index - start]
+        try:
+            return found[index - start]
+        except (CorruptError, NotFoundError):
+            self._known.clear()
+        return self._source[index]  # the general path mends a cached copy, or names the cause
 
     def __del__(self) -> None:
         self._known.clear()  # a cycle, which would hold the mappings until a collection
 
 
-class Select(Source):
+class View(Source):
+    """A source whose elements come from `parts`."""
+
+    parts: list[Source]
+    latest: Source  # what was last read from
+
+    def readers(self) -> list[Any]:
+        return list(dict.fromkeys(reader for part in self.parts for reader in part.readers()))
+
+    def is_cold(self) -> bool:
+        return self.latest.is_cold()  # asking every part would cost more than a warm read
+
+
+class Select(View):
     """The elements of `source` at `picks`, which are in range and which nobody else changes."""
 
     def __init__(self, source: Source, picks: Picks) -> None:
         if isinstance(source, Select):
             picks, source = within(source.picks, picks), source.source
         self.source: Source = source
+        self.parts, self.latest = [source], source
         self.picks: Picks = simplest(picks)
         if isinstance(self.picks, range):
             named = repr(self.picks)
@@ -92,12 +110,6 @@ class Select(Source):
     def step(self, size: int = STEP_BYTES) -> int:
         return self.source.step(size)
 
-    def readers(self) -> list[Any]:
-        return self.source.readers()
-
-    def is_cold(self) -> bool:
-        return self.source.is_cold()
-
     def announce(self, indices: Array) -> None:
         self.source.announce(as_array(within(self.picks, indices)))
 
@@ -105,12 +117,10 @@ class Select(Source):
         return self.source.fan_out()
 
 
-class Concat(Source):
+class Concat(View):
     """Sources end to end, under the narrowest spec that holds them all."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
-        if not sources:
-            raise UsageError("expected at least one dataset, found none")
         spec, fitted = sources[0].spec, {sources[0].signature}
         for number, source in enumerate(sources):
             if source.signature not in fitted:
@@ -120,15 +130,12 @@ class Concat(Source):
                 except SpecError as error:
                     message = f"dataset {number} does not fit those before it: {error}"
                     raise SpecError(message) from None
-        self.parts: list[Source] = [
-            part for s in sources for part in (s.parts if isinstance(s, Concat) else [s])
-        ]
+        self.parts = [part for s in sources for part in (s.parts if isinstance(s, Concat) else [s])]
         self.runs = Runs([part.count for part in self.parts])
         named = fingerprint(*(part.fingerprint for part in self.parts))
         super().__init__(spec, self.runs.total, named, sum(part.nbytes for part in self.parts))
         self.ends = self.runs.ends.tolist()
-        self._elements = [_Elements(part) for part in self.parts]
-        self._latest = self.parts[0]
+        self.latest = self.parts[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Concat, (self.parts,)
@@ -150,7 +157,7 @@ class Concat(Source):
 
     def _read(self, source: Source, picks: Picks) -> list[Any]:
         """A batch of another source, with this view's columns in this view's order."""
-        self._latest, flat = source, source.read(picks)
+        self.latest, flat = source, source.read(picks)
         if source.signature == self.signature:
             return flat
         found = dict(zip(source.columns, flat, strict=True))
@@ -182,20 +189,13 @@ class Concat(Source):
                 yield [fit.conform(found[name], column) for name, column in self.columns.items()]
 
     def elements(self, run: int, known: dict[int, tuple[int, Rows]]) -> tuple[int, Rows]:
-        alike = self.parts[run].signature == self.signature
-        known[run] = found = (
-            (self.runs.starts.item(run), self._elements[run]) if alike else (0, self)
-        )
+        part, start = self.parts[run], self.runs.starts.item(run)
+        alike = part.signature == self.signature
+        known[run] = found = (start, _Elements(part)) if alike else (0, self)
         return found
 
     def step(self, size: int = STEP_BYTES) -> int:
         return min((part.step(size) for part in self.parts if part.count), default=1)
-
-    def readers(self) -> list[Any]:
-        return list(dict.fromkeys(reader for part in self.parts for reader in part.readers()))
-
-    def is_cold(self) -> bool:
-        return self._latest.is_cold()  # asking every part would cost more than a warm read
 
     def announce(self, indices: Array) -> None:
         for source, _, own in self.route.shares(indices):

@@ -15,7 +15,7 @@ from colsnap.codecs.column import Column
 from colsnap.codecs.tensors import Array
 from colsnap.engine.reader import Reader
 from colsnap.engine.source import Source
-from colsnap.engine.views import Concat, Select, fingerprint
+from colsnap.engine.views import Concat, Select, View, fingerprint
 from colsnap.errors import UsageError
 from colsnap.index.cursor import whole
 from colsnap.index.picks import Picks, Route, as_array, consecutive, within
@@ -117,13 +117,13 @@ def _only(source: Source, name: str) -> Source:
     return source.only(name)
 
 
-class Windows(Source):
+class Windows(View):
     """`length` items of a column from every `stride`-th on, as long as there are that many."""
 
     def __init__(self, source: Source, column: Any, length: int, stride: int | None) -> None:
         self._length = length = whole("length", length, 1)
         self._stride = stride = length if stride is None else whole("stride", stride, 1)
-        self._source, self._column = source, column
+        self.parts, self.latest, self._column = [source], source, column
         names = list(source.columns) if column is None else nest.resolve(source.spec, column)
         if len(names) != 1:
             raise UsageError(f"windows need one column, and {column!r} stands for {names[:50]}")
@@ -140,10 +140,9 @@ class Windows(Source):
         named = fingerprint(source.fingerprint, name, total, length, stride)
         super().__init__(spec, count, named, count * length * found.item_dtype.itemsize)
         self.metadata = source.metadata
-        self._latest = source
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Windows, (self._source, self._column, self._length, self._stride)
+        return Windows, (*self.parts, self._column, self._length, self._stride)
 
     def take(self, indices: Array) -> list[Any]:
         starts, length, route = indices * self._stride, self._length, self._route
@@ -156,7 +155,7 @@ class Windows(Source):
                     result[~crossing] = self.take(indices[~crossing])[0]
                 return [result]
         shares = route.shares(starts)
-        self._latest = shares[0][0].source
+        self.latest = shares[0][0].source
         found = [tape.stretches(own, length) for tape, _, own in shares]
         if len(found) == 1:
             return found
@@ -166,12 +165,6 @@ class Windows(Source):
         """A window that begins in one piece of tape and ends in another."""
         pieces = self._route.cover(start, start + self._length)
         return np.concatenate([t.stretches(as_array(own[:1]), len(own))[0] for t, own in pieces])
-
-    def readers(self) -> list[Any]:
-        return self._source.readers()
-
-    def is_cold(self) -> bool:
-        return self._latest.is_cold()
 
     def announce(self, indices: Array) -> None:
         for tape, _, own in self._route.shares(indices * self._stride):

@@ -105,7 +105,11 @@ class _Draws:
         self._filling, self._wrapped = True, False
 
     def _look_at_caller(self) -> None:
-        """Torch tells a sampler nothing, so only the stack shows that queues are being filled."""
+        """Find out whether this draw only fills a worker's queue.
+
+        A sampler gets the same bare `next` for that as for a delivery, and is never shown its
+        `DataLoader`, so only the stack can tell. This ends with the first delivery.
+        """
         frame: Any = sys._getframe(2)
         names: list[str] = []
         while frame and len(names) < _FRAMES:
