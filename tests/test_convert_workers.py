@@ -86,6 +86,15 @@ def test_the_command_goes_on_after_a_damaged_file_is_mended(tmp_path):
     assert colsnap.open("out")[:]["a"].tolist() == [n // 3 for n in range(12)]
 
 
+def test_a_resumed_conversion_reads_an_array_that_has_changed_since():
+    np.save("in/0.npy", np.ones((1, 2))), np.save("in/1.npy", np.ones((1, 3)))
+    spec = colsnap.Column("float64", (2,))
+    with pytest.raises(colsnap.SpecError, match="split 1"):
+        colsnap.convert("in", "out", workers=0, spec=spec)
+    np.save("in/0.npy", np.zeros((1, 2))), np.save("in/1.npy", np.ones((1, 2)))
+    assert colsnap.convert("in", "out", workers=0, spec=spec)[:].tolist() == [[0, 0], [1, 1]]
+
+
 def test_the_commands_that_list_and_remove_cache_entries():
     def run(*args):
         return CliRunner().invoke(main, ["cache", *args], catch_exceptions=False)
