@@ -19,7 +19,6 @@ from colsnap.errors import SpecError
 _BATCH_BYTES = 4 << 20
 _COLUMN_BYTES = 64 << 10  # less of each column, and Python's work on it outweighs the copying
 _MAX_JOINED = 1 << 16  # arrays; each small one costs far more memory than its values
-_HUGGING_FACE_ROWS = 1000
 _LOST: dict[Any, type] = {pa.date32(): datetime.datetime, pa.binary(): str}  # in a mixed column
 
 
@@ -48,7 +47,10 @@ def open_stream(data: Any) -> tuple[Any, Iterator[Any], int | None]:
         return data.batch.schema, iter([data.batch]), len(data.batch)
     try:
         if _is_instance(data, "datasets", "Dataset"):
-            tables = data.with_format("arrow").iter(_HUGGING_FACE_ROWS)  # in its shuffled order
+            rows = 1 + _BATCH_BYTES * len(data.data) // max(
+                1, data.data.table.get_total_buffer_size()
+            )
+            tables = data.with_format("arrow").iter(rows)  # in its shuffled order
             return data.data.schema, (b for t in tables for b in t.to_batches()), len(data)
         data = _as_pyarrow(data)
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
