@@ -262,7 +262,7 @@ class _Call:
             if attempt:
                 with self._writer() as writer:
                     attempt.lease.progress = writer.__len__  # the consumer may walk away
-                    yield from writer.write_through(attempt.reads.follow(self._elements))
+                    yield from attempt.reads.follow(self._elements, writer.write_through)
                     # The consumer ran in between, and may have changed what the function reads.
                     if changed := self._changed(inputs := attempt.reads.inputs()):
                         _log.warning("%s is not cached, since as it ran, %s", self._title, changed)

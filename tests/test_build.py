@@ -83,6 +83,9 @@ def test_a_build_is_what_a_writer_makes_of_the_splits_in_order(splits):
         written = colsnap.write(f"{folder}/b", [element for split in splits for element in split])
         np.testing.assert_equal(list(built), list(written))
         assert built.spec == written.spec
+        merged = colsnap.cache(folder, workers=0, compression="zstd")(lambda some: some[0])(splits)
+        np.testing.assert_equal(list(merged), list(written))
+        assert merged.spec == written.spec and len(merged.source.manifest.shard_names) <= 1
         if len(written):
             for ours, theirs in zip(built.spec, written.spec, strict=True):
                 assert ours.to_json() == theirs.to_json()  # with the elements that widened it
@@ -368,6 +371,10 @@ def test_builds_and_caches_work_in_a_bucket(bucket):
     ds = colsnap.build(f"{bucket.url}/a", make := Flaky(), range(4), **HERE, **remote)
     assert list(ds) == list(range(40)) and make.calls == [2, 3]
     assert len(colsnap.build(f"{bucket.url}/b", range, [1, 2], workers=1, **remote)) == 3
+
+    colsnap.write(f"{bucket.url}/c", [{"n": 1}, {"n": 2}], **remote)
+    ds = colsnap.add_columns(f"{bucket.url}/c", lambda e: {"m": -e["n"]}, workers=0, **remote)
+    assert ds[:]["m"].tolist() == [-1, -2]
 
     root, calls = f"{bucket.url}/cache", []
     cached = colsnap.cache(root, **remote)(lambda source: calls.append(1) or [len(source)])

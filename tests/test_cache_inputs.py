@@ -61,6 +61,9 @@ READERS = {
     "natively, from a listing": lambda: pq.read_table(
         min(entry.path for entry in os.scandir(spelled("atad")))
     )["n"].to_pylist(),
+    "natively, from a walk": lambda: pq.read_table(
+        next(f"{top}/{min(files)}" for top, _, files in os.walk(".") if top.endswith("ata"))
+    )["n"].to_pylist(),
     "natively, from a pattern": lambda: pq.read_table(
         next(Path(spelled("atad")).glob("*.parquet"))
     )["n"].to_pylist(),
@@ -128,6 +131,21 @@ def test_files_that_are_no_inputs_do_not_count():
         Path(name).write_text("other")
     next(Path().glob("kept*")).unlink()
     assert len(busy()) == 2 and Path("log").read_text() == "other"
+
+
+def test_callers_that_find_an_entry_outdated_compute_once():
+    calls = []
+
+    @colsnap.cache("cache")
+    def text():
+        calls.append(1)
+        yield Path(spelled("txt.a/atad")).read_text()
+
+    for value in 1, 22:
+        put(value)
+        with ThreadPoolExecutor(4) as pool:
+            assert set(pool.map(lambda _: text()[0], range(4))) == {str(value)}
+    assert len(calls) == 2
 
 
 def test_a_key_stands_for_the_files_too():

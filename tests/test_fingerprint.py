@@ -166,7 +166,7 @@ def test_an_edit_that_cannot_matter_keeps_the_key(load, name):
         "P = Path('.')\ndef f(): return P / 'books' / 'a'",
         "def f(): return open('books/a/1.txt')",
         "def f(n): return open(f'books/a/{n}.txt', 'r')",
-        "def f(): return os.listdir('.')",
+        "def f(): return Path('.')",
         "def f(store): return store.open('books', 'a')",
         "def f(p='books'): return p",
         "P = Path('books/a/1.txt')\ndef f(): Path('out').write_text(P.read_text())",

@@ -237,7 +237,7 @@ def _texts(ops: Ops, at: int) -> list[str]:
     if callee[-1:] in (["glob"], ["rglob"]) and callee[0] not in ("glob", "gfile"):
         return []  # a pattern for some folder, which the run will show
     if value in (".", "..", "./", "../"):  # far more often punctuation than a folder
-        return [value] if callee[-1:] in (["listdir"], ["scandir"], ["walk"], ["Path"]) else []
+        return [value] if callee[-1:] == ["Path"] else []
     if _ends_a_bare_name(ops, at):
         return [f"*{value}"]
     values = value if isinstance(value, tuple | frozenset) else [value]

@@ -6,6 +6,7 @@ Inputs map a name, such as `file data/a.txt`, to a stamp that changes whenever t
 from __future__ import annotations
 
 import glob
+import operator
 import os
 import re
 import stat
@@ -14,8 +15,9 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from pathlib import PurePath
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, cast
 
 from colsnap.engine.storage import Location
 from colsnap.fingerprint import inputs, origins
@@ -75,6 +77,10 @@ def listening() -> list[Watch]:
     return watches  # a thread that any of them may have started
 
 
+def _each(elements: Iterable[Any]) -> Iterator[Any]:
+    yield from elements
+
+
 class Watch:
     """Notes what a function reads while `follow` runs it, and not what its consumer does.
 
@@ -83,6 +89,7 @@ class Watch:
         covered: paths and patterns that need no note, since a fingerprint has them.
 
     Attributes:
+        run: the generator within which the function runs.
         generators: the libraries whose seeds the cached calls within it have depended on.
     """
 
@@ -92,7 +99,7 @@ class Watch:
         matches = ([p] if inputs.exists(p) else glob.glob(p, recursive=True) for p in covered)
         self._skipped = {os.path.abspath(path) for match in matches for path in match}
         self._skipped |= {"/dev", "/proc", "/sys", output.path} if output else set()
-        self._run: Iterator[Any] | None = None
+        self.run: Any = None
         self._seen: Inputs = {}
         self._written: set[str] = set()
         self._first_files: set[str] = set()
@@ -107,15 +114,17 @@ class Watch:
         if self._output:
             _watches.remove(self)
 
-    def follow(self, function: Callable[[], Iterable[Any]]) -> Iterator[Any]:
-        """The elements that `function` gives."""
-        self._run = _followed(function)
-        return self._run
+    def follow(
+        self, function: Callable[[], Iterable[Any]], through: Callable[[Any], Any] = _each
+    ) -> Iterator[Any]:
+        """The elements that `function` gives, passed on by the generator function `through`."""
+        self.run = through(chain.from_iterable(map(operator.call, [function])))  # a lazy call
+        return cast(Iterator[Any], self.run)
 
     @property
     def runs(self) -> bool:
         """Whether the function is at work, rather than waiting for its consumer."""
-        return getattr(self._run, "gi_running", False)
+        return bool(self.run and self.run.gi_running)
 
     def note(self, kind: str, path: str, access: str = "r") -> None:
         """Note that a path is about to be read (`r`), written from scratch (`w`), or either."""
@@ -158,10 +167,6 @@ class Watch:
             if name in self._written or (kind != "files" and not os.path.lexists(path)):
                 found[name] = stamp(name, self._output)  # what it has deleted should stay so
         return found
-
-
-def _followed(function: Callable[[], Iterable[Any]]) -> Iterator[Any]:
-    yield from function()
 
 
 def _listed_in(file: str) -> list[str]:
@@ -219,8 +224,8 @@ def _uses(event: str, args: tuple[Any, ...]) -> list[tuple[str, str, str]]:
 
 def _callers(frame: Any) -> list[tuple[str, str, str]]:
     """The module, function and file of each library frame, up to the user's code."""
-    found = []
-    while frame and frame.f_code is not _followed.__code__:
+    found, runs = [], [watch.run.gi_frame for watch in _watches if watch.run]
+    while frame and frame not in runs:
         module, code = frame.f_globals.get("__name__") or "", frame.f_code
         file = code.co_filename
         is_library = "-packages/" in file or file.startswith((origins.STANDARD, "<frozen"))
