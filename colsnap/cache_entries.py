@@ -39,7 +39,7 @@ from colsnap.errors import (
 from colsnap.fingerprint import parts, seeds, watch
 from colsnap.fingerprint.parts import Description, Part
 
-_ENTRY = re.compile(r"(\w+)-[0-9a-f]{32}")
+_ENTRY = re.compile(r"\w+-[0-9a-f]{32}")
 _OWN_FILES = {  # manifests go first, so that no reader opens an entry that has lost shards
     "versions": re.compile(rf"[0-9]{{8,18}}\.json|{DRAFT_NAME}"),
     "shards": cleaning.WRITER_FILE,
