@@ -643,3 +643,43 @@ def test_a_batch_in_which_every_struct_is_none():
 def test_a_damaged_mark_on_the_schema(mark):
     with pytest.raises(colsnap.SpecError, match="damaged"):
         colsnap.convert(pa.table({"a": [1]}, metadata={"colsnap": mark}), "ds")
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        *({"n": n, "x": 0.5, "s": "a"} for n in (128, 1.5, True, "1")),
+        *({"n": 1, "x": x, "s": "a"} for x in (1e39, "1")),
+        *({"n": 1, "x": 0.5, "s": s} for s in (b"a", "\ud800")),
+        {"n": 1, "x": 0.5, "other": "a"},
+        {"n": 1, "x": 0.5, "s": "a", "more": 1},
+    ],
+    ids=ascii,
+)
+def test_dicts_written_one_at_a_time_are_copied_and_never_changed(item):
+    type = pa.list_(pa.struct({"n": pa.int8(), "x": pa.float32(), "s": pa.string()}))
+    row = [{"n": -128, "x": 0.5, "s": "é"}, None]
+    with colsnap.Writer("ds", spec={"r": Column(type, optional=True)}) as writer:
+        writer.write({"r": row})
+        row[0]["x"] = np.inf
+        with pytest.raises(colsnap.SpecError, match="element 1, column 'r'"):
+            writer.write({"r": [item]})
+        for value in (row, None, []):
+            writer.write({"r": value})
+    ds = colsnap.open("ds")
+    assert [ds[at]["r"] for at in range(4)] == [[row[0] | {"x": 0.5}, None], row, None, []]
+
+
+def test_a_pandas_series_is_one_leaf():
+    series = pytest.importorskip("pandas").Series([1.5, np.nan], ["a", "b"], name=3)
+    ds = colsnap.convert(series, "ds")
+    assert ds.spec == Column("float64")
+    np.testing.assert_array_equal(ds[:], [1.5, np.nan])
+
+
+def test_a_lazy_polars_frame(ds):
+    polars = pytest.importorskip("polars")
+    query = polars.DataFrame(ds).lazy()
+    assert listed(colsnap.convert(query.filter(polars.col("n") > 4), "back")) == listed(ds)[5:]
+    with pytest.raises(OSError, match="conversion from `str`"):
+        colsnap.convert(query.select(polars.col("s").cast(int)), "failed")

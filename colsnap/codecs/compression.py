@@ -127,9 +127,9 @@ class Compressor:
 
     def _pack(self, rows: list[Any]) -> Any:
         if self.codec == "snappy":
-            import snappy
+            from cramjam import snappy
 
-            return map(snappy.compress, rows)
+            return [bytes(snappy.compress_raw(row)) for row in rows]
         import zstandard
 
         dictionary = zstandard.ZstdCompressionDict(self._dictionary) if self._dictionary else None
@@ -161,10 +161,11 @@ class Decompressor(threading.local):
             self._declared: Any = zstandard.frame_content_size
             self._unpack: Any = self._context.decompress
         else:
-            import snappy
+            import cramjam
 
-            self._errors = (snappy.UncompressError,)
-            self._declared, self._unpack = _snappy_size, snappy.uncompress
+            self._errors = (cramjam.DecompressionError,)
+            self._declared = cramjam.snappy.decompress_raw_len
+            self._unpack = lambda frame: bytes(cramjam.snappy.decompress_raw(frame))
 
     def row(self, frame: Any, size: int) -> Any:
         """The `size` bytes that a frame holds. Raises ValueError if it holds anything else."""
@@ -203,12 +204,3 @@ class Decompressor(threading.local):
             return list(self._context.multi_decompress_to_buffer(frames, sizes.tobytes(), threads))
         except self._errors as error:
             raise ValueError(f"a frame does not decode: {error}") from None
-
-
-def _snappy_size(frame: Any) -> int:
-    size = 0
-    for place, byte in enumerate(frame[:5]):
-        size |= (byte & 127) << 7 * place
-        if byte < 128:
-            break
-    return size

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,9 @@ from colsnap.errors import SpecError
 
 PAGE_BYTES = 1 << 14
 MAX_DEPTH = 60  # Arrow's IPC reader stops at 64
+
+_MAX_COPY = 1 << 20
+_ITEM_COST = 64  # of the Python objects that hold an item
 
 
 @lru_cache(maxsize=1024)
@@ -107,12 +111,92 @@ def _same(given: Any, kept: Any) -> bool:
     return bool(given == kept) and isinstance(given, bool) == isinstance(kept, bool)
 
 
-def join(rows: Sequence[Any], type: Any) -> Any:
-    """Arrays as one array of `type` that shares no memory with them. None is one null row."""
-    arrays = [pa.nulls(1, type) if row is None else row for row in rows]
-    return pa.concat_arrays(
-        [part for array in arrays for part in getattr(array, "chunks", [array])]
-    )
+def putter(
+    type_: Any, append: Callable[[Any], None], general: Callable[[Any], int]
+) -> Callable[[Any], int]:
+    """A function that appends a copy of a plain list or dict, and gives its size.
+
+    `general` gets any row that Arrow might change, so the rest can be converted together unchecked.
+    """
+    size = [0]
+    copy = _copier(pa.field("", type_), size)
+
+    def put(value: Any) -> int:
+        size[0] = _ITEM_COST
+        try:
+            row = copy(value)
+        except (KeyError, UnicodeError):
+            row = None
+        if row is None or size[0] > _MAX_COPY:
+            return general(value)
+        append(row)
+        return size[0]
+
+    return put if type_.num_fields else general
+
+
+def _copier(field: Any, size: list[int]) -> Callable[[Any], Any]:
+    """A function that copies a value of just this type and adds to `size`, or raises KeyError."""
+    kind, types = field.type, pa.types
+
+    def other(value: Any) -> Any:
+        if value is not None or not field.nullable:
+            raise KeyError
+
+    if types.is_struct(kind):
+        fields = [(child.name, _copier(child, size)) for child in kind]
+
+        def copy(value: Any) -> Any:
+            if type(value) is not dict or len(value) != len(fields):
+                return other(value)
+            return tuple([copy_field(value[name]) for name, copy_field in fields])
+
+    elif types.is_list(kind) or types.is_large_list(kind):
+        copy_item = _copier(kind.value_field, size)
+
+        def copy(value: Any) -> Any:
+            if type(value) is not list:
+                return other(value)
+            size[0] += _ITEM_COST * len(value)
+            return list(map(copy_item, value))
+
+    elif kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        native: Any = str if "string" in str(kind) else bytes
+
+        def copy(value: Any) -> Any:
+            if type(value) is not native:
+                return other(value)
+            size[0] += len(value.encode() if native is str else value)
+            return value
+
+    elif types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+        native = int if types.is_integer(kind) else float if types.is_floating(kind) else bool
+        dtype = "uint8" if native is bool else kind.to_pandas_dtype()
+        info: Any = np.finfo(dtype) if native is float else np.iinfo(dtype)
+        low, high = native(info.min), native(info.max)
+
+        def copy(value: Any) -> Any:
+            return value if type(value) is native and low <= value <= high else other(value)
+
+    else:
+        return other
+    return copy
+
+
+def from_rows(rows: list[Any], type: Any) -> Any:
+    """One array from `putter`'s copies, Nones, and the arrays that `from_python` gave."""
+    arrays = []
+    for converted, same in groupby(rows, lambda row: isinstance(row, pa.Array | pa.ChunkedArray)):
+        run = list(same)
+        nulls = not converted and run.count(None) == len(run)
+        arrays += run if converted else [pa.nulls(len(run), type) if nulls else pa.array(run, type)]
+    return join(arrays, type)
+
+
+def join(arrays: Sequence[Any], type: Any) -> Any:
+    """Arrays as one array of `type` that shares no memory with them."""
+    parts = [part for array in arrays for part in getattr(array, "chunks", [array])]
+    return pa.concat_arrays(parts or [pa.nulls(0, type)])
 
 
 def chain(arrays: list[Any]) -> Any:

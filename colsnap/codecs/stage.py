@@ -154,7 +154,7 @@ def _chunk(column: Column, rows: list[Any]) -> Chunk:
     if column.form == "arrow":
         from colsnap.codecs import pages
 
-        return Chunk(column, len(rows), pages.join(rows, column.dtype))
+        return Chunk(column, len(rows), pages.from_rows(rows, column.dtype))
     if not column.optional:
         return usual_rows.joined(rows, column)
     valid, present = _present(rows)

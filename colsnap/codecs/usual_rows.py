@@ -84,6 +84,10 @@ def putter(column: Column, append: Append, append_shape: Append, general: Put) -
             return len(row)
         return general(value)
 
+    if column.form == "arrow":
+        from colsnap.codecs import pages
+
+        return pages.putter(column.dtype, append, general)
     if column.form == "blob":
         return _blob_putter(column, append, allows, general)
     if column.form != "numbers":

@@ -66,7 +66,7 @@ def leaf(segment: Segment) -> Rows:
     """The rows of a mapped segment. Where they are `segment.stacked`, they need a `Guard`."""
     own = segment.layout.column
     if own.form in ("untyped", "arrow"):
-        return segment
+        return _Paged(segment) if own.form == "arrow" else segment
     if segment.stacked is not None:
         present: Rows = segment.stacked
     elif segment.items is not None:
@@ -185,6 +185,22 @@ class _Decoded:
                 return self._finish(data)
             items = segment.as_items(data)
             return items if shape is None else items.reshape(shape) if shape else items[0]
+        except ValueError as error:
+            raise impossible(segment.shard.file, segment.name, error) from None
+
+
+class _Paged:
+    """Rows of an Arrow type."""
+
+    __slots__ = ("_segment", "_size")
+
+    def __init__(self, segment: Segment) -> None:
+        self._segment, self._size = segment, 1 << segment.layout.page_shift
+
+    def __getitem__(self, row: int) -> Any:
+        segment = self._segment
+        try:
+            return segment.page(row // self._size)[row % self._size].as_py()
         except ValueError as error:
             raise impossible(segment.shard.file, segment.name, error) from None
 

@@ -26,7 +26,6 @@ from colsnap.index.runs import expand, group
 _INT64, _BYTE = np.dtype(np.int64), np.dtype(np.uint8)
 _BITS = np.array([1 << bit for bit in range(8)], _BYTE)
 _LINE_SHIFT = 6  # a cache line is 64 bytes
-_MAX_KEPT_PAGES = 1 << 16
 _NO_SPANS = repeat(None)
 
 
@@ -45,7 +44,6 @@ class _Gatherer:
         self.slots: dict[str, int] = {}  # each role's place in the first round
         self._items: dict[int, Any] = {}
         self._empty = np.frombuffer(b"", layout.dtype)
-        self._pages: dict[tuple[int, int], Any] = {}
         self._decompressors: list[Any] = []
         self._decompressor_of = np.zeros(shards if layout.codec else 0, np.int64)
 
@@ -115,18 +113,11 @@ class _Gatherer:
         return frames
 
     def _arrow_rows(self, raw: list[Any], pick: Pick, local: Array) -> list[Any]:
-        from colsnap.codecs import pages
-
         shift, batch = self.layout.page_shift, []
-        kept = self._pages if self.in_place else {}  # only mapped pages are free to keep
-        if len(kept) > _MAX_KEPT_PAGES:
-            kept.clear()
+        place = list(pick.opener.columns).index(self.name)
+        segments = {n: pick.opener.segments(n)[place] for n in set(pick.shards.tolist())}
         for page, shard, row in zip(raw, pick.shards.tolist(), local.tolist(), strict=True):
-            if (found := kept.get((shard, row >> shift))) is None:
-                found = kept[shard, row >> shift] = pages.decode(page, self.layout.column.dtype)
-            if (place := row & (1 << shift) - 1) >= len(found):
-                raise ValueError("a page has too few rows")
-            batch.append(found[place].as_py())
+            batch.append(segments[shard].page(row >> shift, page)[row & (1 << shift) - 1].as_py())
         return batch
 
 

@@ -18,6 +18,7 @@ from colsnap.engine.storage import Span
 from colsnap.errors import CorruptError
 
 _PAIR: Any = struct.Struct("<2q")
+_MAX_KEPT_PAGES = 1 << 16
 _decompressor = lru_cache(maxsize=1024)(Decompressor)
 
 
@@ -31,7 +32,8 @@ def impossible(source: object, name: str, error: Exception) -> Exception:
 class Segment:
     """One column of one shard. `column` is the dataset's, which may be wider than the shard's."""
 
-    def __init__(self, shard: Shard, name: str, column: Column) -> None:
+    def __init__(self, shard: Shard, name: str, column: Column, kept: dict[Any, Any]) -> None:
+        self._kept = kept  # decoded pages, of all the segments of a table
         self.shard, self.name, self.column = shard, name, column
         self.layout, self.parts = shard.layouts[name], shard.parts[name]
 
@@ -151,19 +153,34 @@ class Segment:
         start, stop = max(0, start - start % part.block), min(part.size, stop + -stop % part.block)
         return [(part.offset + start, stop - start)] if start < stop else []
 
+    def page(self, number: int, data: Any = None) -> Any:
+        """A page of an Arrow column as an array, from its `data` if the caller has read that."""
+        if (found := self._kept.get(key := (self.shard.address, self.name, number))) is None:
+            found = self._decode_page(self.row_bytes(number) if data is None else data, number)
+            if self.items is not None:  # only pages in place are free to keep
+                if len(self._kept) >= _MAX_KEPT_PAGES:
+                    self._kept.clear()
+                self._kept[key] = found
+        return found
+
+    def _decode_page(self, page: Any, number: int) -> Any:
+        from colsnap.codecs import pages
+
+        found, size = pages.decode(page, self.layout.column.dtype), 1 << self.layout.page_shift
+        if len(found) != min(size, self.shard.rows - number * size):
+            raise ValueError("a page has the wrong number of rows")
+        return found
+
     def _pages(self, start: int, stop: int) -> Chunk:
         from colsnap.codecs import pages
 
-        column, shift, arrays = self.layout.column, self.layout.page_shift, []
+        shift, arrays = self.layout.page_shift, []
         data, offsets = self._entries(start >> shift, self.layout.entries(stop))
         assert offsets is not None
         for number, page in enumerate(split(data, offsets), start >> shift):
             first = number << shift
-            found = pages.decode(page, column.dtype)
-            if len(found) != min(1 << shift, self.shard.rows - first):
-                raise ValueError("a page has the wrong number of rows")
-            arrays.append(found[max(0, start - first) : stop - first])
-        return Chunk(column, stop - start, pages.chain(arrays))
+            arrays.append(self._decode_page(page, number)[max(0, start - first) : stop - first])
+        return Chunk(self.layout.column, stop - start, pages.chain(arrays))
 
     def batch(self, start: int, stop: int) -> Any:
         """Some rows as the user gets them."""

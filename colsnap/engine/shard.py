@@ -244,7 +244,7 @@ class Shard:
         self.note_checked()
 
     def _unseen(self) -> int:
-        return self.blocks - int(np.count_nonzero(np.frombuffer(self.seen, np.uint8)))
+        return len(self.seen) - int(np.count_nonzero(np.frombuffer(self.seen, np.uint8)))
 
     def sweep(self) -> None:
         """Check the other blocks, once random reads of small rows have met half of them.

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -40,6 +41,7 @@ class Shards:
         self._root, self.remote, self._mmap = root, root.is_remote, mmap and root.can_map(size)
         self._mapped: dict[int, list[Segment]] = {}  # never dropped: plans hold their addresses
         self._unmapped: dict[int, list[Segment]] = {}
+        self._pages: dict[Any, Any] = {}
         self._scanned = self._loaded = -1 << 62
         self._window = max(4, _WINDOW_BYTES * self.runs.total // max(size, self.runs.total, 1))
 
@@ -60,7 +62,9 @@ class Shards:
         on_clean = partial(self.clean.__setitem__, number, True)
         entry = self.stored.entry(number)
         shard = Shard(self.file(number), entry, self.columns, self._mmap, self.ahead, on_clean)
-        segments = [Segment(shard, name, column) for name, column in self.columns.items()]
+        segments = [
+            Segment(shard, name, column, self._pages) for name, column in self.columns.items()
+        ]
         if shard.data is not None:
             return self._mapped.setdefault(number, segments)
         if len(self._unmapped) * len(segments) >= _MAX_UNMAPPED_SEGMENTS:
@@ -118,5 +122,6 @@ class Shards:
                 for shard, spans in wanted
                 for offset, size in spans
                 if shard.data is not None and size > _WINDOW_BYTES >> 8
+                if not shard.clean or self.ahead.is_cold()  # else it was read before, and stayed
             ]
         )

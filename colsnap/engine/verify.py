@@ -69,7 +69,7 @@ def _shard_damage(
         return
     found = False
     for name, column in columns.items():
-        for start, stop, cause in _merged(_segment_damage(Segment(shard, name, column))):
+        for start, stop, cause in _merged(_segment_damage(Segment(shard, name, column, {}))):
             found = True
             yield name, start, stop, cause
     if not found and (fault := _fault_between_parts(shard)):

@@ -45,7 +45,7 @@ def open_foreign(
     if spec is not None:
         spec = nest.as_spec(nest.map_leaves(tf_spec.from_tensorflow, spec))
     columns = None if columns is None else listed(columns)
-    if speaks_arrow(source):
+    if speaks_arrow(source) or type(source).__name__ in ("Series", "LazyFrame"):
         from colsnap.formats import tables
 
         return tables.open_object(source, spec, columns)
