@@ -165,24 +165,29 @@ def _loaders(bench: Bench, data: Data) -> Iterator[Row]:
             if streaming:
                 both = lambda records, collate=collate: collate(unpack(records))  # noqa: E731
                 loaders["litdata"] = DataLoader(streaming(), BATCH, collate_fn=both, **options)
-            figures = {name: _steady(bench, loader) for name, loader in loaders.items()}
+            figures = _steady(bench, loaders, take_turns=not workers)
             ours.close()
             work = f"torch loader, {BATCH}{' padded' * pad}, {workers} workers"
             yield Row(work, data.name, figures, [faster(LOADER_TARGETS[data.name])])
 
 
-def _steady(bench: Bench, loader: Iterable[Any]) -> float:
-    """The time for a batch. Loaders do not take turns, since waiting workers would work ahead."""
+def _steady(bench: Bench, loaders: dict[str, Iterable[Any]], take_turns: bool) -> dict[str, float]:
+    """The time for a batch. Loaders with workers cannot take turns: those would work ahead."""
 
     def touch(batch: dict[str, Any]) -> None:  # shared memory is mapped only when it is read
         for column in batch.values():
             if hasattr(column, "numpy") and column.nbytes > 1 << 16:
                 column.numpy().ravel()[::1024].sum()
 
-    batches = chain.from_iterable(repeat(loader))
-    next(batches)
-    sample = _each(batches, bench.limit(0.25), touch)
-    return statistics.median([sample() for _ in range(6)][1:])
+    def sampler(loader: Iterable[Any]) -> Sampler:
+        sample = _each(chain.from_iterable(repeat(loader)), bench.limit(0.25), touch)
+        sample()  # starts the workers
+        return sample
+
+    if take_turns:
+        return bench.race({name: sampler(loader) for name, loader in loaders.items()}, 9, 3)
+    started = ((name, sampler(loader)) for name, loader in loaders.items())
+    return {name: statistics.median(sample() for _ in range(5)) for name, sample in started}
 
 
 def worker_memory(_: Any) -> tuple[int, int]:

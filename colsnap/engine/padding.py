@@ -91,7 +91,8 @@ class Padder:
         inner = items.shape[1:]
         size, each = self._size(lengths.item(lengths.argmax())), math.prod(inner)
         shape, width = (len(lengths), size, *inner), size * each
-        values = np.full(shape, self._fill, items.dtype)
+        zero = not any(self._fill.tobytes())  # zeros are quicker to get than any other number
+        values = np.zeros(shape, items.dtype) if zero else np.full(shape, self._fill, items.dtype)
         if items.size:
             # Each row's mask is a window on one line of trues and then falses.
             masks = np.ndarray((size + 1, width), bool, b"\1" * width + bytes(width), 0, (each, 1))
