@@ -18,8 +18,9 @@ from hypothesis import strategies as st
 from tf_support import assert_same, case, data_files, header, payloads, peak_memory, tfrecords
 
 import colsnap
+from colsnap.codecs import wire
 from colsnap.engine.storage import locate
-from colsnap.formats import framing, wire
+from colsnap.formats import framing
 from colsnap.formats.tf_messages import messages
 
 

@@ -6,7 +6,7 @@ from tf_support import assert_same
 
 import colsnap
 from colsnap import Ragged, Sparse
-from colsnap.formats import wire
+from colsnap.codecs import wire
 
 
 @pytest.fixture

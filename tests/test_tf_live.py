@@ -11,9 +11,9 @@ import colsnap
 from colsnap import Column, Ragged, Sparse
 from colsnap.codecs.column import QUANTIZED, UNTYPED, numpy_dtype
 from colsnap.codecs.rows import decode
+from colsnap.codecs.wire import Spans, Strings
 from colsnap.formats import tf_tensors
 from colsnap.formats.tf_messages import CODES
-from colsnap.formats.wire import Spans, Strings
 
 tf = tensorflow()
 

@@ -15,7 +15,8 @@ from tf_support import assert_same, payloads, peak_memory, tensorflow, tfrecords
 
 import colsnap
 from colsnap import Column
-from colsnap.formats import blockformat, features, framing, wire
+from colsnap.codecs import wire
+from colsnap.formats import blockformat, features, framing
 
 
 def feature(values):

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from colsnap.codecs import arrow_arrays, arrow_types, fit, nest, rows
-from colsnap.codecs.arrow_arrays import from_lists, from_numbers, has_nulls, to_lists, to_numbers
+from colsnap.codecs import arrays, arrow_arrays, arrow_blobs, arrow_types, fit, nest, rows
+from colsnap.codecs.arrow_arrays import from_numbers, has_nulls, to_lists, to_numbers
 from colsnap.codecs.arrow_types import FIXED_TENSOR, VARIABLE_TENSOR, alike, mark_of, storage_type
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import EMPTY, NONE, UNTYPED, Column
@@ -32,12 +32,17 @@ def chunks_of(batch: Any, spec: Any, enforced: bool) -> Any:
 
 
 def _branch(
-    arrays: list[Any], fields: list[Any], mark: dict[str, Any], spec: Any, enforced: bool, path: str
+    columns: list[Any],
+    fields: list[Any],
+    mark: dict[str, Any],
+    spec: Any,
+    enforced: bool,
+    path: str,
 ) -> Any:
     arrow_types.refuse_duplicates([path + field.name for field in fields])
     wanted = {str(key): child for key, child in (nest.children(spec) or {}).items()}
     children = {}
-    for array, field in zip(arrays, fields, strict=True):
+    for array, field in zip(columns, fields, strict=True):
         name = field.name
         numbered = mark_of(field).get("integer_key") and name.removeprefix("-").isdecimal()
         child = node_of(array, field, wanted.get(name), enforced, path + name)
@@ -208,51 +213,25 @@ def _variable_tensors(
     dims = marked.dims if marked else tuple(options.get("uniform_shape") or [None] * rank)
     column = Column(dtype, dims)
     rows.check_shapes(column, shapes)
-    if not np.array_equal(shapes.prod(1, dtype=float), np.diff(offsets)):
+    if not np.array_equal(arrays.counts_of(shapes), np.diff(offsets)):
         raise SpecError("a tensor's shape disagrees with the number of its items")
     return _tensors(column, items, shapes, valid)
 
 
 def _tensors(column: Column, items: Any, shapes: Array, valid: Array | None) -> Chunk:
     """A chunk from the items and the shapes of those rows that are not null."""
-    count, sizes = len(shapes if valid is None else valid), reduce(np.multiply, shapes.T)
-    if column.form != "numbers":
-        from colsnap.codecs.arrow_blobs import Tensors, pack
-
-        tensors = Tensors(from_lists(items, offsets_of(sizes)), shapes)
-        return _of_blobs(column, pack([tensors], column), valid)
-    values = to_numbers(items, column.dtype)
-    if column.row_items is not None:
-        slots = _spread(values.reshape(len(shapes), column.row_items), valid)
-        return Chunk(column, count, slots.ravel())
-    stored = _spread(shapes, valid) if column.stores_shapes else None
-    return Chunk(column, count, values, offsets_of(_spread(sizes, valid)), stored)
+    offsets = offsets_of(reduce(np.multiply, shapes.T))
+    tensors = arrays.Arrays(column.dtype, shapes, arrow_blobs.flat(items, column.dtype), offsets)
+    return arrays.to_chunk(column, [tensors]).spread(valid)
 
 
 def _blobs(array: Any, valid: Array | None, column: Column) -> Chunk | None:
-    from colsnap.codecs import arrow_blobs
-
     if has_nulls(present := array if valid is None else array.drop_null()):
         return None
     try:
-        return _of_blobs(column, arrow_blobs.from_arrow(present, column), valid)
+        return arrow_blobs.from_arrow(present, column).spread(valid)
     except ValueError as error:
         raise SpecError(f"a row is not the {column} that it is said to be: {error}") from None
-
-
-def _of_blobs(column: Column, present: Any, valid: Array | None) -> Chunk:
-    data, offsets = to_lists(present)
-    offsets = offsets if valid is None else offsets[offsets_of(valid)]
-    return Chunk(column, len(offsets) - 1, data, offsets)
-
-
-def _spread(present: Array, valid: Array | None) -> Array:
-    """The rows of `present` in the places where `valid` is set, and zeros in the others."""
-    if valid is None:
-        return present
-    every = np.zeros((len(valid), *present.shape[1:]), present.dtype)
-    every[valid] = present
-    return every
 
 
 def _zeroed(values: Array, valid: Array | None) -> Array:

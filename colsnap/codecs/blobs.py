@@ -28,6 +28,7 @@ _messages = proto.declare(
     Tensor="1 uint64[] shape, 2 bytes numbers, 3 bytes[] byte_strings, 4 string[] texts",
     Merged="1 Tensors tensors",
     Tensors="1 uint64[] shape, 2 bytes[] numbers, 3 bytes[] byte_strings, 4 string[] texts",
+    Strings="3 bytes[] bytes, 4 bytes[] str",
 )
 _INT64 = np.dtype(np.int64)
 _MALFORMED = (DecodeError, TypeError, IndexError, OverflowError)
@@ -44,15 +45,15 @@ def encode(value: Any, column: Column) -> bytes:
         elif (size := array.nbytes) <= _SMALL_BYTES:
             pieces += _head(array.shape, size), array.tobytes()
         else:
-            _check_size(size)
+            check_size(size)
             pieces.append(_tensor(array.shape, numbers=array.tobytes()))
-    _check_size(len(blob := b"".join(pieces)))
+    check_size(len(blob := b"".join(pieces)))
     return blob
 
 
 def encode_strings(items: list[Any], shape: tuple[int, ...], dtype: str) -> bytes:
     """A blob of one tensor of `bytes` or of `str`."""
-    _check_size(sum(map(len, items)) + 2 * len(items))
+    check_size(sum(map(len, items)) + 2 * len(items))
     return _tensor(shape, texts=items) if dtype == "str" else _tensor(shape, byte_strings=items)
 
 
@@ -69,7 +70,8 @@ def _head(shape: tuple[int, ...], size: int) -> bytes:
     return _tensor(shape, numbers=bytes(size))[: -size or None]
 
 
-def _check_size(size: int) -> None:
+def check_size(size: int) -> None:
+    """Raise if a blob of this many bytes is too large."""
     if size > MAX_BLOB:
         raise SpecError("a complex tensor larger than the limit of 2 GiB")
 
@@ -166,6 +168,14 @@ def _strings(items: list[Any], shapes: list[tuple[int, ...]]) -> list[Any]:
         raise ValueError("a blob has more or fewer strings than its shape says")
     found = [flat[start:stop] for start, stop in pairwise(bounds)]
     return found if len(shapes[0]) == 1 else list(map(np.ndarray.reshape, found, shapes))
+
+
+def strings_in(fields: Any, dtype: str) -> list[bytes]:
+    """The strings in some tensors' fields of strings, end to end, with text left as UTF-8."""
+    try:
+        return list(getattr(_messages.Strings.FromString(fields), dtype)[:])
+    except DecodeError as error:
+        raise ValueError(error) from None
 
 
 def _sparse(indices: Array, values: Array, dense_shape: Array) -> Sparse:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -25,6 +25,7 @@ class Chunk:
         offsets: where `column.row_items` is None, `count + 1` int64 positions in `values`, from 0.
         shapes: where `column.stores_shapes`, int64 of shape `(count, rank)`.
         valid: False for each None row. May be None if there are none.
+        owned: whether nothing else will change its memory, so that a writer need not copy it.
     """
 
     column: Column
@@ -33,6 +34,7 @@ class Chunk:
     offsets: Array | None = None
     shapes: Array | None = None
     valid: Array | None = None
+    owned: bool = False
 
     def __len__(self) -> int:
         return self.count
@@ -66,6 +68,8 @@ class Chunk:
 
     def copy(self) -> Chunk:
         """The same rows in memory of their own."""
+        if self.owned:
+            return self
         parts = (self.offsets, self.shapes, self.valid)
         if self.column.form == "arrow":
             from colsnap.codecs import pages
@@ -77,12 +81,39 @@ class Chunk:
             self.column, self.count, values, *(p if p is None else p.copy() for p in parts)
         )
 
+    def spread(self, valid: Array | None) -> Chunk:
+        """These rows at the places that are `valid`, with None at the others."""
+        if valid is None or self.count == len(valid):
+            return self
+
+        def among_zeros(rows: Array) -> Array:
+            found = np.zeros((len(valid), *rows.shape[1:]), rows.dtype)
+            found[valid] = rows
+            return found
+
+        column, values, offsets = self.column, self.values, self.offsets
+        if offsets is None:
+            values = among_zeros(values.reshape(self.count, column.row_items)).ravel()
+        else:
+            offsets = offsets[offsets_of(valid)]
+        shapes = None if self.shapes is None else among_zeros(self.shapes)
+        column = column if column.optional else replace(column, optional=True)
+        return Chunk(column, len(valid), values, offsets, shapes, valid, self.owned)
+
 
 def offsets_of(lengths: Sequence[int] | Array) -> Array:
     """The offset index of rows of these lengths."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
+
+
+def expand(starts: Array, counts: Array) -> Array:
+    """`range(start, start + count)` for each pair, end to end."""
+    ends = counts.cumsum()
+    expanded: Array = (starts - ends + counts).repeat(counts)
+    expanded += np.arange(len(expanded))
+    return expanded
 
 
 def split(values: Any, offsets: Array) -> list[Any]:

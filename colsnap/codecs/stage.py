@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from colsnap.codecs import usual_rows, values
-from colsnap.codecs.chunk import Chunk, offsets_of
+from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import EMPTY, NONE, Column
 from colsnap.codecs.rows import empty_value
 from colsnap.codecs.tensors import Array
@@ -158,7 +158,7 @@ def _chunk(column: Column, rows: list[Any]) -> Chunk:
     if not column.optional:
         return usual_rows.joined(rows, column)
     valid, present = _present(rows)
-    return _spread(usual_rows.joined(present, column), valid)
+    return usual_rows.joined(present, column).spread(valid)
 
 
 def _present(rows: list[Any]) -> tuple[Array, list[Any]]:
@@ -167,23 +167,11 @@ def _present(rows: list[Any]) -> tuple[Array, list[Any]]:
     return np.frombuffer(flags, bool), list(compress(rows, flags))
 
 
-def _spread(chunk: Chunk, valid: Array) -> Chunk:
-    """The rows of `chunk` at the places that are `valid`, with None at the others."""
-    if chunk.offsets is None:
-        width = chunk.column.row_items or 0
-        slots = np.zeros((len(valid), width), chunk.values.dtype)
-        slots[valid] = chunk.values.reshape(chunk.count, width)
-        return Chunk(chunk.column, len(valid), slots.ravel(), valid=valid)
-    return Chunk(
-        chunk.column, len(valid), chunk.values, chunk.offsets[offsets_of(valid)], None, valid
-    )
-
-
 def encode_rows(rows: list[Any], column: Column) -> Chunk:
     """A chunk of `column` with a copy of `rows`. Raises `Misfit` for a bad row."""
     valid, present = _present(rows) if column.optional else (None, rows)
     if chunk := usual_rows.all_at_once(present, column):
-        return chunk if valid is None else _spread(chunk, valid)
+        return chunk.spread(valid)
     stage = Stage(column)
     put = stage.put if column.row_items is None else lone_putter(stage)
     try:

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from colsnap.codecs.chunk import offsets_of
+from colsnap.codecs.chunk import expand, offsets_of
 from colsnap.codecs.rows import SHORT_BYTES
 from colsnap.codecs.tensors import Array
 from colsnap.engine import memory
 from colsnap.engine.readahead import ReadAhead
 from colsnap.engine.shard import Shard
 from colsnap.engine.shards import Shards
-from colsnap.index.runs import expand, group
+from colsnap.index.runs import group
 
 _CHECKSUM = np.dtype(np.uint64)
 

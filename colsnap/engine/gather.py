@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from colsnap.codecs import rows
-from colsnap.codecs.chunk import offsets_of, split
+from colsnap.codecs.chunk import expand, offsets_of, split
 from colsnap.codecs.column import Column
 from colsnap.codecs.layout import Layout
 from colsnap.codecs.tensors import Array
@@ -21,7 +21,7 @@ from colsnap.engine import memory
 from colsnap.engine.blocks import Parts, Pick
 from colsnap.engine.segment import Segment, impossible
 from colsnap.engine.shortcut import Lookup, Shortcut
-from colsnap.index.runs import expand, group
+from colsnap.index.runs import group
 
 _INT64, _BYTE = np.dtype(np.int64), np.dtype(np.uint8)
 _BITS = np.array([1 << bit for bit in range(8)], _BYTE)

@@ -16,9 +16,9 @@ from time import perf_counter
 
 import numpy as np
 
+from colsnap.codecs.chunk import expand
 from colsnap.codecs.tensors import Array
 from colsnap.engine import memory
-from colsnap.index.runs import expand
 
 _MAX_ANNOUNCED = 1 << 17  # Linux cuts a longer request down to the device's read-ahead
 _MAX_GAP = 1 << 14  # reading across a gap this small is cheaper than another request

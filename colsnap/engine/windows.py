@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from colsnap.codecs import nest, rows
+from colsnap.codecs.chunk import expand
 from colsnap.codecs.column import Column
 from colsnap.codecs.tensors import Array
 from colsnap.engine.reader import Reader
@@ -19,7 +20,7 @@ from colsnap.engine.views import Concat, Select, View, fingerprint
 from colsnap.errors import UsageError
 from colsnap.index.cursor import whole
 from colsnap.index.picks import Picks, Route, as_array, consecutive, within
-from colsnap.index.runs import Runs, expand
+from colsnap.index.runs import Runs
 
 
 class _StoredTape(NamedTuple):

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from colsnap.codecs import nest, proto
+from colsnap.codecs import nest, proto, wire
 from colsnap.codecs.chunk import Chunk
 from colsnap.engine.source import Source
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError, SpecError
-from colsnap.formats import streams, wire
+from colsnap.formats import streams
 from colsnap.formats.foreign import Foreign, each_file, opaque_spec
 from colsnap.formats.framing import BATCH_BYTES
 from colsnap.formats.target import Target, part_names, records_of, refuse_oversize, writer

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from colsnap.codecs import nest, proto
-from colsnap.codecs.chunk import offsets_of, split
+from colsnap.codecs import nest, proto, wire
+from colsnap.codecs.chunk import expand, offsets_of, split
 from colsnap.codecs.column import Column
 from colsnap.codecs.tensors import Array
+from colsnap.codecs.wire import IrregularError, Spans, Strings
 from colsnap.errors import Error, FormatError, SpecError
-from colsnap.formats import arrays, wire
 from colsnap.formats.tf_messages import parse as parse_message
-from colsnap.formats.wire import IrregularError, Spans, Strings
 
 SECTIONS = ("context", "feature_lists")
 TAGS = {"bytes": 0x0A, "float32": 0x12, "int64": 0x1A}  # of each kind of list in a Feature
@@ -147,7 +146,8 @@ def _text(name: bytes) -> str:
 
 
 def _ranges(offsets: Array, picks: Array) -> tuple[Array, Array]:
-    return arrays.ranges(offsets[picks], offsets[picks + 1] - offsets[picks])
+    counts = offsets[picks + 1] - offsets[picks]
+    return expand(offsets[picks], counts), offsets_of(counts)
 
 
 class _Lists:

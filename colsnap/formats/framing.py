@@ -12,14 +12,14 @@ from typing import Any, NamedTuple, TypeVar
 import google_crc32c
 import numpy as np
 
-from colsnap.codecs.chunk import offsets_of
+from colsnap.codecs import wire
+from colsnap.codecs.chunk import expand, offsets_of
 from colsnap.codecs.tensors import Array
+from colsnap.codecs.wire import Parts, Spans, Strings
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, Error, FormatError
-from colsnap.formats import streams, wire
-from colsnap.formats.arrays import ranges
+from colsnap.formats import streams
 from colsnap.formats.streams import Stream
-from colsnap.formats.wire import Parts, Spans, Strings
 
 T = TypeVar("T")
 
@@ -214,7 +214,7 @@ class Records:
 
     def __init__(self, runs: list[_Run], framing: Framing) -> None:
         counts = [len(run.edges) for run in runs]
-        rounds = ranges(np.array([run.first for run in runs]), np.array(counts))[0]
+        rounds = expand(np.array([run.first for run in runs]), np.array(counts))
         shards = np.repeat([run.shard for run in runs], counts)
         self._order = np.lexsort((shards, rounds))
         self._runs, self.shards, self.rounds = runs, shards[self._order], rounds[self._order]

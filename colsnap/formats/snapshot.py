@@ -11,13 +11,13 @@ import numpy as np
 from colsnap.codecs import nest
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import UNTYPED, Column
+from colsnap.codecs.wire import Spans, Strings
 from colsnap.errors import CorruptError, FormatError, SpecError
 from colsnap.formats import framing, streams, tf_spec, tf_tensors
 from colsnap.formats.foreign import Foreign, Restart
 from colsnap.formats.framing import FRAMES, TFRECORD, Records
 from colsnap.formats.snapshot_layout import METADATA, Layout, shard_id
 from colsnap.formats.tf_messages import CODES, dtype_of
-from colsnap.formats.wire import Spans, Strings
 
 _MAX_CORES = 1024
 

@@ -5,18 +5,19 @@ from __future__ import annotations
 import numpy as np
 from cramjam import snappy
 
+from colsnap.codecs import wire
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import NONE, Column
 from colsnap.codecs.tensors import Array
+from colsnap.codecs.wire import Parts, Strings
 from colsnap.engine.source import Source
 from colsnap.errors import SpecError
-from colsnap.formats import tf_spec, tf_tensors, wire
+from colsnap.formats import tf_spec, tf_tensors
 from colsnap.formats.framing import FRAMES, TFRECORD
 from colsnap.formats.snapshot_layout import METADATA, SPEC
 from colsnap.formats.target import Target, refusal, refuse_none, refuse_oversize, writer
 from colsnap.formats.tf_messages import CODES, STRING, VARIANT, messages
 from colsnap.formats.tf_tensors import Encoded
-from colsnap.formats.wire import Parts, Strings
 
 _RUN = "0"
 # TensorFlow has no kernel that unpacks ragged or sparse tensors of these.

@@ -13,12 +13,12 @@ from typing import Any
 import cramjam
 from cramjam import snappy
 
+from colsnap.codecs import wire
 from colsnap.codecs.chunk import offsets_of
 from colsnap.codecs.tensors import Array
+from colsnap.codecs.wire import Spans, Strings
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError
-from colsnap.formats import wire
-from colsnap.formats.wire import Spans, Strings
 
 SNAPPY_BLOCK = 256 << 10  # `Dataset.load` refuses a block that expands to more
 GZIP_MAGIC = b"\x1f\x8b\x08"

@@ -10,12 +10,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from colsnap.codecs import wire
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.fit import fit
 from colsnap.engine.source import Source
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
-from colsnap.formats import streams, wire
+from colsnap.formats import streams
 from colsnap.formats.framing import BATCH_BYTES
 
 Write: TypeAlias = Callable[[Location, range, Callable[[int], Any]], None]

@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from colsnap.codecs.chunk import Chunk, offsets_of
+from colsnap.codecs import arrays, wire
+from colsnap.codecs.arrays import Arrays
+from colsnap.codecs.chunk import Chunk, expand, offsets_of
 from colsnap.codecs.column import Column, numpy_dtype
 from colsnap.codecs.tensors import Array
+from colsnap.codecs.wire import IrregularError, Parts, Spans, Strings, require
 from colsnap.errors import FormatError
-from colsnap.formats import arrays, wire
-from colsnap.formats.arrays import Arrays
 from colsnap.formats.tf_messages import CODES, DTYPES, dtype_of, messages, parse, shape_message
-from colsnap.formats.wire import IrregularError, Parts, Spans, Strings, require
 
 _RAGGED, _SPARSE_PART = b"RaggedTensorVariant", b"tensorflow::Tensor"  # names of variants
 _MAX_FILL = 64 << 20  # the bytes that a tensor may imply by repeating its last value
 _MAX_ITEMS = 2**40
+_MAX_RANK = 63  # NumPy's limit, less one for a batch
 
 # The typed fields that are laid out as `content` is, with the type of their values.
 _FLOATS = {"floats": "f4", "doubles": "f8", "complex64s": "f4", "complex128s": "f8"}
@@ -64,12 +65,13 @@ def from_content(dtype: str, shapes: Spans, content: Spans) -> Arrays:
 def _shapes(protos: Spans) -> Array:
     dimensions, offsets = protos.repeated(0x12)
     shapes = arrays.shapes_of(dimensions.fields(0x08)[0], offsets)
+    require(shapes.shape[1] <= _MAX_RANK, "a tensor's shape is impossible")
     _refuse_shapes(shapes, shapes.clip(1).prod(1, float) > _MAX_ITEMS, "which is too large")
     return shapes
 
 
 def _checked(tensors: Arrays) -> Arrays:
-    wrong = np.abs(tensors.shapes).prod(1) != tensors.counts
+    wrong = arrays.counts_of(tensors.shapes) != tensors.counts
     _refuse_shapes(tensors.shapes, wrong, "and another number of values")
     return tensors
 
@@ -155,7 +157,7 @@ def as_chunk(kind: str, tensors: list[Arrays], wanted: Column) -> Chunk:
     column = arrays.column_of(kind, tensors)
     if column.base == wanted.base and (wanted.shape is None or not wanted.join(column)):
         column = replace(column, shape=None)
-    return arrays.to_chunk(column, tensors)
+    return arrays.to_chunk(column, tensors, owned=True)
 
 
 def _opened(variants: Arrays, wanted: Column) -> tuple[str, list[Arrays]] | None:
@@ -166,7 +168,7 @@ def _opened(variants: Arrays, wanted: Column) -> tuple[str, list[Arrays]] | None
         _variants, lambda data: parse(messages.VariantData, data).SerializeToString()
     )
     width, batches = int(offsets[1]), variants.shapes
-    if not 0 < width <= arrays.MAX_RANK or (np.diff(offsets) != width).any():
+    if not 0 < width <= _MAX_RANK or (np.diff(offsets) != width).any():
         return None
     if names == [_RAGGED]:
         *levels, values = (read(protos[at::width]) for at in range(width))
@@ -188,19 +190,11 @@ def _ragged(levels: list[Arrays], values: Arrays, batches: Array, dtype: str) ->
     """Ragged rows. Each is made of the tensors that `Dataset.batch` put side by side."""
     if not levels and not batches.size:
         return [values]
-    problem = "the row splits of a ragged tensor do not fit its values"
-    require(values.shapes.size and (values.shapes[:, 0] >= 0).all(), problem)
-    sizes, dtype = values.shapes[:, 0], levels[0].dtype if levels else dtype
-    inner: list[tuple[Array, Array]] = []
-    for level in reversed(levels):
-        require(level.dtype == dtype and dtype in ("int32", "int64"), problem)
-        require(level.shapes.shape[1] == 1 and (level.shapes > 0).all(), problem)
-        inner.insert(0, arrays.lengths_of(level))
-        firsts, lasts = level.items[level.offsets[:-1]], level.items[level.offsets[1:] - 1]
-        require((inner[0][0] >= 0).all() and not firsts.any() and (lasts == sizes).all(), problem)
-        sizes = level.counts - 1
+    inner = arrays.row_lengths(levels, values)
     if not batches.size:
         return [*levels, values]
+    sizes = levels[0].counts - 1 if levels else values.shapes[:, 0]
+    dtype = levels[0].dtype if levels else dtype
     starts, outer = offsets_of(batches.prod(1)), []
     for axis in range(1, batches.shape[1]):
         counts = batches[:, :axis].prod(1)
@@ -223,18 +217,12 @@ def _concatenated(tensors: Arrays, starts: Array) -> Arrays:
 
 def _sparse(indices: Arrays, sizes: Arrays, values: Arrays, batches: Array) -> list[Arrays]:
     """The same for sparse rows. Each dimension gets the largest size that any in the batch has."""
-    require(
-        indices.dtype == sizes.dtype == "int64"
-        and np.array_equal(values.shapes, values.counts[:, None])
-        and np.array_equal(sizes.shapes, sizes.counts[:, None])
-        and np.array_equal(indices.shapes, np.hstack([values.shapes, sizes.shapes])),
-        "a sparse tensor's indices, values and shape do not fit each other",
-    )
+    arrays.check_sparse(indices, sizes, values)
     if not batches.size:
         return [indices, sizes, values]
     rank, counts = int(sizes.counts[0]), batches.prod(1)
     require((sizes.counts == rank).all(), "the sparse tensors of a batch differ in rank")
-    number, starts = arrays.ranges(np.zeros_like(counts), counts)
+    number, starts = expand(np.zeros_like(counts), counts), offsets_of(counts)
     places = np.empty((len(number), batches.shape[1]), np.int64)
     for axis in reversed(range(batches.shape[1])):
         number, places[:, axis] = np.divmod(number, np.repeat(batches[:, axis], counts))

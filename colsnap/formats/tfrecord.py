@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from colsnap.codecs import nest
+from colsnap.codecs import arrays, nest
+from colsnap.codecs.arrays import Arrays
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import NONE, Column, numpy_dtype
 from colsnap.codecs.tensors import Array
+from colsnap.codecs.wire import Spans, Strings
 from colsnap.engine.storage import Location
 from colsnap.errors import FormatError, SpecError
-from colsnap.formats import arrays, features, framing
-from colsnap.formats.arrays import Arrays
+from colsnap.formats import features, framing
 from colsnap.formats.features import SECTIONS, Feature, Key
 from colsnap.formats.foreign import Foreign, Part, Restart, each_file, opaque_spec
 from colsnap.formats.framing import TFRECORD, Records
-from colsnap.formats.wire import Spans, Strings
 
 _EXAMPLES = "TFRecord of Examples"
 _BATCH_CELLS = 4 << 20  # a feature that a record lacks takes a slot all the same
@@ -189,7 +189,7 @@ def _chunk(feature: Feature | None, column: Column, count: int, enforced: bool) 
     tensors = _tensors(feature, column)
     settled = column.shape == () or (column.kind == "ragged" and column.dims[0] is None)
     found = column if settled else arrays.column_of(column.kind, tensors)
-    return arrays.spread(arrays.to_chunk(found, tensors), valid)
+    return arrays.to_chunk(found, tensors, owned=True).spread(valid)
 
 
 def _tensors(feature: Feature, column: Column) -> list[Arrays]:

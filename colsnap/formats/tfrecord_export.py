@@ -6,15 +6,16 @@ import math
 
 import numpy as np
 
+from colsnap.codecs import arrays, wire
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import Column
 from colsnap.codecs.tensors import Array
+from colsnap.codecs.wire import Parts, Strings
 from colsnap.engine.source import Source
-from colsnap.formats import arrays, features, wire
+from colsnap.formats import features
 from colsnap.formats.features import TAGS, Key
 from colsnap.formats.framing import TFRECORD
 from colsnap.formats.target import Target, part_names, records_of, refusal, refuse_oversize, writer
-from colsnap.formats.wire import Parts, Strings
 
 
 def target(source: Source, compression: str | None, shards: int, float32: bool) -> Target:

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from colsnap.codecs.chunk import expand
 from colsnap.codecs.tensors import Array
 from colsnap.errors import UsageError
-from colsnap.index.runs import Runs, expand, group
+from colsnap.index.runs import Runs, group
 from colsnap.index.shuffle import Order, noise
 
 _PERIOD = 1 << 16

@@ -65,11 +65,3 @@ def group(keys: Array) -> list[tuple[int, Array]]:
     ranked = keys[order]
     cuts = [0, *(np.flatnonzero(ranked[1:] != ranked[:-1]) + 1).tolist(), len(keys)]
     return [(ranked.item(a), order[a:b]) for a, b in pairwise(cuts) if b > a]
-
-
-def expand(starts: Array, counts: Array) -> Array:
-    """`range(start, start + count)` for each pair, end to end."""
-    ends = counts.cumsum()
-    expanded: Array = (starts - ends + counts).repeat(counts)
-    expanded += np.arange(len(expanded))
-    return expanded

@@ -14,7 +14,6 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from colsnap.codecs.chunk import offsets_of
 from colsnap.codecs.tensors import Array
@@ -278,13 +277,17 @@ def varint(number: int) -> bytes:
     return bytes((*encoded, number))
 
 
-def varints(numbers: Array) -> Strings:
-    """Each number as a varint."""
+def varints(numbers: Array, tag: bytes = b"") -> Strings:
+    """Each number as a varint, after `tag`."""
     rest = numbers.astype(np.int64).view(np.uint64)
-    width = len(varint(int(rest.max(initial=0))))
-    digits, used = np.empty((len(rest), width), np.uint8), np.ones((len(rest), width), bool)
-    sizes = np.ones(len(rest), np.int64)
-    for index in range(width - 1):
+    width = len(tag) + len(varint(int(rest.max(initial=0))))
+    digits = np.empty((len(rest), width), np.uint8)
+    digits[:, : len(tag)] = list(tag)
+    if width == len(tag) + 1:
+        digits[:, -1] = rest
+        return Strings(digits.ravel(), np.arange(0, digits.size + 1, width))
+    used, sizes = np.ones(digits.shape, bool), np.full(len(rest), len(tag) + 1)
+    for index in range(len(tag), width - 1):
         digits[:, index] = rest.astype(np.uint8) | 0x80
         rest >>= 7
         used[:, index + 1] = more = rest > 0
@@ -300,16 +303,25 @@ def size_of(parts: Parts) -> Any:
     return sum(len(part) if isinstance(part, bytes) else part.sizes for part in parts)
 
 
-def number_parts(numbers: Any) -> Parts:
-    """A varint for each message, from one number or an array of them."""
+def number_parts(numbers: Any, tag: bytes = b"") -> Parts:
+    """`tag` and a varint for each message, from one number or an array of them."""
     numbers = np.atleast_1d(numbers)
     same = len(numbers) and (numbers == numbers[0]).all()
-    return [varint(int(numbers[0])) if same else varints(numbers)]
+    return [tag + varint(int(numbers[0])) if same else varints(numbers, tag)]
 
 
 def field(tag: int, parts: Parts) -> Parts:
     """`parts` as one length-delimited field."""
-    return [bytes([tag]), *number_parts(size_of(parts)), *parts]
+    return [*number_parts(size_of(parts), bytes([tag])), *parts]
+
+
+def field_unless_empty(tag: int, parts: Parts) -> Parts:
+    """The same, but left out where it is empty, as proto3 does with bytes and packed numbers."""
+    sizes = np.atleast_1d(size_of(parts))
+    if (filled := sizes > 0).all():
+        return field(tag, parts)
+    heads = varints(sizes[filled], bytes([tag])).grouped(offsets_of(filled))
+    return [heads, *parts] if filled.any() else []
 
 
 def repeated(tag: int, parts: Parts, offsets: Array) -> Strings:
@@ -319,6 +331,8 @@ def repeated(tag: int, parts: Parts, offsets: Array) -> Strings:
 
 def join(parts: Parts, count: int) -> Strings:
     """The `count` whole messages, in a new, writable buffer."""
+    from pyarrow import compute
+
     columns, constant = [], b""
     for part in parts:
         if isinstance(part, bytes):
@@ -329,7 +343,7 @@ def join(parts: Parts, count: int) -> Strings:
     if not columns:
         values = np.tile(np.frombuffer(constant, np.uint8), count)
         return Strings(values, np.arange(count + 1) * len(constant))
-    joined = pc.binary_join_element_wise(*columns, _repeat(constant), _repeat(b""))
+    joined = compute.binary_join_element_wise(*columns, _repeat(constant), _repeat(b""))
     return Strings._from_arrow(joined)
 
 

@@ -1,4 +1,4 @@
-"""Many tensors at once, between the rows of a chunk and the messages of TensorFlow's formats.
+"""Many tensors at once, between the rows of a chunk and flat arrays with shapes.
 
 A dense row is one tensor. A ragged row is its row splits, outermost first, and then its values; a
 sparse row is its indices, its dense shape and its values. That is their order in a blob too.
@@ -6,22 +6,26 @@ sparse row is its indices, its dense shape and its values. That is their order i
 
 from __future__ import annotations
 
-from dataclasses import replace
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from colsnap.codecs.chunk import Chunk, offsets_of
+from colsnap.codecs import wire
+from colsnap.codecs.chunk import Chunk, expand, offsets_of
 from colsnap.codecs.column import Column, numpy_dtype
 from colsnap.codecs.tensors import Array
-from colsnap.formats import wire
-from colsnap.formats.wire import Parts, Spans, Strings
+from colsnap.codecs.wire import Parts, Spans, Strings, require
 
-MAX_RANK = 63  # NumPy's limit, less one for a batch
+_MAX_RANK = 64  # NumPy's limit
+_MANY_ROWS = 256  # with fewer, protobuf's parser finds strings sooner than array operations do
 
 # The fields of a blob; see docs/format.md.
 _TENSOR, _SHAPE, _NUMBERS = 0x0A, 0x0A, 0x12
 _STRINGS = {"bytes": 0x1A, "str": 0x22}
+
+_BAD_SHAPE = "a tensor's shape is impossible: it has a negative size, or too many dimensions"
+_BAD_COUNT = "a tensor's shape disagrees with the number of its items"
 
 
 class Arrays(NamedTuple):
@@ -50,13 +54,6 @@ class Arrays(NamedTuple):
         return Strings(self.items.view(np.uint8), self.offsets * self.items.itemsize)
 
 
-class _Fresh(Chunk):
-    """Rows in memory that nothing else will change, so that a writer need not copy them."""
-
-    def copy(self) -> Chunk:
-        return self
-
-
 def vectors(dtype: str, items: Any, offsets: Array) -> Arrays:
     """Tensors of one dimension."""
     return Arrays(dtype, np.diff(offsets)[:, None], items, offsets)
@@ -65,9 +62,9 @@ def vectors(dtype: str, items: Any, offsets: Array) -> Arrays:
 def splits_of(lengths: Array, offsets: Array, dtype: str) -> Arrays:
     """The row splits of ragged tensors, from the lengths of the rows of each."""
     ends = offsets_of(lengths)
-    picks, packed = ranges(offsets[:-1], np.diff(offsets) + 1)
-    splits = ends[picks] - np.repeat(ends[offsets[:-1]], np.diff(packed))
-    return vectors(dtype, splits.astype(dtype), packed)
+    firsts, counts = offsets[:-1], np.diff(offsets) + 1
+    splits = ends[expand(firsts, counts)] - ends[firsts].repeat(counts)
+    return vectors(dtype, splits.astype(dtype), offsets_of(counts))
 
 
 def lengths_of(splits: Arrays) -> tuple[Array, Array]:
@@ -76,17 +73,13 @@ def lengths_of(splits: Arrays) -> tuple[Array, Array]:
     return lengths, splits.offsets - np.arange(len(splits.offsets))
 
 
-def ranges(starts: Array, sizes: Array) -> tuple[Array, Array]:
-    """The numbers in some ranges, end to end, and each range's offset in them."""
-    offsets = offsets_of(sizes)
-    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], sizes), offsets
-
-
 def shapes_of(sizes: Array, offsets: Array) -> Array:
     """`Arrays.shapes`, from the sizes of all dimensions end to end."""
     ranks = np.diff(offsets)
     rank = ranks.max(initial=0)
-    wire.require(rank <= MAX_RANK and sizes.min(initial=0) >= 0, "a tensor's shape is impossible")
+    require(rank <= _MAX_RANK and sizes.min(initial=0) >= 0, _BAD_SHAPE)
+    if len(sizes) == rank * len(ranks):
+        return sizes.reshape(len(ranks), rank)
     shapes = np.full((len(ranks), rank), -1)
     shapes[np.arange(rank) < ranks[:, None]] = sizes
     return shapes
@@ -104,8 +97,64 @@ def numbers(dtype: str, raw: Spans) -> tuple[Array, Array]:
     """The numbers in some bytes, and the offset of each span in them."""
     data, item = raw.copy(), numpy_dtype(dtype)
     offsets, spare = np.divmod(data.offsets, item.itemsize)
-    wire.require(not spare.any(), f"the bytes of a tensor are no whole number of {dtype}")
+    require(not spare.any(), f"the bytes of a tensor are no whole number of {dtype}")
     return data.values.view(item), offsets
+
+
+def counts_of(shapes: Array) -> Array:
+    """How many items each shape holds, as floats, which cannot wrap around."""
+    counts: Array = np.abs(shapes.T, dtype=float, order="C").prod(0)
+    return counts
+
+
+def dtypes_of(column: Column) -> list[str]:
+    """The dtype of each tensor in a row."""
+    splits = [column.splits_dtype] * column.ragged_rank
+    return [*(["int64"] * 2 if column.kind == "sparse" else splits), column.dtype]
+
+
+def check(column: Column, tensors: list[Arrays]) -> None:
+    """Raise ValueError unless these tensors make rows that the column allows."""
+    *indexes, values = tensors
+    if not len(values.shapes):
+        return
+    require(all(np.array_equal(counts_of(t.shapes), t.counts) for t in tensors), _BAD_COUNT)
+    sizes = list(values.shapes.T)
+    if column.kind == "sparse":
+        check_sparse(*tensors)
+        sizes = [] if column.shape is None else list(shapes_of(*indexes[1][2:]).T)
+    elif indexes:
+        sizes[:1] = [indexes[0].counts - 1, *(own for own, _ in row_lengths(indexes, values))]
+    if column.shape is not None:
+        for size, dim in zip_longest(sizes, column.dims, fillvalue=-1):
+            require(np.all(size >= 0 if dim is None else size == dim), "it has another shape")
+
+
+def check_sparse(indices: Arrays, sizes: Arrays, values: Arrays) -> None:
+    """Raise ValueError unless these are the parts of sparse tensors."""
+    require(
+        indices.dtype == sizes.dtype == "int64"
+        and np.array_equal(values.shapes, values.counts[:, None])
+        and np.array_equal(sizes.shapes, sizes.counts[:, None])
+        and np.array_equal(indices.shapes, np.hstack([values.shapes, sizes.shapes])),
+        "a sparse tensor's indices, values and shape do not fit each other",
+    )
+    require(sizes.items.min(initial=0) >= 0, _BAD_SHAPE)
+
+
+def row_lengths(levels: list[Arrays], values: Arrays) -> list[tuple[Array, Array]]:
+    """`lengths_of` each level. Raises ValueError unless these are the parts of ragged tensors."""
+    problem = "the row splits of a ragged tensor do not fit its values: they must rise from 0"
+    require(values.shapes.size and (values.shapes[:, 0] >= 0).all(), problem)
+    sizes, found = values.shapes[:, 0], list[tuple[Array, Array]]()
+    for level in reversed(levels):
+        require(level.dtype == levels[0].dtype and level.dtype in ("int32", "int64"), problem)
+        require(level.shapes.shape[1] == 1 and (level.shapes > 0).all(), problem)
+        found.insert(0, lengths_of(level))
+        firsts, lasts = level.items[level.offsets[:-1]], level.items[level.offsets[1:] - 1]
+        require((found[0][0] >= 0).all() and not firsts.any() and (lasts == sizes).all(), problem)
+        sizes = level.counts - 1
+    return found
 
 
 def _common(shapes: Array) -> tuple[int | None, ...] | None:
@@ -130,47 +179,36 @@ def column_of(kind: str, tensors: list[Arrays]) -> Column:
     )
 
 
-def to_chunk(column: Column, tensors: list[Arrays]) -> Chunk:
-    """Rows of a column that allows them."""
+def to_chunk(column: Column, tensors: list[Arrays], owned: bool = False) -> Chunk:
+    """Rows of a column that allows them. They may share the tensors' memory, `owned` or not."""
     _, shapes, items, offsets = tensors[-1]
+    count = len(shapes)
     if column.form == "numbers":
         index = offsets if column.row_items is None else None
-        return _Fresh(column, len(shapes), items, index, shapes if column.stores_shapes else None)
+        stored = shapes if column.stores_shapes else None
+        return Chunk(column, count, items, index, stored, owned=owned)
     if column.form == "blob":
-        items = wire.join([part for tensor in tensors for part in _blob(tensor)], len(shapes))
-    return of_bytes(column, items)
+        from colsnap.codecs import blobs
+
+        parts = [part for tensor in tensors for part in _blob(tensor)]
+        blobs.check_size(np.max(wire.size_of(parts), initial=0))
+        items, owned = wire.join(parts, count), True
+    return of_bytes(column, items, owned)
 
 
-def of_bytes(column: Column, rows: Strings) -> Chunk:
+def of_bytes(column: Column, rows: Strings, owned: bool = True) -> Chunk:
     """Rows of a column that stores each as these bytes."""
-    return _Fresh(column, len(rows.offsets) - 1, rows.values, rows.offsets)
+    return Chunk(column, len(rows.offsets) - 1, rows.values, rows.offsets, owned=owned)
 
 
 def _blob(tensors: Arrays) -> Parts:
+    """Each tensor as `blobs.encode` gives it."""
     if tag := _STRINGS.get(tensors.dtype):
         content: Parts = [wire.repeated(tag, [tensors.items], tensors.offsets)]
     else:
-        content = wire.field(_NUMBERS, [tensors.raw()])
-    return wire.field(_TENSOR, [*wire.field(_SHAPE, shape_parts(tensors.shapes, list)), *content])
-
-
-def spread(chunk: Chunk, valid: Array) -> Chunk:
-    """The rows at the valid places, with None between them."""
-    if chunk.count == len(valid):
-        return chunk
-
-    def among_zeros(rows: Array) -> Array:
-        found = np.zeros((len(valid), *rows.shape[1:]), rows.dtype)
-        found[valid] = rows
-        return found
-
-    values, offsets = chunk.values, chunk.offsets
-    if offsets is None:
-        values = among_zeros(values.reshape(chunk.count, chunk.column.row_items)).ravel()
-    else:
-        offsets = offsets[offsets_of(valid)]
-    shapes = None if chunk.shapes is None else among_zeros(chunk.shapes)
-    return _Fresh(replace(chunk.column, optional=True), len(valid), values, offsets, shapes, valid)
+        content = wire.field_unless_empty(_NUMBERS, [tensors.raw()])
+    shape = wire.field_unless_empty(_SHAPE, shape_parts(tensors.shapes, list))
+    return wire.field(_TENSOR, [*shape, *content])
 
 
 def of_chunk(chunk: Chunk) -> list[Arrays]:
@@ -193,17 +231,31 @@ def of_chunk(chunk: Chunk) -> list[Arrays]:
     rows = Strings(items, offsets)
     if column.form != "blob" or column.dtype == "variant":
         return [Arrays(column.dtype, np.empty((count, 0), np.int64), rows, np.arange(count + 1))]
-    indexes = (
-        ["int64"] * 2 if column.kind == "sparse" else [column.splits_dtype] * column.ragged_rank
-    )
-    dtypes = [*indexes, column.dtype]
-    return list(map(_of_blobs, dtypes, rows.spans().fields(*[_TENSOR] * len(dtypes))))
+    return of_blobs(column, rows)
 
 
-def _of_blobs(dtype: str, tensors: Spans) -> Arrays:
+def of_blobs(column: Column, rows: Strings) -> list[Arrays]:
+    """The tensors in some blobs. Raises ValueError if one is impossible for the column."""
+    dtypes = dtypes_of(column)
+    tensors = list(map(_unpacked, dtypes, rows.spans().fields(*[_TENSOR] * len(dtypes))))
+    check(column, tensors)
+    return tensors
+
+
+def _unpacked(dtype: str, tensors: Spans) -> Arrays:
+    from colsnap.codecs import blobs
+
     sizes, raw, rest = tensors.leading(_SHAPE, _NUMBERS)
     shapes = shapes_of(*wire.unpack_varints(sizes.copy()))
     if dtype not in _STRINGS:
         return Arrays(dtype, shapes, *numbers(dtype, raw))
-    strings, offsets = rest.repeated(_STRINGS[dtype])
-    return Arrays(dtype, shapes, strings.copy(), offsets)
+    counts = counts_of(shapes)
+    if counts.sum() < _MANY_ROWS * counts.max(initial=0) and len(rest.data) <= blobs.MAX_BLOB:
+        strings = Strings.of(blobs.strings_in(rest.copy().values.data, dtype))
+        require(counts.sum() == len(strings.offsets) - 1, _BAD_COUNT)
+        offsets = offsets_of(counts.astype(np.int64))
+    else:
+        spans, offsets = rest.repeated(_STRINGS[dtype])
+        strings = spans.copy()
+    require(dtype != "str" or strings.is_text(), "its text is not UTF-8")
+    return Arrays(dtype, shapes, strings, offsets)
