@@ -13,6 +13,7 @@ from itertools import islice, pairwise
 
 import numpy as np
 import pytest
+import samples
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import every_kind, exact, unbatch
@@ -379,6 +380,22 @@ def test_stats_count_what_was_received(varied):
     rows = [row for _ in range(3) for column in next(steps).values() for row in column]
     size = sum(len(row) if type(row) is str else getattr(row, "nbytes", 0) for row in rows)
     assert steps.stats[:2] == (6, size)
+
+
+def size_of(value):
+    if isinstance(value, colsnap.Ragged | colsnap.Sparse):
+        return sum(size_of(getattr(value, name)) for name in value.__slots__)
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return sum(map(len, value.flat))
+    return 0 if value is None else getattr(value, "nbytes", None) or len(value)
+
+
+@pytest.mark.parametrize("kind", ["fixed", "bytes", "strings", "texts", "ragged", "sparse"])
+def test_stats_count_the_bytes_of_optional_and_complex_leaves(tmp_path, kind):
+    elements = samples.rows(kind, 20, optional=True)
+    steps = colsnap.write(tmp_path, elements).iterate(7)
+    assert len(list(steps)) == 3
+    assert steps.stats.bytes == sum(map(size_of, elements))
 
 
 def test_splits_go_out_once_over_ranks_and_threads():

@@ -9,6 +9,8 @@ from functools import cache
 from itertools import count
 from typing import Any
 
+import numpy as np
+
 from colsnap.codecs.column import NONE, Column
 from colsnap.errors import SpecError, UsageError
 
@@ -32,6 +34,8 @@ def children(node: Any) -> dict[Any, Any] | None:
     """A node's children by key, field name or position. None for a leaf."""
     if isinstance(node, dict):
         return node
+    if type(node) in (Column, np.ndarray):  # asking `Mapping` is slow
+        return None
     if isinstance(node, tuple):
         return dict(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
     return dict(node) if isinstance(node, Mapping) else None
@@ -45,22 +49,26 @@ def _like(node: Any, items: dict[Any, Any]) -> Any:
     return tuple(items.values())
 
 
+def _escaped(key: Any) -> str:
+    return str(key).replace("\\", "\\\\").replace("/", "\\/")
+
+
 def _join(path: tuple[Any, ...]) -> str:
-    return "/".join(str(key).replace("\\", "\\\\").replace("/", "\\/") for key in path)
+    return "/".join(map(_escaped, path))
 
 
-def _map(function: Callable[[str, Any], Any], node: Any, path: tuple[Any, ...] = ()) -> Any:
+def _map(function: Callable[[str, Any], Any], node: Any, name: str = "", depth: int = 0) -> Any:
     items = children(node)
     if items is None:
-        return function(_join(path), node)
-    if len(path) >= MAX_DEPTH:
+        return function(name, node)
+    if depth >= MAX_DEPTH:
         raise SpecError(f"an element may be nested at most {MAX_DEPTH} levels deep")
-    for key in items:
-        if not (isinstance(key, str) or type(key) is int) or (
-            type(key) is int and str(key) in items
-        ):
+    prefix, mapped = f"{name}/" if depth else "", {}
+    for key, item in items.items():
+        if not isinstance(key, str) and (type(key) is not int or str(key) in items):
             raise SpecError(f"dict keys must be distinct strings or integers, found {key!r}")
-    return _like(node, {key: _map(function, item, (*path, key)) for key, item in items.items()})
+        mapped[key] = _map(function, item, prefix + _escaped(key), depth + 1)
+    return _like(node, mapped)
 
 
 def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
@@ -183,6 +191,12 @@ def resolve(spec: Any, wanted: Any) -> list[str]:
         if found := [name for name in names if f"{name}/".startswith(f"{prefix}/")]:
             return found
     raise UsageError(f"there is no column {wanted!r}; the columns are {names[:50]}")
+
+
+def listed(columns: Any) -> list[Any]:
+    """The `columns=` option, which may be one column alone, as a list."""
+    is_many = isinstance(columns, Iterable) and not isinstance(columns, str)
+    return list(columns) if is_many else [columns]
 
 
 def names_under(spec: Any, wanted: list[Any]) -> set[str]:

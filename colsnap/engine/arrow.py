@@ -39,19 +39,7 @@ def narrowed(source: Source, columns: Any) -> Source:
     """A source that reads only `columns`, which are named as for `open`."""
     if columns is None:
         return source
-    listed = isinstance(columns, Iterable) and not isinstance(columns, str)
-    wanted = list(columns) if listed else [columns]
-    kept = nest.names_under(source.spec, wanted)
-    if len(kept) == len(source.columns):
-        return source
-    if isinstance(source, Select):
-        return Select(narrowed(source.source, wanted), source.picks)
-    if isinstance(source, Concat):
-        return Concat([narrowed(part, wanted) for part in source.parts])
-    assert isinstance(source, Reader)  # any other source has one column
-    pairs = zip(source.columns, source.stored_names, strict=True)
-    stored = [stored for name, stored in pairs if name in kept]
-    return Reader(source.root, source.manifest, stored, source.mmap)
+    return source.only(nest.names_under(source.spec, nest.listed(columns)))
 
 
 def batches(source: Source, schema: Any, start: int, stop: int, step: int) -> Iterator[Any]:

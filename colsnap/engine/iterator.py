@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
 from collections.abc import Iterator as Feed
 from dataclasses import replace
-from itertools import islice
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
-import numpy as np
-
-from colsnap.codecs.column import Column
-from colsnap.codecs.tensors import Ragged, Sparse, Variant
+from colsnap.codecs.sizes import batch_bytes
 from colsnap.engine.elements import Rows
 from colsnap.engine.prefetch import Prefetcher
 from colsnap.engine.stream import Read, Stream
@@ -107,7 +102,7 @@ class Iterator(Cursor):
             elements += rows
             nbytes += rows * self._stacked_bytes
             for place, column in self._listed:
-                nbytes += _list_bytes(islice(self._read.flat[place], rows), column)
+                nbytes += batch_bytes(self._read.flat[place][:rows], column)
         return elements, nbytes
 
     def _retire(self) -> None:
@@ -151,30 +146,3 @@ class Iterator(Cursor):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Iterator, (self._stream, self._prefetch), {"_position": self._position}
-
-
-def _list_bytes(batch: Iterable[Any], column: Column) -> int:
-    if column.form in ("bytes", "str"):
-        return sum(map(len, filter(None, batch)))
-    if column.form == "numbers" and not column.optional and len(column.dims) == 1:
-        return sum(map(len, batch)) * column.item_dtype.itemsize
-    if column.form == "numbers":
-        return sum([row.nbytes for row in batch if row is not None])
-    return sum(map(_value_bytes, batch))
-
-
-def _value_bytes(value: Any) -> int:
-    if isinstance(value, bytes | str):
-        return len(value)
-    if isinstance(value, np.ndarray | np.generic):
-        return sum(map(_value_bytes, value.flat)) if value.dtype == object else value.nbytes
-    parts: Iterable[Any]
-    if isinstance(value, Ragged | Sparse):
-        parts = (getattr(value, name) for name in value.__slots__)
-    elif isinstance(value, Variant):
-        parts = [value.proto]
-    elif isinstance(value, dict | list | tuple):
-        parts = value.values() if isinstance(value, dict) else value
-    else:
-        return 0 if value is None else 8
-    return sum(map(_value_bytes, parts))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -33,12 +33,7 @@ class Reader(Source):
     def __init__(
         self, root: Location, manifest: Manifest, columns: Any = None, mmap: bool = True
     ) -> None:
-        if columns is not None:
-            columns = (
-                list(columns)
-                if isinstance(columns, Iterable) and not isinstance(columns, str)
-                else [columns]
-            )
+        columns = None if columns is None else nest.listed(columns)
         kept = manifest.columns if columns is None else nest.names_under(manifest.spec, columns)
         spec = manifest.spec if columns is None else nest.select(manifest.spec, kept)
         super().__init__(spec, manifest.count, manifest.fingerprint, 0)
@@ -143,9 +138,10 @@ class Reader(Source):
     def _stored_name(self, name: str) -> str:
         return self.stored_names[list(self.columns).index(name)]
 
-    def only(self, name: str) -> Reader:
-        """A reader of one of these columns."""
-        return Reader(self.root, self.manifest, [self._stored_name(name)], self.mmap)
+    def _without_others(self, names: Collection[str]) -> Reader:
+        pairs = zip(self.columns, self.stored_names, strict=True)
+        kept = [stored for name, stored in pairs if name in names]
+        return Reader(self.root, self.manifest, kept, self.mmap)
 
     def _items_of(self, name: str) -> Items:
         if (items := self._items.get(name)) is None:

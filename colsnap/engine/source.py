@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -30,7 +30,7 @@ class Source(ABC):
         fingerprint: the same wherever the same elements come in the same order.
         nbytes: about how large the elements are in all.
         ends: where each run of elements ends that `elements` serves.
-        nest: puts the entries of a flat batch, given as an iterator, into the spec's nesting.
+        nest: puts the entries of a flat batch into the spec's nesting.
     """
 
     def __init__(self, spec: Any, count: int, fingerprint: str, nbytes: int) -> None:
@@ -72,6 +72,13 @@ class Source(ABC):
     def elements(self, run: int, known: dict[int, tuple[int, Rows]]) -> tuple[int, Rows]:
         """Where a run starts, and its elements from there. A source may keep that in `known`."""
         return 0, self
+
+    def only(self, names: Collection[str]) -> Source:
+        """The same elements with only the columns of these names."""
+        return self if len(names) == len(self.columns) else self._without_others(names)
+
+    def _without_others(self, names: Collection[str]) -> Source:
+        raise NotImplementedError  # for a source of one column, which is never asked
 
     def is_cold(self) -> bool:
         """Whether reads have lately been waiting for the disk, so that `announce` would help."""

@@ -118,7 +118,7 @@ class Stream:
     def values(self, read: Read) -> elements.Rows:
         """What each step of a read yields."""
         if read.run.steps == 1 and self.batched and not self.padders:
-            return [self.source.nest(iter(read.flat))]
+            return [self.source.nest(read.flat)]
         return self.nested(self.columns(read), read.run.steps)
 
     def nested(self, columns: list[Any], steps: int) -> elements.Rows:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -104,6 +104,9 @@ class Select(View):
         span = consecutive(self.picks[start:stop])
         return self.source.chunks(span.start, span.stop) if span else super().chunks(start, stop)
 
+    def _without_others(self, names: Collection[str]) -> Source:
+        return Select(self.source.only(names), self.picks)
+
     def __getitem__(self, index: int) -> Any:
         return self._elements[int(self.picks[index])]
 
@@ -187,6 +190,9 @@ class Concat(View):
             for chunks in part.chunks(first, last):
                 found = dict(zip(part.columns, chunks, strict=True))
                 yield [fit.conform(found[name], column) for name, column in self.columns.items()]
+
+    def _without_others(self, names: Collection[str]) -> Source:
+        return Concat([part.only(names) for part in self.parts])
 
     def elements(self, run: int, known: dict[int, tuple[int, Rows]]) -> tuple[int, Rows]:
         part, start = self.parts[run], self.runs.starts.item(run)

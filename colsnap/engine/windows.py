@@ -46,7 +46,7 @@ class _RowTape:
     """The items of some rows of any source, read row by row."""
 
     def __init__(self, source: Source, name: str, picks: Picks) -> None:
-        self.source, self._picks = _only(source, name), picks
+        self.source, self._picks = source.only([name]), picks
         self._rows = Runs(_lengths(source, name, as_array(picks)))
         self.total = self._rows.total
 
@@ -104,18 +104,6 @@ def _lengths(source: Source, name: str, indices: Array) -> Array:
     for part, places, own in source.route.shares(indices):
         lengths[places] = _lengths(part, name, own)
     return lengths
-
-
-def _only(source: Source, name: str) -> Source:
-    """The same elements without their other columns."""
-    if len(source.columns) == 1:
-        return source
-    if isinstance(source, Select):
-        return Select(_only(source.source, name), source.picks)
-    if isinstance(source, Concat):
-        return Concat([_only(part, name) for part in source.parts])
-    assert isinstance(source, Reader)
-    return source.only(name)
 
 
 class Windows(View):
