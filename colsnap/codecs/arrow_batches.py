@@ -6,7 +6,7 @@ import datetime
 import json
 import sys
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +53,8 @@ def open_stream(data: Any) -> tuple[Any, Iterator[Any], int | None]:
             tables = data.with_format("arrow").iter(rows)  # in its shuffled order
             return data.data.schema, (b for t in tables for b in t.to_batches()), len(data)
         data = _as_pyarrow(data)
+    except SpecError:
+        raise
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         reason = "; ".join(map(str, error.args))
         raise SpecError(
@@ -77,7 +79,7 @@ def _as_pyarrow(data: Any) -> Any:
     if _is_instance(data, "polars", "DataFrame"):
         return pa.table(_polars_mended(data))
     if _is_instance(data, "polars", "LazyFrame"):
-        return pa.RecordBatchReader.from_stream(_polars_mended(data).collect_batches())
+        return _polars_query(data)
     if not hasattr(data, "__arrow_c_stream__"):
         return arrow_types.lone_table(one_array(data))
     if not isinstance(data, pa.ChunkedArray):
@@ -85,6 +87,26 @@ def _as_pyarrow(data: Any) -> Any:
             return pa.RecordBatchReader.from_stream(data)
         data = pa.chunked_array(data)
     return arrow_types.lone_table(data)
+
+
+def _polars_query(query: Any) -> Any:
+    """A reader of a lazy frame's result. The query may fail as it is planned, or as it runs."""
+    import polars
+
+    @contextmanager
+    def reported() -> Iterator[None]:
+        try:
+            yield
+        except (polars.exceptions.PolarsError, pa.ArrowException, OSError) as error:
+            raise SpecError(f"the Polars query failed: {error}") from error
+
+    def batches() -> Iterator[Any]:
+        with reported():
+            yield from reader
+
+    with reported():
+        reader = pa.RecordBatchReader.from_stream(_polars_mended(query).collect_batches())
+    return pa.RecordBatchReader.from_batches(reader.schema, batches())
 
 
 def _polars_mended(frame: Any) -> Any:

@@ -28,7 +28,8 @@ MAX_INT32 = (1 << 31) - 1
 STRINGS = {"str": pa.large_string(), "bytes": pa.large_binary(), "variant": pa.large_binary()}
 
 FIXED_TENSOR, VARIABLE_TENSOR = "arrow.fixed_shape_tensor", "arrow.variable_shape_tensor"
-POLARS_TENSOR = "colsnap.variable_shape_tensor"  # the same with large lists, which pyarrow refuses
+# The same with large lists, which pyarrow refuses. It is as long, to take its place in a file.
+POLARS_TENSOR = "large.variable_shape_tensor"
 EXTENSION_NAME, _EXTENSION_METADATA = b"ARROW:extension:name", b"ARROW:extension:metadata"
 _HUGGING_FACE_TENSOR = re.compile(r"datasets\.features\.(features\.)?Array\dDExtensionType")
 

@@ -5,10 +5,12 @@ Any other row goes through `values.describe`, which converts it or names its fau
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -21,6 +23,7 @@ from colsnap.codecs.tensors import Ragged, Sparse
 Put: TypeAlias = Callable[[Any], int]
 Append: TypeAlias = Callable[[Any], None]
 
+_MANY_BLOBS = 1024  # fewer are not worth importing pyarrow for
 _PACKED = {"b": bool, "i": int, "u": int, "f": float}
 _COMPOSITES: dict[str, Any] = {
     "sparse": (Sparse, attrgetter("indices", "values", "dense_shape")),
@@ -161,6 +164,8 @@ def all_at_once(rows: list[Any], column: Column) -> Chunk | None:
                 return joined(list(map(str.encode, rows)), column)
             return Chunk(column, len(rows), np.frombuffer(text.encode(), dtype), _offsets(rows))
         (kind,) = set(map(type, rows))
+        if column.form == "blob" and len(rows) >= _MANY_BLOBS:
+            return _blobs(rows, kind, column)
         if column.form == "bytes" and kind is bytes:
             return joined(rows, column)
         if column.shape == () and (packs := packing(column)):
@@ -172,3 +177,46 @@ def all_at_once(rows: list[Any], column: Column) -> Chunk | None:
             items = np.concatenate(rows, dtype=dtype, casting="no")
             return Chunk(column, len(rows), items, _offsets(rows)) if items.ndim == 1 else None
     return None
+
+
+def _blobs(rows: list[Any], kind: type, column: Column) -> Chunk | None:
+    """`all_at_once` for complex tensors. Raises ValueError or TypeError if a row is unusual."""
+    from colsnap.codecs import arrays
+
+    if kind is Sparse and column.kind == "sparse":
+        names = ["indices", "dense_shape", "values"]
+    elif kind is Ragged and column.ragged_rank == 1:
+        names = ["row_splits", "values"]
+    elif column.kind == "dense" and column.dtype != "variant":
+        names = []
+    else:
+        return None
+    parts = [list(map(attrgetter(name), rows)) for name in names] or [rows]
+    tensors = list(map(_concatenated, parts, arrays.dtypes_of(column)))
+    arrays.check(column, tensors)
+    return arrays.to_chunk(column, tensors)
+
+
+def _concatenated(rows: list[Any], dtype: str) -> Any:
+    """`Arrays` of tensors that differ only in length, or of lists of strings."""
+    from colsnap.codecs.arrays import Arrays
+    from colsnap.codecs.wire import Strings, require
+
+    kinds, strings, offsets = set(map(type, rows)), dtype in ("bytes", "str"), _offsets(rows)
+    items: Any
+    if strings and kinds == {list}:
+        items, inner = list(chain.from_iterable(rows)), ()
+    else:
+        require(kinds == {np.ndarray})
+        if strings:
+            require(all(found.kind in "OSUT" for found in set(map(attrgetter("dtype"), rows))))
+            whole = np.concatenate(rows, dtype=object)
+        else:
+            whole = np.concatenate(rows, dtype=numpy_dtype(dtype), casting="no")
+        items, inner = whole.ravel().tolist() if strings else whole.ravel(), whole.shape[1:]
+    if strings:
+        chunk: Any = all_at_once(items, Column(dtype))
+        require(chunk is not None)
+        items = Strings(chunk.values, chunk.offsets)
+    shapes = np.column_stack([np.diff(offsets), *(np.full(len(rows), size) for size in inner)])
+    return Arrays(dtype, shapes, items, offsets * math.prod(inner))

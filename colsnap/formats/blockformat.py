@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -9,8 +10,11 @@ from typing import Any
 import numpy as np
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from colsnap.codecs import nest, proto, wire
+from colsnap.codecs import arrays, nest, proto, wire
 from colsnap.codecs.chunk import Chunk
+from colsnap.codecs.column import Column
+from colsnap.codecs.tensors import Array
+from colsnap.codecs.wire import IrregularError, Spans, Strings
 from colsnap.engine.source import Source
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError, SpecError
@@ -21,6 +25,7 @@ from colsnap.formats.target import Target, part_names, records_of, refuse_oversi
 from colsnap.formats.tf_messages import parse
 
 MARKER = bytes.fromhex("29d8d50658cd4c29b2bc57992171bdff")
+_MARKERS = re.compile(re.escape(MARKER))
 _HEAD = len(MARKER) + 4
 _BODY_START = b"\x08\x01\x12"  # version 1, and then the class name
 _RECORDS_PER_BLOCK = 100
@@ -42,60 +47,74 @@ def recognises(file: Location) -> bool:
 def open_blocks(files: Sequence[Location], spec: Any) -> Foreign:
     """BlockFormat files as one column of bytes."""
     spec = opaque_spec(spec)
-    first = next((block for file in files for block in _blocks(file)), _Block())
-    name = first.class_name.decode(errors="replace")
+    name = next((name for file in files for name, _ in _contents(file)), "")
     batches, metadata = partial(_batches, files, spec), {"class_name": name} if name else {}
     parts = each_file(_batches, files, spec)
     return Foreign("twml BlockFormat", batches, spec, metadata, parts=parts)
 
 
 def _batches(files: Sequence[Location], spec: Any) -> Iterator[Any]:
-    records, size = list[bytes](), 0
     for file in files:
-        for block in _blocks(file):
-            records += (more := block.records[:])
-            size += sum(map(len, more)) + 50 * len(more)
-            if size >= BATCH_BYTES:
-                yield nest.unflatten(spec, [records])
-                records, size = [], 0
-    if records:
-        yield nest.unflatten(spec, [records])
+        for _, records in _contents(file):
+            if len(records):
+                yield nest.unflatten(spec, [arrays.of_bytes(Column("bytes"), records.copy())])
 
 
-def _blocks(file: Location) -> Iterator[Any]:
-    stream, buffer, offset = _open(file), bytearray(), 0
+def _contents(file: Location) -> Iterator[tuple[str, Spans]]:
+    """The records of a few megabytes of blocks at a time, with the first block's class name."""
+    stream, data, offset, missing = _open(file), np.empty(0, np.uint8), 0, 0
+    while True:
+        size = missing if missing > BATCH_BYTES else missing + BATCH_BYTES
+        wanted, data = len(data) + size, stream.read(size, after=data)
+        bodies, done, missing = _scan(stream, data, offset, ended := len(data) < wanted)
+        if len(bodies):
+            try:
+                found = _records(bodies)
+            except IrregularError:
+                places = (stream.place(offset + start - _HEAD) for start in bodies.starts.tolist())
+                found = _records(Strings.of(list(map(_rewritten, bodies.tolist(), places))).spans())
+            yield found
+        if ended:
+            return
+        data, offset = data[done:], offset + done
 
-    def fill(size: int) -> bool:
-        while len(buffer) < size and (data := stream.read(BATCH_BYTES).data):
-            buffer.extend(data)
-        return len(buffer) >= size
 
-    while fill(1):
-        # twml skips whatever lies between blocks, but that must not hide a damaged block.
-        more = fill(2 * _HEAD)
-        if not buffer.startswith(MARKER):
-            skip = buffer.find(MARKER)
-            if skip < 0:
-                skip = len(buffer) - (2 * _HEAD - 1) if more else len(buffer)
-            if (lost := _lost_block(buffer, skip)) >= 0:
-                raise CorruptError(
-                    f"{stream.place(offset + lost)}: a block is damaged or cut short"
-                )
+def _scan(stream: streams.Stream, data: Array, offset: int, ended: bool) -> tuple[Spans, int, int]:
+    """The bodies of the whole blocks, where the rest starts, and what the next block lacks."""
+    view, at, missing, edges = data.data, 0, 0, list[int]()
+    last = len(data) if ended else len(data) - 2 * _HEAD + 1  # a block may start across the end
+    while at < last and not missing:
+        if view[at : at + len(MARKER)] != MARKER:
+            # twml skips whatever lies between blocks, but that must not hide a damaged block.
+            found = _MARKERS.search(view, at)
+            stop = found.start() if found else last
+            if (lost := _lost_block(bytes(view[at : stop + 2 * _HEAD]), stop - at)) >= 0:
+                place = stream.place(offset + at + lost)
+                raise CorruptError(f"{place}: a block is damaged or cut short")
+            at = stop
+            continue
+        size = int.from_bytes(view[at + len(MARKER) : at + _HEAD], "little")
+        if (stop := at + _HEAD + size) <= len(data):
+            edges += (at + _HEAD, stop) if size else ()
+            at = stop
+        elif ended or size > wire.MAX_MESSAGE or offset + stop > stream.most():
+            raise CorruptError(
+                f"{stream.place(offset + at)}: a block of {size} bytes runs past the end of the "
+                "file, which is cut short or damaged"
+            )
         else:
-            size = int.from_bytes(buffer[len(MARKER) : _HEAD], "little")
-            skip = _HEAD + size
-            if size > wire.MAX_MESSAGE or offset + skip > stream.most() or not fill(skip):
-                raise CorruptError(
-                    f"{stream.place(offset)}: a block of {size} bytes runs past the end of the "
-                    "file, which is cut short or damaged"
-                )
-            if size:
-                yield _parse(bytes(memoryview(buffer)[_HEAD:skip]), stream.place(offset))
-        del buffer[:skip]
-        offset += skip
+            missing = stop - len(data)
+    starts, stops = np.array(edges, np.int64).reshape(-1, 2).T
+    return Spans(data, starts, stops), at, missing
 
 
-def _lost_block(buffer: bytearray, skipped: int) -> int:
+def _records(bodies: Spans) -> tuple[str, Spans]:
+    versions, names, rest = bodies.leading(0x08, 0x12)
+    wire.require((versions == 1).all())
+    return names[:1].tolist()[0].decode(errors="replace"), rest.repeated(0x1A)[0]
+
+
+def _lost_block(buffer: bytes, skipped: int) -> int:
     """Where the bytes about to be skipped show the remains of a block, or -1."""
     for half, before in ((MARKER[:8], 0), (MARKER[8:], 8)):
         if (at := buffer.find(half, 0, skipped + len(half) - 1)) >= 0 and at + 2 * before < skipped:
@@ -104,7 +123,8 @@ def _lost_block(buffer: bytearray, skipped: int) -> int:
     return 0 if cut or buffer.startswith(_BODY_START, _HEAD, skipped) else -1
 
 
-def _parse(body: bytes, place: str) -> Any:
+def _rewritten(body: bytes, place: str) -> bytes:
+    """A block in the usual layout. Raises if it is damaged, or of another version."""
     try:
         block = parse(_Block, body)
     except ValueError as error:
@@ -113,7 +133,7 @@ def _parse(body: bytes, place: str) -> Any:
         raise CorruptError(f"{place}: a block has a field that is not of the format")
     if block.version != 1:
         raise FormatError(f"{place}: a block is of version {block.version}; only 1 is read")
-    return block
+    return bytes(block.SerializeToString())
 
 
 def target(source: Source, compression: str | None, shards: int) -> Target:
@@ -132,7 +152,7 @@ def target(source: Source, compression: str | None, shards: int) -> Target:
         bodies: wire.Parts = [preamble, wire.repeated(0x1A, [records_of(name, chunk)], cuts)]
         sizes = wire.size_of(bodies)
         refuse_oversize(name, sizes)
-        heads = wire.Strings(sizes.astype("<u4").view(np.uint8), np.arange(len(cuts)) * 4)
+        heads = Strings(sizes.astype("<u4").view(np.uint8), np.arange(len(cuts)) * 4)
         return wire.join([MARKER, heads, *bodies], len(sizes)).values
 
     return Target(

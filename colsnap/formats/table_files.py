@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import base64
+import io
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
@@ -30,7 +33,7 @@ def opened(format: str, file: Location, columns: list[Any] | None) -> Iterator[O
     """Open a file. Whatever pyarrow raises within leaves as an error that names it."""
     try:
         with file.stream() as stream:
-            yield _parquet(stream, columns) if format == "Parquet" else _ipc(file, stream)
+            yield _open(format, file, stream, columns)
     except (Error, MemoryError):
         raise
     except pa.ArrowNotImplementedError as error:
@@ -41,11 +44,65 @@ def opened(format: str, file: Location, columns: list[Any] | None) -> Iterator[O
         raise CorruptError(f"{file} is damaged, cut short or encrypted: {error}") from None
 
 
-def _ipc(file: Location, stream: IO[bytes]) -> Opened:
+def _open(format: str, file: Location, stream: IO[bytes], columns: list[Any] | None) -> Opened:
+    try:
+        if format == "Parquet":
+            return _parquet(stream, columns)
+        # Unmapped, each record batch is read whole, with all of its columns, however large it is.
+        return _ipc(stream, None if file.is_remote else file.map())
+    except pa.ArrowInvalid as error:
+        if "Expected List storage type" not in str(error):
+            raise
+    mended: Any = _PolarsMended(stream)
+    return _parquet(mended, columns) if format == "Parquet" else _ipc(mended, None)
+
+
+class _PolarsMended(io.RawIOBase):
+    """A Polars file, read as if its tensors of variable shape had a name that pyarrow takes."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        stream.seek(0)
+        head = stream.read(8)
+        if tail := {b"PAR1": 8, b"ARRO": 10}.get(head[:4]):  # the schema is in a footer
+            end = stream.seek(-tail, io.SEEK_END)
+            self._start = max(0, end - int.from_bytes(stream.read(4), "little"))
+        else:
+            self._start, end = 8, 8 + int.from_bytes(head[4:], "little")
+        stream.seek(self._start)
+        self._schema = _renamed(stream.read(end - self._start))
+        if head.startswith(b"PAR1"):  # there it is in Base64, in which its first bytes are slashes
+            self._schema = re.sub(
+                rb"(?s)(ARROW:schema.{2,6}?)(/////[\w+/]{3}(?:[\w+/=]{4})*)",
+                lambda found: found[1] + base64.b64encode(_renamed(base64.b64decode(found[2]))),
+                self._schema,
+            )
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._stream.seek(offset, whence)
+
+    def readinto(self, room: Any) -> int:
+        at = self._stream.tell() - self._start
+        data = self._stream.read(len(room))
+        room[: len(data)] = data
+        patch = self._schema[max(0, at) : max(0, at + len(data))]
+        room[max(0, -at) : max(0, -at) + len(patch)] = patch
+        return len(data)
+
+
+def _renamed(schema: bytes) -> bytes:
+    names = (arrow_types.VARIABLE_TENSOR, arrow_types.POLARS_TENSOR)
+    old, new = (len(name).to_bytes(4, "little") + name.encode() for name in names)
+    return schema.replace(old, new)
+
+
+def _ipc(stream: IO[bytes], mapped: Any) -> Opened:
+    stream.seek(0)
     has_footer = stream.read(6) == b"ARROW1"
     stream.seek(0)
-    # Unmapped, each record batch is read whole, with all of its columns, however large it is.
-    mapped = None if file.is_remote else file.map()
     data = stream if mapped is None else pa.py_buffer(mapped)
     reader = pa.ipc.open_file(data) if has_footer else pa.ipc.open_stream(data)
 
