@@ -208,3 +208,18 @@ def test_a_thread_that_outlives_the_main_one_can_write(tmp_path):
     programs.save(tmp_path, "late.py", program)
     programs.run(tmp_path, "late.py")
     assert colsnap.open(tmp_path / "data")[:].tolist() == list(range(100))
+
+
+def test_a_small_batch_that_is_refused_or_widens_keeps_the_columns_in_step(tmp_path):
+    ids, names = np.arange(3), ["a", "b", "c"]
+    with colsnap.Writer(tmp_path) as writer:
+        for _ in range(2):
+            writer.write_batch((ids, names))
+        with pytest.raises(colsnap.SpecError, match="element 8, column '1'"):
+            writer.write_batch((ids + 10, ["x", "y", 1.5]))
+        writer.write((7, "d"))
+        writer.write_batch((ids[::-1], ["e", None, "f"]))
+        ids[:] = -1
+    found = colsnap.open(tmp_path)[:]
+    assert found[0].tolist() == [0, 1, 2, 0, 1, 2, 7, 2, 1, 0]
+    assert found[1] == [*"abcabcde", None, "f"]

@@ -18,6 +18,8 @@ from colsnap.codecs.tensors import Array
 from colsnap.codecs.usual_rows import Put
 from colsnap.errors import SpecError
 
+_SMALL_BYTES = 1 << 16
+
 
 class Misfit(Exception):
     """A row needs another column, or, where `found` is a description, fits no column."""
@@ -59,6 +61,25 @@ class Stage:
             self._shapes.append((0,) * len(column.dims) if value is None else value.shape)
         self.rows.append(row)
         return self.slot if row is None else int(getattr(row, "nbytes", 0)) or len(row)
+
+    def put_all(self, leaf: Any) -> int:
+        """`put`, for a leaf of a small batch. After an error, some of its rows may be staged."""
+        column = self.column
+        if type(leaf) is list and column.row_items is None:
+            size = 0
+            for row in leaf:
+                if (size := size + self.put(row)) > _SMALL_BYTES:
+                    raise Misfit("")
+            return size
+        if not (
+            type(leaf) is np.ndarray
+            and column.stacks
+            and leaf.nbytes <= _SMALL_BYTES
+            and (leaf.dtype, leaf.shape[1:]) == (column.item_dtype, column.shape)
+        ):
+            raise Misfit("")
+        self.rows += [leaf.tobytes()] + [b""] * (len(leaf) - 1)  # they are only counted and joined
+        return leaf.nbytes
 
     def truncate(self, count: int) -> None:
         """Forget every row after the first `count`."""

@@ -145,6 +145,7 @@ def write(intake: Intake, data: Any, enforced: bool) -> None:
 def _written(intake: Intake, places: Places, enforced: bool) -> Reader:
     """The rows so far, if they may still be given another spec."""
     if not enforced:
+        intake.drain()
         manifest = Manifest.empty(intake.spec, "").appended(intake.sink.flush(), intake.spec)
         if manifest.count == intake.count:
             return Reader(intake.sink.root, manifest, mmap=False)
@@ -165,7 +166,7 @@ def _rewrite(intake: Intake, written: Reader, places: Places, marked: int) -> Mo
 
     def copy(start: int, stop: int) -> None:
         for chunks in written.chunks(start, stop):
-            intake.write_batch(_paged(written.nest(iter(chunks)), (), places, chunks[0].count))
+            intake.write_batch(_paged(written.nest(chunks), (), places, chunks[0].count))
 
     intake.sink.release()
     try:

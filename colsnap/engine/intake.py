@@ -18,6 +18,7 @@ from colsnap.errors import SpecError
 Moment: TypeAlias = tuple[int, Any, Mark]  # how many elements, their spec, and the sink's mark
 
 _STAGE_BYTES = 1 << 20  # small enough that staged rows are still in the CPU's cache when joined
+_FEW_ROWS = 64
 _ROW_COST = 48  # of the Python object that holds a staged row
 
 
@@ -63,10 +64,7 @@ class Intake:
         try:
             self._room -= self._put(element) + self._overhead
         except BaseException as error:
-            for stage in self._stages:
-                stage.truncate(self._staged)
-            if not isinstance(error, Misfit | SpecError | KeyError):
-                raise
+            self._unstage(error)
         else:
             self._staged += 1
             if self._room <= 0:
@@ -75,6 +73,29 @@ class Intake:
         # The general path widens the spec, or says what is wrong.
         spec, leaves = self._match(element, f"element {self.count}")
         self._add(spec, [[leaf] for leaf in leaves], 1)
+
+    def _unstage(self, error: BaseException) -> None:
+        """Undo a call that failed. Raises, unless the general path can do better."""
+        for stage in self._stages:
+            stage.truncate(self._staged)
+        if not isinstance(error, Misfit | SpecError | KeyError):
+            raise error
+
+    def _stage_batch(self, leaves: list[Any]) -> bool:
+        """Stage a few rows, if they fit as they are. A chunk of their own would cost more."""
+        count = len(leaves[0]) if type(leaves[0]) in (list, np.ndarray) else 0
+        if not (self._stages and 0 < count <= _FEW_ROWS):
+            return False
+        try:
+            size = sum(map(Stage.put_all, self._stages, leaves))
+        except BaseException as error:
+            self._unstage(error)
+            return False
+        self._staged += count
+        self._room -= size + count * self._overhead
+        if self._room <= 0:
+            self.drain()
+        return True
 
     def write_batch(self, batch: Any, owned: bool = False) -> None:
         """Add elements, given as a column of rows for each leaf. `owned` ones are not copied."""
@@ -90,7 +111,8 @@ class Intake:
         if len(lengths := dict(zip(map(len, leaves), names, strict=True))) > 1:
             found = ", ".join(f"{name!r} has {length}" for length, name in lengths.items())
             raise SpecError(f"the columns of a batch must have as many rows each, but {found}")
-        self._add(spec, leaves, len(leaves[0]), owned)
+        if not self._stage_batch(leaves):
+            self._add(spec, leaves, len(leaves[0]), owned)
 
     def _match(self, value: Any, what: str) -> tuple[Any, list[Any]]:
         try:
@@ -139,7 +161,7 @@ class Intake:
         """Forget the batches that were added since `moment`, and what they did to the spec."""
         self._first, spec, mark = moment
         self.sink.rewind(mark)
-        self.spec, self._put, self._stages = None, _refuse, []
+        self.spec, self._put, self._stages, self._staged = None, _refuse, [], 0
         if spec is not None:
             self._adopt(spec)
 

@@ -44,12 +44,6 @@ class Foreign:
     learn: Callable[[Callable[[Any, Any], Iterable[Any]]], None] | None = None
 
 
-def listed(columns: Any) -> list[Any]:
-    """A user's `columns`, which may be just one."""
-    many = isinstance(columns, Iterable) and not isinstance(columns, str)
-    return list(columns) if many else [columns]
-
-
 def selected(foreign: Foreign, columns: list[Any]) -> Foreign:
     """Only some columns of foreign data whose batches are nests."""
 

@@ -20,7 +20,7 @@ from colsnap.formats import (
     tf_spec,
     tfrecord,
 )
-from colsnap.formats.foreign import Foreign, listed, selected
+from colsnap.formats.foreign import Foreign, selected
 from colsnap.formats.framing import TFRECORD
 
 _MAGIC = {
@@ -44,7 +44,7 @@ def open_foreign(
     """
     if spec is not None:
         spec = nest.as_spec(nest.map_leaves(tf_spec.from_tensorflow, spec))
-    columns = None if columns is None else listed(columns)
+    columns = None if columns is None else nest.listed(columns)
     if speaks_arrow(source) or type(source).__name__ in ("Series", "LazyFrame"):
         from colsnap.formats import tables
 
