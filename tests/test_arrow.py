@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import colsnap
 from colsnap import Column
-from colsnap.codecs import arrow_batches
+from colsnap.codecs import arrow_batches, blobs
 
 WAYS = ["table", "stream", "storage", "parquet", "arrow"]
 
@@ -237,6 +237,36 @@ def test_complex_tensors_survive_in_any_slice(tmp_path_factory, drawn):
     back = colsnap.convert(table[1:], path / "back")
     assert samples.exact(back[:]) == samples.exact(ds[1:])
     assert back.to_arrow() == table[1:]
+    assert stored(back) == stored(colsnap.write(path / "rows", drawn[1][1:], spec=drawn[0]))
+
+
+def stored(ds):
+    """The bytes of each row of the only column."""
+    chunks = (chunk for (chunk,) in ds.source.chunks(0, len(ds)))
+    return [bytes(c.values[a:b]) for c in chunks for a, b in pairwise(c.offsets)]
+
+
+@pytest.mark.parametrize("count", [3, 1000])
+def test_strings_of_any_size_go_out_from_few_rows_and_from_many(count):
+    rows = [
+        ["é" * size for size in (i % 200, 0, 64, 9000 * (i == 1))][: i % 5] for i in range(count)
+    ]
+    ds = colsnap.write("ds", rows, spec=Column(str, (None,)))
+    assert ds.to_arrow()["value"].to_pylist() == rows
+
+
+@pytest.mark.parametrize("count", [1, 1000])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [(b"ab", b"\xff\xff"), (b"\x02ab", b"\x7fab"), (b"\x22", b"\x1a"), (b"\x01\x01", b"\x01\x02")],
+)
+def test_an_impossible_blob_does_not_go_out(count, old, new, monkeypatch):
+    column = Column(str, (None,))
+    monkeypatch.setattr(
+        blobs, "encode_strings", lambda *_: b"\n\x07\n\x01\x01\x22\x02ab".replace(old, new)
+    )
+    with pytest.raises(colsnap.CorruptError, match="is impossible"):
+        colsnap.write("ds", [["ab"]] * count, spec=column).to_arrow()
 
 
 SPARSE = colsnap.Sparse([[0, 1]], [5], [2, 2])
@@ -564,11 +594,15 @@ def test_polars(ds):
     assert list(store(frame["n"], "lone")) == list(range(40))
 
 
-def test_tensors_of_variable_shape_come_back_through_polars():
+@pytest.mark.parametrize("way", [None, "write_parquet", "write_ipc", "write_ipc_stream"])
+def test_tensors_of_variable_shape_come_back_through_polars(way):
     polars = pytest.importorskip("polars")
     rows = [{"^t$": np.ones((i, 2), "f4"), "m": {"n": i, "t": np.eye(i)}} for i in range(3)]
     ds = colsnap.write("ds", [*rows, rows[1] | {"^t$": None}])
-    assert_same(colsnap.convert(polars.DataFrame(ds), "back"), ds)
+    frame = polars.DataFrame(ds)
+    if way:
+        getattr(frame, way)("file")
+    assert_same(colsnap.convert("file" if way else frame, "back"), ds)
 
 
 def test_pandas(ds):
@@ -681,5 +715,9 @@ def test_a_lazy_polars_frame(ds):
     polars = pytest.importorskip("polars")
     query = polars.DataFrame(ds).lazy()
     assert listed(colsnap.convert(query.filter(polars.col("n") > 4), "back")) == listed(ds)[5:]
-    with pytest.raises(OSError, match="conversion from `str`"):
-        colsnap.convert(query.select(polars.col("s").cast(int)), "failed")
+    for failing in (
+        polars.col("s").cast(int),
+        polars.col("absent"),
+    ):  # as it runs; as it is planned
+        with pytest.raises(colsnap.SpecError, match=r"Polars query failed.*(`str`|absent)"):
+            colsnap.convert(query.select(failing), "failed")

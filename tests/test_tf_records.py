@@ -226,6 +226,23 @@ def block(*records, version=1):
     return blockformat.MARKER + struct.pack("<i", len(body)) + body
 
 
+@pytest.mark.parametrize("step", [1, 7, 50, 1 << 20])
+def test_blockformat_finds_blocks_and_damage_across_reads(step, tmp_path, monkeypatch):
+    monkeypatch.setattr(blockformat, "BATCH_BYTES", step)
+    file, records = tmp_path / "file", [b"r" * size for size in range(60)]
+    data = b"".join(bytes(len(record)) + block(record) for record in records)
+    reordered = blockformat.MARKER + struct.pack("<i", 5) + b"\x1a\x01z\x08\x01"
+    file.write_bytes(data + reordered)
+    assert colsnap.convert(file, tmp_path / "ds")[:] == [*records, b"z"]
+    for at in range(16):
+        damaged = bytearray(block(b"x"))
+        damaged[at] ^= 1
+        for rest in (damaged + data, block(b"x")[: at + 1]):
+            file.write_bytes(data + rest)
+            with pytest.raises(colsnap.CorruptError, match=f"offset {len(data)}:"):
+                colsnap.convert(file, tmp_path / "failed")
+
+
 def test_blockformat_skips_padding_and_empty_blocks(tmp_path):
     empty = blockformat.MARKER + bytes(4)
     (tmp_path / "a").write_bytes(b"pad" + block(b"1", b"") + bytes(99) + empty + block(b"2"))

@@ -13,6 +13,7 @@ from samples import DTYPES, KINDS, Box, assert_holds, every_kind, exact, random_
 
 import colsnap
 from colsnap import Column
+from colsnap.codecs import usual_rows
 
 
 @pytest.mark.parametrize("mmap", [True, False])
@@ -376,3 +377,55 @@ def test_nesting_has_a_stated_limit(tmp_path):
 def test_impossible_tensors_and_columns_are_refused(make):
     with pytest.raises(colsnap.SpecError):
         make()
+
+
+LONG_LISTS = {
+    "lists": lambda i: ["é" * (i % 150), ""][: i % 3],
+    "objects": lambda i: np.array([b"\0" * (i % 150)] * (i % 4), object),
+    "unicode": lambda i: np.full((i % 3, 2), "a" * (i % 9)),
+    "sparse": lambda i: colsnap.Sparse(
+        np.ones((i % 20, 2), int), np.ones(i % 20, "f2"), [2, i + 2]
+    ),
+    "sparse text": lambda i: colsnap.Sparse([[0]], [str(i)], [1]),
+    "ragged": lambda i: colsnap.Ragged(np.ones((i % 4, 3), bool), np.int32([0, 0, i % 4])),
+    "optional": lambda i: [str(i)] if i % 5 else None,
+}
+
+
+def write_list(path, rows):
+    with colsnap.Writer(path) as writer:
+        writer.write_batch(rows)
+    return colsnap.open(path)
+
+
+@pytest.mark.parametrize("make", LONG_LISTS.values(), ids=LONG_LISTS)
+def test_a_long_list_of_complex_tensors_is_stored_as_its_rows_are(tmp_path, make):
+    elements = [make(i) for i in range(1, 2000)]
+    each, whole = colsnap.write(tmp_path / "a", elements), write_list(tmp_path / "b", elements)
+    assert whole.spec == each.spec
+    assert exact(whole[:]) == exact(each[:])
+    ((expected,),) = each.source.chunks(0, len(each))
+    present = [row for row in elements if row is not None]
+    assert bytes(usual_rows.all_at_once(present, each.spec).values) == bytes(expected.values)
+
+
+def changed(value, **parts):
+    for name, part in parts.items():
+        setattr(value, name, np.array(part))
+    return value
+
+
+@pytest.mark.parametrize(
+    ("kind", "odd"),
+    [
+        *[("lists", odd) for odd in ([b"a"], ["a", 1], ["\ud800"], [["a"]], "ab")],
+        *[("objects", odd) for odd in (np.empty(0), np.array([None]), np.array([[b"a"]]))],
+        ("sparse", colsnap.Sparse([[0, 0]], np.ones(1, "f4"), [2, 2])),
+        ("sparse", changed(LONG_LISTS["sparse"](1), dense_shape=[2, -1])),
+        ("sparse", changed(LONG_LISTS["sparse"](1), indices=[[0, 0], [1, 1]])),
+        ("ragged", changed(LONG_LISTS["ragged"](2), row_splits=np.int32([0, 3, 2]))),
+    ],
+)
+def test_an_odd_row_in_a_long_list_is_refused_by_number(tmp_path, kind, odd):
+    with pytest.raises(colsnap.SpecError, match="element 1999"):
+        write_list(tmp_path, [*map(LONG_LISTS[kind], range(1, 2000)), odd])

@@ -157,6 +157,19 @@ def row_lengths(levels: list[Arrays], values: Arrays) -> list[tuple[Array, Array
     return found
 
 
+def exactly(values: Array, dtype: Any) -> tuple[Array, Any]:
+    """`values` as `dtype`, and the first of them that this changes, if any."""
+    if values.dtype == dtype:
+        return values, None
+    with np.errstate(all="ignore"):
+        cast = values.astype(dtype)
+        back = cast.real.astype(values.dtype)
+        lost = (back != values) & ((back == back) | (values == values))  # NaN may stay NaN
+        if cast.dtype.kind in "iu":
+            lost |= (cast < 0) != (values < 0)
+    return cast, values[lost][0] if lost.any() else None
+
+
 def _common(shapes: Array) -> tuple[int | None, ...] | None:
     """The narrowest shape of a column that allows all of these."""
     least, most = shapes.min(0, initial=2**62).tolist(), shapes.max(0, initial=0).tolist()
@@ -243,19 +256,25 @@ def of_blobs(column: Column, rows: Strings) -> list[Arrays]:
 
 
 def _unpacked(dtype: str, tensors: Spans) -> Arrays:
-    from colsnap.codecs import blobs
-
     sizes, raw, rest = tensors.leading(_SHAPE, _NUMBERS)
     shapes = shapes_of(*wire.unpack_varints(sizes.copy()))
     if dtype not in _STRINGS:
         return Arrays(dtype, shapes, *numbers(dtype, raw))
-    counts = counts_of(shapes)
-    if counts.sum() < _MANY_ROWS * counts.max(initial=0) and len(rest.data) <= blobs.MAX_BLOB:
-        strings = Strings.of(blobs.strings_in(rest.copy().values.data, dtype))
-        require(counts.sum() == len(strings.offsets) - 1, _BAD_COUNT)
-        offsets = offsets_of(counts.astype(np.int64))
-    else:
-        spans, offsets = rest.repeated(_STRINGS[dtype])
-        strings = spans.copy()
+    spans, offsets = _strings(dtype, rest, counts_of(shapes))
+    strings = spans.copy()
     require(dtype != "str" or strings.is_text(), "its text is not UTF-8")
     return Arrays(dtype, shapes, strings, offsets)
+
+
+def _strings(dtype: str, fields: Spans, counts: Array) -> tuple[Spans, Array]:
+    """`Spans.repeated`, but quick for a few long rows too."""
+    from colsnap.codecs import blobs
+
+    if counts.sum() >= _MANY_ROWS * counts.max(initial=0) or len(fields.data) > blobs.MAX_BLOB:
+        return fields.repeated(_STRINGS[dtype])
+    rows = fields.copy()
+    sizes = blobs.string_sizes(rows.values.data, dtype)
+    edges = offsets_of(1 + wire.varints(sizes).sizes + sizes)
+    offsets = edges[:-1].searchsorted(rows.offsets)
+    require((edges[offsets] == rows.offsets).all())
+    return Spans(rows.values, edges[1:] - sizes, edges[1:]), offsets

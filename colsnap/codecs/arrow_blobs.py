@@ -87,7 +87,6 @@ def to_arrow(rows: Any, column: Column) -> Any:
 
 def _lists(tensors: Arrays) -> Any:
     dtype, _, items, offsets = tensors
-    if dtype not in STRINGS:
-        return from_lists(from_numbers(np.require(items, requirements="A"), dtype), offsets)
-    strings = build(STRINGS[dtype], len(items.offsets) - 1, None, items.offsets, items.values)
-    return from_lists(strings, offsets)
+    if dtype in STRINGS:
+        return from_lists(items.to_arrow(dtype), offsets)
+    return from_lists(from_numbers(np.require(items, requirements="A"), dtype), offsets)

@@ -248,10 +248,8 @@ def _retyped(chunk: Chunk, wanted: Column) -> Chunk:
     numbers = chunk.column.form == wanted.form == "numbers" and {own.kind, dtype.kind} <= set("iuf")
     if not numbers or chunk.column.dtype == wanted.dtype:
         return chunk
-    with np.errstate(all="ignore"):
-        values = chunk.values.astype(dtype)
-        kept = np.array_equal(values.astype(own), chunk.values, equal_nan=True)
-    if not kept or not np.array_equal(values < 0, chunk.values < 0):
+    values, lost = arrays.exactly(chunk.values, dtype)
+    if lost is not None:
         raise SpecError(f"expected {wanted}, found {own} values that it cannot hold exactly")
     return replace(chunk, column=replace(chunk.column, dtype=wanted.dtype), values=values)
 

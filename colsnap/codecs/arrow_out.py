@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from colsnap.codecs import arrow_types, fit, nest, pages, rows
+from colsnap.codecs import arrow_blobs, arrow_types, fit, nest, pages, rows
 from colsnap.codecs.arrow_arrays import NAT, build, from_lists, from_numbers
 from colsnap.codecs.arrow_types import storage_type
 from colsnap.codecs.chunk import Chunk
@@ -59,8 +59,6 @@ def opened(array: Any, column: Column) -> Any:
     """What `array_of` gave, with any blobs opened. Raises ValueError for an impossible one."""
     if column.form != "blob" or column.dtype == "variant":
         return array
-    from colsnap.codecs import arrow_blobs
-
     return arrow_blobs.to_arrow(array, column)
 
 

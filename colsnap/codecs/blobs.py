@@ -170,12 +170,10 @@ def _strings(items: list[Any], shapes: list[tuple[int, ...]]) -> list[Any]:
     return found if len(shapes[0]) == 1 else list(map(np.ndarray.reshape, found, shapes))
 
 
-def strings_in(fields: Any, dtype: str) -> list[bytes]:
-    """The strings in some tensors' fields of strings, end to end, with text left as UTF-8."""
-    try:
-        return list(getattr(_messages.Strings.FromString(fields), dtype)[:])
-    except DecodeError as error:
-        raise ValueError(error) from None
+def string_sizes(fields: Any, dtype: str) -> Array:
+    """How many bytes each string has in some tensors' fields of strings, end to end."""
+    strings = getattr(proto.parse(_messages.Strings, fields), dtype)[:]
+    return np.fromiter(map(len, strings), np.int64, len(strings))
 
 
 def _sparse(indices: Array, values: Array, dense_shape: Array) -> Sparse:

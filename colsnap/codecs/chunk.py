@@ -70,16 +70,15 @@ class Chunk:
         """The same rows in memory of their own."""
         if self.owned:
             return self
-        parts = (self.offsets, self.shapes, self.valid)
         if self.column.form == "arrow":
             from colsnap.codecs import pages
 
             values = pages.join([self.values], self.column.dtype)
         else:
             values = self.values.copy()
-        return Chunk(
-            self.column, self.count, values, *(p if p is None else p.copy() for p in parts)
-        )
+        parts = (self.offsets, self.shapes, self.valid)
+        offsets, shapes, valid = (part if part is None else part.copy() for part in parts)
+        return Chunk(self.column, self.count, values, offsets, shapes, valid)
 
     def spread(self, valid: Array | None) -> Chunk:
         """These rows at the places that are `valid`, with None at the others."""

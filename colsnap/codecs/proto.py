@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from types import SimpleNamespace
+from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
 
 _Field = descriptor_pb2.FieldDescriptorProto
 
@@ -34,3 +36,11 @@ def declare(**messages: str) -> SimpleNamespace:
     pool.Add(file)
     found = {name: pool.FindMessageTypeByName(name) for name in messages}
     return SimpleNamespace(**{n: message_factory.GetMessageClass(d) for n, d in found.items()})
+
+
+def parse(kind: Any, data: bytes) -> Any:
+    """A message of this kind. Raises ValueError if `data` is none."""
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise ValueError(f"not a valid {kind.__name__} message") from None

@@ -191,6 +191,9 @@ def _blobs(rows: list[Any], kind: type, column: Column) -> Chunk | None:
         names = []
     else:
         return None
+    size = column.dims[0] if column.dims and kind is not Sparse else None
+    if size is not None and any(len(row) != size for row in rows[:16]):
+        return None  # before the work, since a new column starts with its first row's length
     parts = [list(map(attrgetter(name), rows)) for name in names] or [rows]
     tensors = list(map(_concatenated, parts, arrays.dtypes_of(column)))
     arrays.check(column, tensors)
@@ -204,8 +207,9 @@ def _concatenated(rows: list[Any], dtype: str) -> Any:
 
     kinds, strings, offsets = set(map(type, rows)), dtype in ("bytes", "str"), _offsets(rows)
     items: Any
+    inner: tuple[int, ...] = ()
     if strings and kinds == {list}:
-        items, inner = list(chain.from_iterable(rows)), ()
+        items = list(chain.from_iterable(rows))
     else:
         require(kinds == {np.ndarray})
         if strings:

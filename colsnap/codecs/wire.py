@@ -15,6 +15,8 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from colsnap.codecs.arrow_arrays import build, from_numbers, to_lists, to_numbers
+from colsnap.codecs.arrow_types import item_type
 from colsnap.codecs.chunk import offsets_of
 from colsnap.codecs.tensors import Array
 
@@ -51,15 +53,9 @@ class Strings:
         sizes = np.fromiter(map(len, strings), np.int64, len(strings))
         return cls(np.frombuffer(b"".join(strings), np.uint8), offsets_of(sizes))
 
-    @classmethod
-    def _from_arrow(cls, array: Any) -> Strings:
-        _, offsets, values = array.buffers()
-        offsets = np.frombuffer(offsets, np.int64, len(array) + 1)
-        return cls(np.frombuffer(values, np.uint8, offsets[-1]), offsets)
-
-    def _to_arrow(self) -> Any:
-        buffers = [None, pa.py_buffer(self.offsets), pa.py_buffer(self.values)]
-        return pa.Array.from_buffers(pa.large_binary(), len(self.offsets) - 1, buffers)
+    def to_arrow(self, dtype: str = "bytes") -> Any:
+        """The same memory as an Arrow array. Text is not checked."""
+        return build(item_type(dtype), len(self.offsets) - 1, None, self.offsets, self.values)
 
     @property
     def sizes(self) -> Array:
@@ -73,8 +69,7 @@ class Strings:
 
     def take(self, picks: Array) -> Strings:
         """A copy of the strings with these numbers."""
-        indices = pa.Array.from_buffers(pa.int64(), len(picks), [None, pa.py_buffer(picks)])
-        return self._from_arrow(self._to_arrow().take(indices))
+        return Strings(*to_lists(self.to_arrow().take(from_numbers(picks))))
 
     def grouped(self, offsets: Array) -> Strings:
         """Runs of neighbours, each joined into one string."""
@@ -83,15 +78,14 @@ class Strings:
     def is_text(self) -> bool:
         """Whether each string is UTF-8."""
         with suppress(pa.ArrowInvalid):
-            self._to_arrow().view(pa.large_string()).validate(full=True)
+            self.to_arrow("str").validate(full=True)
             return True
         return False
 
     def distinct(self) -> tuple[list[bytes], Array]:
         """The different strings in order of appearance, and which of them each string is."""
-        coded = self._to_arrow().dictionary_encode()
-        codes = np.frombuffer(coded.indices.buffers()[1], np.int32, len(coded))
-        return coded.dictionary.to_pylist(), codes
+        coded = self.to_arrow().dictionary_encode()
+        return coded.dictionary.to_pylist(), to_numbers(coded.indices, "int32")
 
 
 @dataclass(slots=True)
@@ -231,6 +225,8 @@ def read_varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
 
 def unpack_varints(packed: Strings) -> tuple[Array, Array]:
     """The numbers in strings of varints, and each string's offset in them."""
+    if packed.values.max(initial=0) < 0x80:
+        return packed.values.astype(np.int64), packed.offsets
     data = allocate(len(packed.values) + 13)  # a 0 before, so that each varint follows an end
     data[0], data[1:-12], data[-12:] = 0, packed.values, 0
     require((data[packed.offsets] < 0x80).all())
@@ -338,14 +334,14 @@ def join(parts: Parts, count: int) -> Strings:
         if isinstance(part, bytes):
             constant += part
         else:
-            columns += [_repeat(constant), part._to_arrow()] if constant else [part._to_arrow()]
+            columns += [_repeat(constant), part.to_arrow()] if constant else [part.to_arrow()]
             constant = b""
     if not columns:
         values = np.tile(np.frombuffer(constant, np.uint8), count)
         return Strings(values, np.arange(count + 1) * len(constant))
-    joined = compute.binary_join_element_wise(*columns, _repeat(constant), _repeat(b""))
-    return Strings._from_arrow(joined)
+    columns += [_repeat(constant)] if constant else []
+    return Strings(*to_lists(compute.binary_join_element_wise(*columns, _repeat(b""))))
 
 
 def _repeat(constant: bytes) -> Any:
-    return Strings.of([constant])._to_arrow()[0]  # `pa.scalar` would import pandas
+    return Strings.of([constant]).to_arrow()[0]  # `pa.scalar` would import pandas

@@ -22,7 +22,6 @@ from colsnap.formats import streams
 from colsnap.formats.foreign import Foreign, each_file, opaque_spec
 from colsnap.formats.framing import BATCH_BYTES
 from colsnap.formats.target import Target, part_names, records_of, refuse_oversize, writer
-from colsnap.formats.tf_messages import parse
 
 MARKER = bytes.fromhex("29d8d50658cd4c29b2bc57992171bdff")
 _MARKERS = re.compile(re.escape(MARKER))
@@ -87,11 +86,11 @@ def _scan(stream: streams.Stream, data: Array, offset: int, ended: bool) -> tupl
         if view[at : at + len(MARKER)] != MARKER:
             # twml skips whatever lies between blocks, but that must not hide a damaged block.
             found = _MARKERS.search(view, at)
-            stop = found.start() if found else last
-            if (lost := _lost_block(bytes(view[at : stop + 2 * _HEAD]), stop - at)) >= 0:
+            gap = found.start() if found else len(data) - (0 if ended else len(MARKER) - 1)
+            if (lost := _lost_block(bytes(view[at : gap + 2 * _HEAD]), gap - at)) >= 0:
                 place = stream.place(offset + at + lost)
                 raise CorruptError(f"{place}: a block is damaged or cut short")
-            at = stop
+            at = gap if found else last
             continue
         size = int.from_bytes(view[at + len(MARKER) : at + _HEAD], "little")
         if (stop := at + _HEAD + size) <= len(data):
@@ -126,7 +125,7 @@ def _lost_block(buffer: bytes, skipped: int) -> int:
 def _rewritten(body: bytes, place: str) -> bytes:
     """A block in the usual layout. Raises if it is damaged, or of another version."""
     try:
-        block = parse(_Block, body)
+        block = proto.parse(_Block, body)
     except ValueError as error:
         raise CorruptError(f"{place}: {error}") from None
     if len(UnknownFieldSet(block)):

@@ -14,7 +14,6 @@ from colsnap.codecs.column import Column
 from colsnap.codecs.tensors import Array
 from colsnap.codecs.wire import IrregularError, Spans, Strings
 from colsnap.errors import Error, FormatError, SpecError
-from colsnap.formats.tf_messages import parse as parse_message
 
 SECTIONS = ("context", "feature_lists")
 TAGS = {"bytes": 0x0A, "float32": 0x12, "int64": 0x1A}  # of each kind of list in a Feature
@@ -98,7 +97,7 @@ def parse(records: Spans) -> dict[Key, Feature]:
 
 def _rewritten(record: bytes) -> bytes:
     """Fields that an Example does not have are kept, so that they are refused and not lost."""
-    return bytes(parse_message(_Example, record).SerializeToString())
+    return bytes(proto.parse(_Example, record).SerializeToString())
 
 
 def _parse(records: Spans) -> dict[Key, Feature]:
@@ -190,16 +189,3 @@ class _Lists:
 def mixed_types(name: str, dtypes: list[str]) -> SpecError:
     """The error for a feature whose kind of list changes."""
     return SpecError(f"feature {name!r} holds both {' and '.join(dtypes)}; {HINT}")
-
-
-def exactly(values: Array, dtype: Any) -> tuple[Array, Any]:
-    """`values` as `dtype`, and the first of them that this changes, if any."""
-    if values.dtype == dtype:
-        return values, None
-    with np.errstate(all="ignore"):
-        cast = values.astype(dtype)
-        back = cast.real.astype(values.dtype)
-        lost = (back != values) & ((back == back) | (values == values))  # NaN may stay NaN
-        if cast.dtype.kind in "iu":
-            lost |= (cast < 0) != (values < 0)
-    return cast, values[lost][0] if lost.any() else None

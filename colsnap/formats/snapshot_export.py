@@ -90,7 +90,7 @@ def _packed(names: list[str], tensors: list[Encoded], count: int) -> list[Parts]
                 "it holds an array with no items, which crashes TensorFlow in version 1 with "
                 "snappy; use tf-v2 or another compression",
             )
-        entry: Parts = [*wire.field(0x12, component.shapes), b"\x18", *wire.number_parts(sizes)]
+        entry: Parts = [*wire.field(0x12, component.shapes), *wire.number_parts(sizes, b"\x18")]
         head += wire.field(0x0A, entry)
         body += content
     blocks = map(snappy.compress_raw, wire.join(body, count).spans().views())

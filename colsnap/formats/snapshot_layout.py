@@ -9,9 +9,10 @@ from typing import Any
 
 from google.protobuf import text_format
 
+from colsnap.codecs import proto
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError, UsageError
-from colsnap.formats.tf_messages import messages, parse
+from colsnap.formats.tf_messages import messages
 
 METADATA, SPEC = "snapshot.metadata", "dataset_spec.pb"
 _SHARD_NAME, _FILE_NAME = re.compile(r"[0-9]+\.shard"), re.compile(r"([0-9]+)\.snapshot")
@@ -82,7 +83,7 @@ def _read(folder: Location) -> Layout:
     if data.lstrip().startswith((b"element_spec", b"compression")):
         return _read_distributed(folder, data)
     try:
-        stored = parse(messages.Metadata, data)
+        stored = proto.parse(messages.Metadata, data)
     except ValueError as error:
         raise CorruptError(f"{file} is damaged: {error}") from None
     if not stored.finalized:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from google.protobuf.message import DecodeError
-
 from colsnap.codecs import proto
 from colsnap.errors import FormatError
 
@@ -76,14 +74,6 @@ def dtype_of(code: int) -> str:
         what = "resource handles" if code == 20 else f"TensorFlow's dtype {code}"
         raise FormatError(f"{what} cannot be stored")
     return DTYPES[code][0]
-
-
-def parse(kind: Any, data: bytes) -> Any:
-    """A message of this kind. Raises ValueError if `data` is none."""
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        raise ValueError(f"not a valid {kind.__name__} message") from None
 
 
 def shape_message(shape: tuple[int | None, ...] | None) -> Any:

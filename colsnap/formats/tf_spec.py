@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from colsnap.codecs import nest
+from colsnap.codecs import nest, proto
 from colsnap.codecs.column import NONE, Column
 from colsnap.errors import FormatError, SpecError
-from colsnap.formats.tf_messages import CODES, dtype_of, messages, parse, shape_message
+from colsnap.formats.tf_messages import CODES, dtype_of, messages, shape_message
 
 _SPARSE, _RAGGED, _REGISTERED = 1, 3, 12
 _OPAQUE = (4, 5, 7)  # tensor arrays, datasets and optionals are stored as one variant
@@ -59,7 +59,7 @@ def from_tensorflow(leaf: Any) -> Any:
 
 def decode(data: bytes) -> Any:
     """The spec in a StructuredValue. Raises ValueError if there is none."""
-    return _decode(parse(messages.Value, data))
+    return _decode(proto.parse(messages.Value, data))
 
 
 def _decode(value: Any) -> Any:

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from colsnap.codecs import arrays, wire
+from colsnap.codecs import arrays, proto, wire
 from colsnap.codecs.arrays import Arrays
 from colsnap.codecs.chunk import Chunk, expand, offsets_of
 from colsnap.codecs.column import Column, numpy_dtype
 from colsnap.codecs.tensors import Array
 from colsnap.codecs.wire import IrregularError, Parts, Spans, Strings, require
 from colsnap.errors import FormatError
-from colsnap.formats.tf_messages import CODES, DTYPES, dtype_of, messages, parse, shape_message
+from colsnap.formats.tf_messages import CODES, DTYPES, dtype_of, messages, shape_message
 
 _RAGGED, _SPARSE_PART = b"RaggedTensorVariant", b"tensorflow::Tensor"  # names of variants
 _MAX_FILL = 64 << 20  # the bytes that a tensor may imply by repeating its last value
@@ -110,9 +110,9 @@ def _strings(content: Spans, counts: Array) -> Strings:
     return Strings(bodies.values, offsets)
 
 
-def _rewritten(proto: bytes) -> bytes:
+def _rewritten(data: bytes) -> bytes:
     """Any TensorProto with all its values in `content`. A typed field repeats its last value."""
-    tensor = parse(messages.Tensor, proto)
+    tensor = proto.parse(messages.Tensor, data)
     if not tensor.dtype:
         raise ValueError("a tensor has no dtype")
     dtype, field = dtype_of(tensor.dtype), DTYPES[tensor.dtype][1]
@@ -165,7 +165,7 @@ def _opened(variants: Arrays, wanted: Column) -> tuple[str, list[Arrays]] | None
     if not variants.counts.all() or (variants.shapes < 0).any():
         return None
     names, protos, offsets = variants.items.spans().read(
-        _variants, lambda data: parse(messages.VariantData, data).SerializeToString()
+        _variants, lambda data: proto.parse(messages.VariantData, data).SerializeToString()
     )
     width, batches = int(offsets[1]), variants.shapes
     if not 0 < width <= _MAX_RANK or (np.diff(offsets) != width).any():

@@ -226,7 +226,7 @@ def _cast(feature: Feature, column: Column) -> Any:
         raise SpecError("bytes that are not UTF-8")
     if textual:
         return feature.values
-    cast, lost = features.exactly(feature.values, numpy_dtype(column.dtype))
+    cast, lost = arrays.exactly(feature.values, numpy_dtype(column.dtype))
     if lost is not None:
         raise SpecError(f"the value {lost}")
     return cast

@@ -90,7 +90,7 @@ def _entry(name: str, key: Key, chunk: Chunk, float32: bool) -> Parts:
 
 def _packed(name: str, values: Array, offsets: Array, kind: str, float32: bool) -> Strings:
     """Runs of numbers as the contents of lists of this kind."""
-    cast, lost = features.exactly(values, np.dtype(kind))
+    cast, lost = arrays.exactly(values, np.dtype(kind))
     if kind == "int64":
         if lost is not None:
             raise refusal(name, f"it holds {lost}, and an Example's integers are int64")
