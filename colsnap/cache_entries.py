@@ -84,11 +84,18 @@ class Run(NamedTuple):
         folder.sync()
 
     @classmethod
-    def load(cls, folder: Location) -> Run | None:
-        """The run of an entry. None if it is unfinished, or if what it committed is gone."""
+    def load(cls, folder: Location, keyed: bool) -> Run | None:
+        """The run of an entry. None if it is unfinished, or if what it committed is gone.
+
+        An entry under a user's key has no inputs to check, so it is served without a record too.
+        """
         try:
             record = unseal((folder / "run.json").read(), folder)
         except (NotFoundError, CorruptError):
+            with suppress(NotFoundError):
+                latest = versions.latest(folder) if keyed else None
+                if latest and latest.operation not in ("append", "add_columns"):
+                    return cls(latest, {}, {})
             return None
         with suppress(NotFoundError):  # it is being removed
             # What anyone has committed since is no result of the function's, unless it compacts.

@@ -170,7 +170,7 @@ class _Call:
         named = function.func if isinstance(function, functools.partial) else function
         self._title = getattr(named, "__qualname__", type(named).__qualname__)
         self._fingerprint = self._take_fingerprint()
-        self._name = f"{cache_entries.stem(self._title)}-{self._fingerprint.key[:-4]}"
+        self._name = f"{cache_entries.stem(self._title)}-{self._fingerprint.key}"
         for outer in watch.listening():  # a cached caller depends on all that this call does
             for path in self._fingerprint.local_paths:
                 outer.note("files", path)
@@ -198,7 +198,7 @@ class _Call:
                     found.add("key", settings.key, is_target=True)
         except Unfingerprintable as error:
             raise UsageError(f"{self._title}: {error}. Give cache a {hint}") from error.__cause__
-        found.parts["name"] = parts.Part(self._title, self._title)
+        found.parts["name"] = parts.Part(found.token(self._title), repr(self._title))
         if settings.options or settings.workers:
             found.add("options", (settings.options, settings.workers is None), is_target=True)
         return found
@@ -206,23 +206,24 @@ class _Call:
     def _folders(self) -> Iterator[Location]:
         """The entries that this key may have. Most keys have one, which is tried unlisted."""
         root = self._settings.root
-        yield root / f"{self._name}0000"
+        yield root / self._name
         with suppress(NotFoundError):
-            others = [n for n in cache_entries.starting(root, self._name) if n[-4:] != "0000"]
-            yield from (root / name for name in reversed(others))
+            others = cache_entries.starting(root, self._name[:-4])
+            yield from (root / name for name in reversed(others) if name != self._name)
 
     def _find(self) -> Run | None:
         """The run of an entry that has this key, and whose inputs are as they were."""
         root, taken = self._settings.root, set()
         self._rejected: str | None = None
         for folder in self._folders():
-            if run := Run.load(folder):
+            if run := Run.load(folder, keyed=self._settings.key is not None):
                 if not (changed := run.outdated(root)):
                     self._folder = folder
                     return None if run.manifest.lineage == self._replaced else run
                 taken.add(folder)
                 self._rejected = f"since it last ran, {changed} has changed"
-        folders = (root / f"{self._name}{number:04x}" for number in itertools.count())
+        later = (f"{self._name[:-4]}{number:04x}" for number in itertools.count())
+        folders = (root / name for name in itertools.chain([self._name], later))
         self._folder = next(folder for folder in folders if folder not in taken)
         if self._settings.mode == "read":
             why = self._difference() or "it has never been computed"

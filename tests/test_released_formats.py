@@ -75,3 +75,15 @@ def test_saved_states_still_fit_their_views():
         "a9210a65ffd1ca567e3fa0496140a270",
         "343a271453a803326e1e2da1b41c02f9",
     ]
+
+
+def squares(count, word):
+    return ({"n": n * n, "word": word} for n in range(count))
+
+
+def test_a_cache_entry_without_a_run_record_is_served_under_its_key():
+    cached = colsnap.cache(DATA / "cache-1", key="v1", mode="read", compression="zstd")(squares)
+    assert cached(5, "a")[:]["n"].tolist() == [0, 1, 4, 9, 16]
+    assert [(e.state, e.elements) for e in colsnap.list_cache(DATA / "cache-1")] == [
+        ("finished", 5)
+    ]
