@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -45,6 +46,7 @@ def run(bench: Bench) -> Iterator[Row]:
         for store in bench.stores(data):
             bench.discard(store, data)
     for data in bench.workloads("small", "tokens"):
+        yield Row("write_batch of 8", data.name, _small_writes(bench, data), AHEAD)
         with ExitStack() as stack:
             readers = _readers(bench, data, stack)
             for work, picker in PICKERS.items():
@@ -55,6 +57,14 @@ def run(bench: Bench) -> Iterator[Row]:
             readers["colsnap"] = stack.enter_context(bench.warm(appended, data, limit=5))
             figures = _takes(bench, readers, data, _random(BATCH))
             yield Row(f"{BATCH} random, {appended.appends:,} appends", data.name, figures, AHEAD)
+
+
+def _small_writes(bench: Bench, data: Data) -> dict[str, float]:
+    data = replace(data.resized(min(data.count, 40_000)), batch_size=8)
+    totals = write.batches(bench, data)
+    for store in bench.stores(data):
+        bench.discard(store, data)
+    return {name: 8 * total / data.count for name, total in totals.items()}
 
 
 def _readers(bench: Bench, data: Data, stack: ExitStack) -> dict[str, Reader]:

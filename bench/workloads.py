@@ -286,6 +286,7 @@ class Data:
     workload: Workload
     columns: Columns
     count: int
+    batch_size: int | None = None  # of what writers are given
 
     @classmethod
     def generate(cls, workload: Workload, count: int) -> Data:
@@ -322,7 +323,8 @@ class Data:
 
     def batches(self) -> Iterator[Columns]:
         """All elements in order, as flat batches of the size that writers are given."""
-        size, period = max(1, int(WRITE_BATCH_BYTES / self.row_bytes)), len(self.columns[0])
+        size = self.batch_size or max(1, int(WRITE_BATCH_BYTES / self.row_bytes))
+        period = len(self.columns[0])
         for done in range(0, self.count, period):
             end = min(period, self.count - done)
             for start in range(0, end, size):
