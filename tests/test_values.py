@@ -129,6 +129,39 @@ def test_each_kind_reads_the_same_once_every_block_is_checked(tmp_path, kind, co
     assert compression or kind == "records" or ds.source.tables[0]._settled
 
 
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_pages_of_one_row_read_the_same_once_every_block_is_checked(tmp_path, compression):
+    elements = [[{"text": str(number) * 9000}] for number in range(9)]
+    with colsnap.Writer(tmp_path / "a", compression=compression) as writer:
+        writer.write_all(elements[:2])
+        writer.commit()
+        writer.write_all(elements[2:])
+    ds = colsnap.open(tmp_path / "a")
+    for _ in range(12):
+        assert ds[[8, 3, 2, 0, 1, 4, 5, 6, 7]] == [elements[i] for i in (8, 3, 2, 0, 1, 4, 5, 6, 7)]
+    assert ds.source.tables[0]._settled
+    assert [ds[i] for i in range(9)] == elements
+
+
+@pytest.mark.parametrize("count", [1, 2000])
+@pytest.mark.parametrize(
+    "make",
+    [lambda v: colsnap.Ragged(v, [0, 2]), lambda v: colsnap.Sparse([[0], [1]], v, [2])],
+)
+def test_masked_values_in_a_complex_tensor_are_refused(tmp_path, make, count):
+    with colsnap.Writer(tmp_path / "a") as writer:
+        writer.write(make(np.array([1, 2])))
+        with pytest.raises(colsnap.SpecError, match="missing values"):
+            writer.write_batch([make(np.ma.array([1, 2], mask=[False, True]))] * count)
+
+
+def test_a_void_array_is_no_tensor_of_bytes(tmp_path):
+    with colsnap.Writer(tmp_path / "a") as writer:
+        writer.write([b"a", b"b"])
+        with pytest.raises(colsnap.SpecError, match="cannot be stored"):
+            writer.write(np.zeros(2, "V2"))
+
+
 @given(
     st.lists(st.text("a\0é☃", max_size=70) | st.text("ab", max_size=5), min_size=1, max_size=4),
     st.booleans(),

@@ -115,7 +115,7 @@ def _blob_putter(
     def put_strings(value: Any) -> int:
         if type(value) is list:
             items, shape = value, (len(value),)
-        elif type(value) is np.ndarray:
+        elif type(value) is np.ndarray and value.dtype.kind in "OSUT":
             items, shape = value.ravel().tolist(), value.shape
         else:
             return general(value)
@@ -132,7 +132,8 @@ def _blob_putter(
             # Made anew, since its arrays may have been changed after it checked them.
             own: Any = kind(*arrays(value))
             if (
-                getattr(own.values, "dtype", object) is dtype
+                type(own.values) is np.ndarray
+                and own.values.dtype is dtype
                 and allows(own.shape)
                 and (kind is Sparse or own.row_splits.dtype is splits)
             ):

@@ -115,7 +115,7 @@ def _string_dtype(types: set[type]) -> str | None:
 
 def _describe_composite(value: Ragged | Sparse, column: Column) -> tuple[Column, Any]:
     if isinstance(value, Sparse):
-        found, values = describe_array(value.values, column)
+        found, values = describe_array(to_array(value.values), column)
         sparse = Sparse(value.indices, values, value.dense_shape)
         return column_of(found.dtype, value.shape, kind="sparse"), sparse
     inner, values = describe(value.values, column)

@@ -246,7 +246,9 @@ class Plan:
 
     def shortcut(self, firsts: Array) -> Shortcut:
         """The first round, once this plan has every shard, mapped and checked."""
-        return Shortcut(self._lookups, self._first.starts, firsts)
+        columns = [layout.column for layout in self._layouts.values()]
+        local = any(column.optional or column.form == "arrow" for column in columns)
+        return Shortcut(self._lookups, self._first.starts, firsts, local)
 
     def stretches(self, name: str, pick: Pick, starts: Array, length: int) -> Array | None:
         """`length` items of a column from each of `starts`. None if it is compressed."""

@@ -33,13 +33,14 @@ class Shortcut:
     """Reads `lookups`, whose parts lie at `starts` in shards that begin at elements `firsts`.
 
     Where a part's rows lie whole rows apart in all shards, they are counted in rows, for `taker`.
-    The rest are counted in bytes, and come last.
+    The rest are counted in bytes, and come last. With `local`, which any lookup with a shift needs,
+    each element's row in its shard is worked out too.
     """
 
-    def __init__(self, lookups: list[Lookup], starts: Array, firsts: Array) -> None:
+    def __init__(self, lookups: list[Lookup], starts: Array, firsts: Array, local: bool) -> None:
         strides, shifts = np.array([x[2:] for x in lookups], np.int64).reshape(-1, 2).T[:, :, None]
-        self._firsts = firsts if shifts.any() else None
-        origins = starts if shifts.any() else starts - firsts * strides  # of element 0
+        self._firsts = firsts if local else None
+        origins = starts if local else starts - firsts * strides  # of element 0
         skews = origins[:, :1] % strides
         in_step = ~((origins - skews) % strides).any(1)
         in_step &= np.array([x.size == x.stride and not x.shift for x in lookups], bool)
@@ -70,7 +71,7 @@ class Shortcut:
     def take(self, shards: Array, indices: Array) -> tuple[list[Any], Array]:
         """What each lookup finds for some elements, which must be in these shards.
 
-        With it come their rows in the shards, if any lookup has a shift.
+        With it come their rows in the shards if `local`, and otherwise `indices`.
         """
         if self._firsts is not None:
             indices = indices - self._firsts[shards]
