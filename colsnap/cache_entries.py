@@ -40,6 +40,7 @@ from colsnap.fingerprint import parts, seeds, watch
 from colsnap.fingerprint.parts import Description, Part
 
 _ENTRY = re.compile(r"\w+-[0-9a-f]{32}")
+_TOO_OLD = "its last entry is from an earlier colsnap, which noted less of its inputs"
 _OWN_FILES = {  # manifests go first, so that no reader opens an entry that has lost shards
     "versions": re.compile(rf"[0-9]{{8,18}}\.json|{DRAFT_NAME}"),
     "shards": cleaning.WRITER_FILE,
@@ -141,6 +142,8 @@ def starting(root: Location, start: str = "") -> list[str]:
 def difference(folder: Location, function: str, key: Mapping[str, Part]) -> str | None:
     """How a key differs from that of the function's last other entry, if it has one."""
     root, times = folder.parent, {}
+    if (own := _record(root, folder.name)) and "salt" not in own:
+        return _TOO_OLD
     with suppress(NotFoundError):
         for name in set(starting(root, f"{stem(function)}-")) - {folder.name}:
             with suppress(NotFoundError):
@@ -148,7 +151,7 @@ def difference(folder: Location, function: str, key: Mapping[str, Part]) -> str 
     for name in sorted(times, key=times.__getitem__, reverse=True):
         if (record := _record(root, name)) and record["function"] == function:
             if "salt" not in record:
-                return "its last entry is from an earlier colsnap, which noted less of its inputs"
+                return _TOO_OLD
             since = parts.changes(record["key"], parts.describe(key, record["salt"]))
             return f"since the last of its {len(times)} other entries, {since}"
     return None

@@ -2,6 +2,7 @@
 
 import glob
 import importlib.util
+import json
 import os
 import random
 import shutil
@@ -191,6 +192,81 @@ def test_what_workers_read_counts(workers):
         for _ in range(2):
             assert list(cached(["txt.a/atad"] * 2)) == [str(value)] * 2
     assert len(colsnap.list_cache("cache")) == 2
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_a_file_that_a_query_names_counts(given):
+    duckdb = pytest.importorskip("duckdb")
+    query = "select n\nfrom 'data/*.parquet' where 'a.b' != ''"
+    cached = colsnap.cache("cache")(
+        (lambda: duckdb.sql(query).fetchall()[0])
+        if given
+        else (lambda: duckdb.sql("select n from read_parquet('data/a.parquet')").fetchall()[0])
+    )
+    for value in 1, 22:
+        put(value)
+        assert list(cached()) == list(cached()) == [value]
+    assert len(colsnap.list_cache("cache")) == 2
+
+
+@pytest.mark.parametrize("files", ["*.jsonl", "a.jsonl"])
+def test_hugging_faces_datasets_count_by_their_data_alone(files, tmp_path, monkeypatch):
+    pytest.importorskip("datasets")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    Path("settings").write_text(files)
+    program = """
+        import datasets
+        from pathlib import Path
+        def load():
+            return datasets.load_dataset("json", data_files=open("settings").read(), split="train")
+        cached = colsnap.cache("cache")(lambda: load().map(lambda row: {"m": row["n"]}))
+        for value in 1, 22:
+            Path("a.jsonl").write_text('{"n": %d}' % value)
+            for step in range(2):
+                load().map(lambda row: {"other": step})
+                Path("loss.log").write_text(f"{value} {step}")
+                assert cached()[:]["m"].tolist() == [value]
+        print(len(colsnap.list_cache("cache")))
+    """
+    save(tmp_path, "main.py", program)
+    assert run(tmp_path, "main.py") == "2"
+
+
+def test_what_a_call_leaves_in_a_tokenizer_counts_only_for_code_that_can_see_it():
+    transformers = pytest.importorskip("transformers")
+    import tokenizers
+
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1}, "?"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="?")
+    options = {"truncation": True, "max_length": 3, "padding": "max_length"}
+    cached = colsnap.cache("cache")(lambda: tokenizer("a b", **options)["input_ids"])
+    assert list(cached.stream()) == [1, 0, 0] and len(colsnap.list_cache("cache")) == 1
+    tokenizer("a")
+    assert list(cached()) == [1, 0, 0] and len(colsnap.list_cache("cache")) == 1
+    tokenizer.add_tokens("b")
+    assert list(cached()) == [1, 2, 0]
+
+    direct = colsnap.cache("cache")(lambda: tokenizer.backend_tokenizer.encode("a a").ids)
+    tokenizer.backend_tokenizer.no_padding()
+    for length in 1, 2:
+        tokenizer.backend_tokenizer.enable_truncation(length)
+        assert len(direct()) == length
+
+
+def test_an_entry_without_a_record_of_its_run_is_named_as_the_cause():
+    def numbers():
+        yield 1
+
+    colsnap.cache("cache")(numbers)()
+    (folder,) = Path("cache").glob("numbers-*")
+    record = json.loads((folder / "key.json").read_text())
+    del record["salt"]
+    (folder / "key.json").write_text(json.dumps(record))
+    (folder / "run.json").unlink()
+    with pytest.raises(colsnap.NotFoundError, match="from an earlier colsnap"):
+        colsnap.cache("cache", mode="read")(numbers)()
 
 
 GENERATORS = {

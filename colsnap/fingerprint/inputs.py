@@ -19,12 +19,13 @@ File: TypeAlias = tuple[str, int, float]
 MAX_FILES = 5_000_000
 MANY = 256
 SYSTEM = re.compile(r"/*$|/+(dev|proc|sys)(/|$)")
-_MAX_PATH = 4096
+_MAX_PATH, _MAX_QUERY = 4096, 65536
 _BUCKETS = ("s3://", "gs://", "az://")
 _WILDCARD = re.compile(r"[^/]*[*?\[]")
 _PATTERN = re.compile(r"(?=.*[*?\[])(?:.*\w/|.*\.\w+$)")  # unlike most regular expressions
 _BLANK = re.compile(r"\{[^{}]*\}|%\d*[ds]")
 _MORE_THAN_A_NAME = re.compile(r"[/*?\[]")
+_QUOTED = re.compile(r"'([^'\s]+\.\w+)'")
 _FILE_NAME = re.compile(r"\w[./]\w")
 
 
@@ -47,6 +48,12 @@ def may_be_path(text: str) -> bool:
     if "://" in text:
         return text.startswith((*_BUCKETS, "file:///"))
     return exists(text) or bool(_PATTERN.match(text)) or _is_in_a_folder(text)
+
+
+def paths_in(text: str) -> list[str]:
+    """The string if it may be a path, and the local files that it quotes, as SQL does."""
+    quoted = _QUOTED.findall(text) if "'" in text and len(text) <= _MAX_QUERY else []
+    return list(filter(may_be_path, [text, *(path for path in quoted if "://" not in path)]))
 
 
 def _is_in_a_folder(text: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import copyreg
 import enum
 import inspect
@@ -41,10 +42,12 @@ class Values:
 
     Attributes:
         paths: every path that was met, in the form that it had.
+        leftovers: the truncation and padding that each tokenizer's last call has left in it.
     """
 
     def __init__(self) -> None:
         self.paths: list[str | Location] = []
+        self.leftovers: list[Any] = []
         # Each value is kept with its token, so that no other can take its id.
         self._known: dict[int, tuple[Any, str, list[str | Location]]] = {}
 
@@ -61,8 +64,8 @@ class Values:
     def token(self, value: Any) -> str:
         """The token of any value."""
         if type(value) in _ATOMS:
-            if type(value) is str and inputs.may_be_path(value):
-                self.paths.append(value)
+            if type(value) is str:
+                self.paths += inputs.paths_in(value)
             return _atom(value)
         if known := self._known.get(id(value)):
             self.paths += known[2]
@@ -127,7 +130,25 @@ class Values:
             plain = plain.dequantize() if plain.is_quantized else plain.resolve_conj()
             data = plain.contiguous().reshape(-1).view(torch.uint8).numpy()
             return self.tokens([kind, str(value.dtype), tuple(value.shape), data])
+        tokenizers = sys.modules.get("transformers.tokenization_utils_base")
+        if tokenizers and isinstance(value, tokenizers.PreTrainedTokenizerBase):
+            return self._state(self._uncalled(value))
         return self._state(value)
+
+    def _uncalled(self, tokenizer: Any) -> Any:
+        """A copy of a Hugging Face tokenizer, less what its calls leave in it to no effect."""
+        fresh = object.__new__(type(tokenizer))
+        state = vars(fresh)
+        state.update(vars(tokenizer))
+        state.update({name: {} for name in ("cache", "deprecation_warnings") if name in state})
+        backend: Any = state.get("_tokenizer")
+        settings = [getattr(backend, name, None) for name in ("truncation", "padding")]
+        self.leftovers.append(settings)
+        if any(settings):
+            state["_tokenizer"] = backend = copy.deepcopy(backend)
+            backend.no_truncation()
+            backend.no_padding()
+        return fresh
 
     def _contents(self, value: Any) -> str:
         if isinstance(value, dict | MappingProxyType):  # their order can show in the elements

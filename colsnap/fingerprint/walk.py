@@ -89,6 +89,7 @@ class Fingerprint(Values):
         self._output, self._options = output, options
         self._labels: dict[Any, tuple[str, Any]] = {}
         self._trail: list[str] = []
+        self._sees_leftovers = False
 
     @property
     def key(self) -> str:
@@ -111,6 +112,8 @@ class Fingerprint(Values):
             raise Unfingerprintable(
                 f"cannot fingerprint {self._trail[-1]}{route}: {why}"
             ) from error
+        if self._sees_leftovers and self.leftovers:
+            self.parts["truncation and padding"] = Part(digest(repr(self.leftovers)), "")
 
     def _part(self, identity: Any, name: str, value: Any, fill: Callable[[], Part]) -> str:
         """Make the part that `fill` returns, once. Whatever uses it refers to it by its label."""
@@ -289,10 +292,11 @@ class Fingerprint(Values):
             used += [self._import(namespace, found, reads) for found in scan.imports]
             if "expandvars" in scan.names:
                 raise Opaque("with expandvars, the variables that it reads are not written out")
+            self._sees_leftovers |= "backend_tokenizer" in scan.names or "_tokenizer" in scan.names
             texts = scan.texts
             if "__file__" in scan.names and (file := namespace.get("__file__")):
                 texts = texts + inputs.beside(file, texts, scan.names)
-            self.paths += [text for text in texts if inputs.may_be_path(text)]
+            self.paths += [path for text in texts for path in inputs.paths_in(text)]
         return Part(digest(repr(used)), "")
 
     def _global(self, namespace: dict[str, Any], read: Read) -> str:

@@ -30,15 +30,18 @@ _EVENTS = {
     *("glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob"),
     *("tempfile.mkstemp", "tempfile.mkdtemp"),
 }
-# Modules that read code rather than data, and those that read for the cache itself.
+# Modules that open code or locks rather than data, and those that read for the cache itself.
 _NO_READERS = re.compile(
-    r"importlib\.(_bootstrap$|metadata)|linecache|colsnap\.(fingerprint|cach|building)"
+    r"importlib\.(_bootstrap$|metadata)|linecache|filelock|colsnap\.(fingerprint|cach|building)"
 )
 _GLOBBING = re.compile(r"_?i?r?glob|_select_from|select_\w+")
-_HOUSEKEEPING = re.compile(r"^/(etc|usr/share/zoneinfo)/|/(site|dist)-packages(/|$)|/__pycache__/")
+_HOUSEKEEPING = re.compile(
+    r"^/(etc|usr/share/zoneinfo)/|/(site|dist)-packages(/|$)|/__pycache__/"
+    r"|/\d+\.\d+\.\d+/[0-9a-f]{16,}\b"  # where Hugging Face's `datasets` keeps what it has made
+)
 # Formats that libraries tend to open in native code, which raises no event.
 _NATIVE = re.compile(
-    r"\.(parquet|arrow|feather|orc|csv|h5|hdf5|nc|tfrecords?|safetensors|model"
+    r"\.(parquet|arrow|feather|orc|csv|jsonl|h5|hdf5|nc|tfrecords?|safetensors|model"
     r"|jpe?g|png|tiff?|wav|flac|ogg|mp[34]|avi)$",
     re.IGNORECASE,
 )
@@ -193,7 +196,10 @@ def _listen() -> None:
         if _watches and event in _EVENTS and (watches := listening()):
             with suppress(Exception):  # it would fail the call that raised the event
                 callers = _callers(sys._getframe(1))
-                for kind, path, access in _uses(event, args):
+                pattern = event == "os.scandir" and _searched_for(sys._getframe(1))
+                for kind, path, access in (
+                    [("files", pattern, "r")] if pattern else _uses(event, args)
+                ):
                     if not callers or _is_input(kind, path, callers):
                         for watch in watches:
                             watch.note(kind, path, access)
@@ -220,6 +226,17 @@ def _uses(event: str, args: tuple[Any, ...]) -> list[tuple[str, str, str]]:
     if event == "glob.glob/2":
         return [("files", os.path.join(glob.escape(os.fsdecode(args[2] or "")), path), "r")]
     return [("file" if event == "sqlite3.connect" else "folder", path, "r")]
+
+
+def _searched_for(frame: Any) -> str | None:
+    """The pattern of one type of file that fsspec is matching, which raises no event itself."""
+    while frame:
+        if frame.f_code.co_name == "glob" and frame.f_globals.get("__name__") == "fsspec.spec":
+            pattern: str = frame.f_locals["path"]
+            is_local = "file" in frame.f_locals["self"].protocol
+            return pattern if is_local and pattern.rpartition(".")[2].isalnum() else None
+        frame = frame.f_back
+    return None
 
 
 def _callers(frame: Any) -> list[tuple[str, str, str]]:
