@@ -167,6 +167,15 @@ def test_a_leading_component_that_strays_late_is_kept(tmp_path, monkeypatch):
     assert (exact(ds[:]), ds.version) == (exact((ids, ids * 2)), 1)
 
 
+@pytest.mark.parametrize("count", [2, 500])
+def test_evenly_spaced_ids_in_one_shard_are_no_sign_of_a_loss(count, tmp_path):
+    starts = np.arange(count) * 128
+    source = tf.data.Dataset.from_tensor_slices((starts, starts + 1))
+    list(source.snapshot(str(tmp_path / "s"), shard_func=lambda *_: np.int64(0)))
+    ds = colsnap.convert(tmp_path / "s", tmp_path / "ds")
+    assert exact(ds[:]) == exact((starts, starts + 1))
+
+
 @pytest.mark.parametrize("lost", [0, 1, 2, "the end of 1"])
 @pytest.mark.parametrize("spec", [None, "float32"])
 def test_a_lost_shard_shows_in_the_positions(lost, spec, tmp_path, monkeypatch):

@@ -165,7 +165,9 @@ class _Positions:
             self.dealt &= np.array_equal(chunk.values, shards + self.cores * rounds)
 
     def refuse_gap(self) -> None:
-        if self.dealt and self.gap is not None and self.names.max() < self.cores:
+        # A `shard_func` that is constant, over ids such as 0, 10, 20, follows the rule as well.
+        is_telling = len(self.names) > 1 or self.cores == 2
+        if self.dealt and is_telling and self.gap is not None and self.names.max() < self.cores:
             raise CorruptError(
                 f"{self.folder} lacks element {self.gap}: its {self.gap % self.cores:08}.shard "
                 "is missing or cut short. If the first tensor is data and not the position that "
