@@ -255,6 +255,32 @@ def test_what_a_call_leaves_in_a_tokenizer_counts_only_for_code_that_can_see_it(
         assert len(direct()) == length
 
 
+def test_the_folders_that_a_tokenizer_happens_to_name_do_not_count():
+    transformers = pytest.importorskip("transformers")
+    words = ["logs", "a", *map(str, range(300))]
+    vocabulary = {word: at for at, word in enumerate(["!", *words, *(f"{w}!" for w in words)])}
+    merges = [(word, "!") for word in words]
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=merges).save_pretrained("model")
+    tokenizer = transformers.GPT2Tokenizer.from_pretrained("model")
+    cached = colsnap.cache("cache")(lambda: tokenizer.convert_tokens_to_ids(["a!"]))
+    Path("logs").mkdir()
+    for step in "12":
+        Path("logs", step).touch()
+        Path("model", step).touch()
+        assert list(cached()) == [vocabulary["a!"]]
+    assert len(colsnap.list_cache("cache")) == 1
+
+
+@pytest.mark.parametrize("letters", [["a", "~"], {"a": 0, "~": 1}, [("a", 0), ("~", 1)]])
+def test_a_tilde_among_letters_is_not_the_home_folder(letters, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    cached = colsnap.cache("cache")(lambda: [len(letters) + "ab".count("~")])
+    for step in "12":
+        Path(step).touch()
+        assert list(cached()) == [2]
+    assert len(colsnap.list_cache("cache")) == 1
+
+
 def test_an_entry_without_a_record_of_its_run_is_named_as_the_cause():
     def numbers():
         yield 1

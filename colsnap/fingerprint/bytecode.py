@@ -15,6 +15,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from xxhash import xxh3_128_hexdigest
 
+from colsnap.fingerprint.inputs import PUNCTUATION
+
 Ops: TypeAlias = Sequence[dis.Instruction]
 Steps: TypeAlias = tuple[tuple[str, str], ...]
 Role: TypeAlias = Literal["input", "target", "tally"]
@@ -236,12 +238,12 @@ def _texts(ops: Ops, at: int) -> list[str]:
         return []
     if callee[-1:] in (["glob"], ["rglob"]) and callee[0] not in ("glob", "gfile"):
         return []  # a pattern for some folder, which the run will show
-    if value in (".", "..", "./", "../"):  # far more often punctuation than a folder
-        return [value] if callee[-1:] == ["Path"] else []
+    if value in (".", "..", "./", "../", "~"):  # far more often punctuation than a folder
+        return [value] if callee[-1:] in (["Path"], ["expanduser"]) else []
     if _ends_a_bare_name(ops, at):
         return [f"*{value}"]
     values = value if isinstance(value, tuple | frozenset) else [value]
-    return sorted(text for text in values if isinstance(text, str) and text.strip("./"))
+    return sorted(text for text in values if isinstance(text, str) and text.strip(PUNCTUATION))
 
 
 def _ends_a_bare_name(ops: Ops, at: int) -> bool:

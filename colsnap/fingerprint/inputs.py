@@ -18,6 +18,7 @@ File: TypeAlias = tuple[str, int, float]
 
 MAX_FILES = 5_000_000
 MANY = 256
+PUNCTUATION = "./~"
 SYSTEM = re.compile(r"/*$|/+(dev|proc|sys)(/|$)")
 _MAX_PATH, _MAX_QUERY = 4096, 65536
 _BUCKETS = ("s3://", "gs://", "az://")
@@ -62,11 +63,11 @@ def _is_in_a_folder(text: str) -> bool:
 
 
 def paths_among(texts: Collection[str]) -> list[str]:
-    """The strings of a collection that may be paths. There, `.` and `/` are punctuation."""
+    """The strings of a collection that may be paths. There, `.`, `/` and `~` are punctuation."""
     if len(texts) > MANY:
         here = set(os.listdir())  # one call, in place of one for each word
         texts = [text for text in texts if text in here or _MORE_THAN_A_NAME.search(text)]
-    return [text for text in texts if text.strip("./") and may_be_path(text)]
+    return [text for text in texts if text.strip(PUNCTUATION) and may_be_path(text)]
 
 
 def paths_in_a_list(texts: Collection[str]) -> list[str]:

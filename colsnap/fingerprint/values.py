@@ -97,7 +97,7 @@ class Values:
             return f"({','.join(map(self._item, items))})"
 
     def _item(self, item: Any) -> str:
-        is_punctuation = type(item) is str and not item.strip("./")
+        is_punctuation = type(item) is str and not item.strip(inputs.PUNCTUATION)
         return _atom(item) if is_punctuation else self.token(item)
 
     def _compound(self, value: Any) -> str:
@@ -132,11 +132,11 @@ class Values:
             return self.tokens([kind, str(value.dtype), tuple(value.shape), data])
         tokenizers = sys.modules.get("transformers.tokenization_utils_base")
         if tokenizers and isinstance(value, tokenizers.PreTrainedTokenizerBase):
-            return self._state(self._uncalled(value))
+            return self._tokenizer(value)
         return self._state(value)
 
-    def _uncalled(self, tokenizer: Any) -> Any:
-        """A copy of a Hugging Face tokenizer, less what its calls leave in it to no effect."""
+    def _tokenizer(self, tokenizer: Any) -> str:
+        """A Hugging Face tokenizer, less what its calls leave in it to no effect."""
         fresh = object.__new__(type(tokenizer))
         state = vars(fresh)
         state.update(vars(tokenizer))
@@ -148,7 +148,11 @@ class Values:
             state["_tokenizer"] = backend = copy.deepcopy(backend)
             backend.no_truncation()
             backend.no_padding()
-        return fresh
+        first, token = len(self.paths), self._state(fresh)
+        # Its words may be `logs` or `data`, and the folder that it came from may hold checkpoints.
+        files = (str(path) for path in self.paths[first:])
+        self.paths[first:] = [file for file in files if "." in file and os.path.isfile(file)]
+        return token
 
     def _contents(self, value: Any) -> str:
         if isinstance(value, dict | MappingProxyType):  # their order can show in the elements
