@@ -183,7 +183,8 @@ def from_iterator(iterator: iterators.Iterator) -> Any:
     layouts = [part for leaf in varying.values() for part in leaf.layout()]
 
     def reads() -> Iterator[Any]:
-        for read in stream.reads(stream.first, _READ_BYTES):
+        # Padding may multiply a read's size many times over, so such reads stay small.
+        for read in stream.reads(stream.first, None if stream.padders else _READ_BYTES):
             columns = stream.columns(read)
             parts = [zip(*map(v.arrays, columns[p]), strict=True) for p, v in varying.items()]
             yield (

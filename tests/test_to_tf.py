@@ -1,5 +1,6 @@
 """`to_tf`, against the real TensorFlow."""
 
+import tracemalloc
 from itertools import islice
 
 import numpy as np
@@ -106,3 +107,15 @@ def test_a_mix_is_infinite(tmp_path):
     dataset = from_iterator(steps)
     assert dataset.cardinality() == tf.data.INFINITE_CARDINALITY
     assert plain(list(dataset.take(9))) == plain(list(islice(steps, 9)))
+
+
+def test_heavy_padding_does_not_multiply_a_large_read(tmp_path):
+    with colsnap.Writer(tmp_path / "a") as writer:
+        writer.write_batch([np.ones(1, np.int8), np.ones(2, np.int8)] * 40_000)
+    batches = colsnap.open(tmp_path / "a").to_tf(128, pad=True, pad_multiple=1024)
+    tracemalloc.start()
+    try:
+        assert sum(len(batch.values) for batch in batches) == 80_000
+        assert tracemalloc.get_traced_memory()[1] < 64 << 20  # all of it, padded, takes 78 MiB
+    finally:
+        tracemalloc.stop()
