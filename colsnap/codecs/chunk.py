@@ -68,8 +68,6 @@ class Chunk:
 
     def copy(self) -> Chunk:
         """The same rows in memory of their own."""
-        if self.owned:
-            return self
         if self.column.form == "arrow":
             from colsnap.codecs import pages
 

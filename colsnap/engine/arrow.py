@@ -136,7 +136,10 @@ def write(intake: Intake, data: Any, enforced: bool) -> None:
             chunks = arrow_in.chunks_of(batch, intake.spec, enforced)
             if intake.spec is not None and (places := arrow_in.outgrown(intake.spec, chunks)):
                 start = _rewrite(intake, _written(intake, places, enforced), places, start[0])
-            intake.write_batch(chunks, owned=isinstance(data, arrow_batches.Owned))
+            if isinstance(data, arrow_batches.Owned):
+                for chunk in nest.flatten(chunks).values():
+                    chunk.owned = True
+            intake.write_batch(chunks)
     except BaseException:
         intake.rewind(start)
         raise

@@ -97,8 +97,8 @@ class Intake:
             self.drain()
         return True
 
-    def write_batch(self, batch: Any, owned: bool = False) -> None:
-        """Add elements, given as a column of rows for each leaf. `owned` ones are not copied."""
+    def write_batch(self, batch: Any) -> None:
+        """Add elements, given as a column of rows for each leaf."""
         if type(batch) is not dict and speaks_arrow(batch):
             from colsnap.engine import arrow
 
@@ -112,7 +112,7 @@ class Intake:
             found = ", ".join(f"{name!r} has {length}" for length, name in lengths.items())
             raise SpecError(f"the columns of a batch must have as many rows each, but {found}")
         if not self._stage_batch(leaves):
-            self._add(spec, leaves, len(leaves[0]), owned)
+            self._add(spec, leaves, len(leaves[0]))
 
     def _match(self, value: Any, what: str) -> tuple[Any, list[Any]]:
         try:
@@ -125,14 +125,14 @@ class Intake:
             raise SpecError(f"{what}: {error}") from None
         return spec, leaves
 
-    def _add(self, spec: Any, leaves: list[Any], count: int, owned: bool = False) -> None:
+    def _add(self, spec: Any, leaves: list[Any], count: int) -> None:
         self.drain()
         before = self._columns if spec is self.spec else nest.flatten(spec)
         sink = self.sink
         if self.spec is None:
             sink.start(compression.by_column(self._codecs, spec))
         columns, mark = list(before.values()), sink.mark()
-        borrowed = {place for place, leaf in enumerate(leaves) if not isinstance(leaf, list)}
+        borrowed = {place for place, leaf in enumerate(leaves) if _is_borrowed(leaf)}
         step = _step(leaves, columns, max(self._shard_size // 4, _STAGE_BYTES)) if count > 1 else 1
         try:
             for start in range(0, max(count, 1), step):
@@ -144,7 +144,7 @@ class Intake:
                     for name, leaf, column in zip(before, leaves, columns, strict=True)
                 ]
                 columns = [chunk.column for chunk in chunks]
-                sink.add(chunks, () if owned else borrowed)
+                sink.add(chunks, borrowed)
         except BaseException:
             sink.rewind(mark)
             raise
@@ -223,6 +223,11 @@ def _as_rows(name: str, leaf: Any, column: Column, enforced: bool) -> Any:
         f"column {name!r} of a batch must be a list or an array with a row for each element, "
         f"found a {type(leaf).__name__}"
     )
+
+
+def _is_borrowed(leaf: Any) -> bool:
+    """Whether a leaf's chunk may be the caller's memory. A list's rows are always copied."""
+    return not (leaf.owned if isinstance(leaf, Chunk) else isinstance(leaf, list))
 
 
 def _cut(leaf: Any, start: int, stop: int) -> Any:
