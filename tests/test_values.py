@@ -13,7 +13,7 @@ from samples import DTYPES, KINDS, Box, assert_holds, every_kind, exact, random_
 
 import colsnap
 from colsnap import Column
-from colsnap.codecs import usual_rows
+from colsnap.codecs import blobs, usual_rows
 
 
 @pytest.mark.parametrize("mmap", [True, False])
@@ -462,3 +462,17 @@ def changed(value, **parts):
 def test_an_odd_row_in_a_long_list_is_refused_by_number(tmp_path, kind, odd):
     with pytest.raises(colsnap.SpecError, match="element 1999"):
         write_list(tmp_path, [*map(LONG_LISTS[kind], range(1, 2000)), odd])
+
+
+def test_blobs_are_never_merged_past_what_protobuf_parses(tmp_path, monkeypatch):
+    elements = [colsnap.Ragged(np.arange(n), [0, n]) for n in [1] * 20 + [500] * 3]
+    ds, parse = colsnap.write(tmp_path, elements), blobs._decode_merged
+
+    def limited(some, column):
+        assert sum(map(len, some)) <= blobs.MAX_BLOB
+        return parse(some, column)
+
+    monkeypatch.setattr(blobs, "MAX_BLOB", 5000)
+    monkeypatch.setattr(blobs, "_decode_merged", limited)
+    assert ds[:] == elements
+    assert ds[:21] == elements[:21]

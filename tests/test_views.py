@@ -232,3 +232,13 @@ def test_a_mix_restores_far_along_on_other_ranks(corpora):
         assert exact(shared) == exact(unbatch(mix.spec, next(steps)))
     with pytest.raises(colsnap.UsageError, match="another order"):
         colsnap.mix([ds for ds, _ in corpora], [1] * 4).iterate(4, True).load_state_dict(state)
+
+
+def test_a_copy_of_a_dataset_is_read_from_its_own_folder(tmp_path):
+    original = colsnap.write(tmp_path / "a", range(5))
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    both = colsnap.concat([original, colsnap.open(tmp_path / "b")])
+    shutil.rmtree(tmp_path / "b")
+    assert both[[4, 0]].tolist() == [4, 0]
+    with pytest.raises(colsnap.NotFoundError, match="moved or deleted"):
+        both[[9, 0]]

@@ -110,9 +110,10 @@ def _array(tensor: Any, dtype: str) -> Any:
 
 def decode_all(blobs: list[Any], column: Column) -> list[Any]:
     """`decode` for each blob, with one parse for many where the column tells their ranks."""
-    if len(blobs) < _MIN_MERGED or not column.shape or column.dtype == "variant":
+    size = sum(map(len, blobs), 1)  # past MAX_BLOB, large neighbours might not parse as one
+    if len(blobs) < _MIN_MERGED or size > MAX_BLOB or not column.shape or column.dtype == "variant":
         return [decode(blob, column) for blob in blobs]
-    step = _STEP_BYTES * len(blobs) // sum(map(len, blobs), 1) + 1
+    step = _STEP_BYTES * len(blobs) // size + 1
     try:
         parts = (_decode_merged(blobs[at : at + step], column) for at in range(0, len(blobs), step))
         return list(chain.from_iterable(parts))

@@ -52,13 +52,15 @@ class _Joined(Reader):
         for names in stored[0]:
             joined = Group(dict.fromkeys(names, 0), dict.fromkeys(names, 0))
             joined.items.update({name: [] for name in names if counts_items(columns[name])})
-            for reader, own in zip(readers, stored, strict=True):
+            for number, (reader, own) in enumerate(zip(readers, stored, strict=True)):
                 group = own[names]
                 for name in names:
                     joined.sizes[name] += group.sizes[name]
                     joined.raw_sizes[name] += group.raw_sizes[name]
+                # A copy of a dataset has the same shard names, so each says whose it is.
+                shards = {**group.shards, "name": [f"{number}/{n}" for n in group.shards["name"]]}
                 for field, values in joined.shards.items():
-                    values += group.shards[field]
+                    values += shards[field]
                 for name, counts in joined.items.items():
                     counts += group.item_counts(name, reader.columns[name])
             groups.append(joined)
@@ -72,11 +74,12 @@ class _Joined(Reader):
 
 
 class _Folders:
-    """Stands for one dataset's folder, and finds each shard in the folder that has it."""
+    """Stands for one dataset's folder, in which each reader's shards lie under its number."""
 
     def __init__(self, readers: list[Reader]) -> None:
         self.is_remote, self.can_map = readers[0].root.is_remote, readers[0].root.can_map
-        self._roots = {name: r.root for r in readers for name in r.manifest.shard_names}
+        self._roots = [reader.root for reader in readers]
 
     def __truediv__(self, path: str) -> Location:
-        return self._roots[path.removeprefix("shards/").removesuffix(".shard")] / path
+        folder, number, name = path.split("/")
+        return self._roots[int(number)] / f"{folder}/{name}"
