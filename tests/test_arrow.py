@@ -721,3 +721,12 @@ def test_a_lazy_polars_frame(ds):
     ):  # as it runs; as it is planned
         with pytest.raises(colsnap.SpecError, match=r"Polars query failed.*(`str`|absent)"):
             colsnap.convert(query.select(failing), "failed")
+
+
+def test_an_index_outside_its_dictionary_is_refused_and_the_writer_goes_on(tmp_path):
+    broken = pa.DictionaryArray.from_arrays([1], ["only"], safe=False)
+    with colsnap.Writer(tmp_path / "a") as writer:
+        with pytest.raises(colsnap.SpecError, match=r"column 'x'.*out of bounds"):
+            writer.write_batch({"x": broken})
+        writer.write({"x": "fine"})
+    assert colsnap.open(tmp_path / "a")[:] == {"x": ["fine"]}

@@ -86,7 +86,7 @@ def chunk_of(array: Any, wanted: Column, enforced: bool, name: str, field: Any =
             if chunk is not None:
                 return _retyped(chunk, wanted) if enforced else chunk
         return _paged(array, paged)
-    except (SpecError, ValueError, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
+    except (SpecError, ValueError, IndexError, pa.ArrowTypeError, NotImplementedError) as error:
         raise SpecError(f"column {name!r}: {error}; {arrow_types.LEAVE_OUT}") from None
 
 
