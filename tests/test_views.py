@@ -242,3 +242,22 @@ def test_a_copy_of_a_dataset_is_read_from_its_own_folder(tmp_path):
     assert both[[4, 0]].tolist() == [4, 0]
     with pytest.raises(colsnap.NotFoundError, match="moved or deleted"):
         both[[9, 0]]
+
+
+def test_a_concat_shares_the_shards_that_its_parts_have_mapped_and_checked(tmp_path):
+    ids = np.arange(4000, dtype="i4")
+    first = colsnap.write(
+        tmp_path / "a", ({"x": i, "y": -1.0 * i} for i in ids[:2000]), shard_size=9000
+    )
+    second = colsnap.write(tmp_path / "b", ({"y": -1.0 * i, "x": i} for i in ids[2000:]))
+    both = colsnap.concat([first, second])
+    first[:], both[[2000, 0]]
+    for name in "ab":
+        shutil.rmtree(tmp_path / name)
+    second[:]
+    picks = np.random.default_rng(0).permutation(4000)
+    for _ in range(8):
+        batch = both[picks]
+        assert np.array_equal(batch["x"], picks) and np.array_equal(batch["y"], -picks)
+    assert both[3999]["x"] == 3999
+    assert both.source.route.targets[0].tables[0]._settled

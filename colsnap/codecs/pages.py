@@ -149,6 +149,7 @@ def _copier(field: Any, size: list[int]) -> Callable[[Any], Any]:
         def copy(value: Any) -> Any:
             if type(value) is not dict or len(value) != len(fields):
                 return other(value)
+            size[0] += 8 * len(fields)
             return tuple([copy_field(value[name]) for name, copy_field in fields])
 
     elif types.is_list(kind) or types.is_large_list(kind):

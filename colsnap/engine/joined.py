@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from colsnap.codecs import nest
 from colsnap.engine.manifest import Group, counts_items
 from colsnap.engine.reader import Reader
+from colsnap.engine.shard import Shard
+from colsnap.engine.shards import Shards
 from colsnap.engine.source import Source
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, Error, NotFoundError
+from colsnap.index.runs import Runs
 
 
 def join(sources: Iterable[Source], spec: Any) -> dict[Source, tuple[Source, int]]:
@@ -66,11 +70,25 @@ class _Joined(Reader):
             groups.append(joined)
         manifest = replace(first.manifest, spec=spec, groups=groups)
         super().__init__(cast(Location, _Folders(readers)), manifest, mmap=first.mmap)
+        # Remote shards are opened anew, since all of them together may not fit the download cache.
+        for table in () if first.root.is_remote else self.tables:
+            owners = [
+                t.shards
+                for r in readers
+                for t in r.tables
+                if t.columns.keys() == table.columns.keys()
+            ]
+            table.shards.borrow = partial(_borrow, owners, Runs([len(s.clean) for s in owners]))
 
     def _explain(self, error: NotFoundError) -> Error:
         causes = (reader._explain(error) for reader in self._readers)
         gone = (cause for cause in causes if not isinstance(cause, CorruptError))
         return next(gone, CorruptError(f"a shard is missing: {error}"))
+
+
+def _borrow(owners: list[Shards], runs: Runs, number: int) -> Shard:
+    owner, own_number, _ = next(runs.cover(number, number + 1))
+    return owners[owner].shard(own_number)
 
 
 class _Folders:

@@ -6,7 +6,7 @@ There are no locks, so a fork can come at any moment. Where two threads open the
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -32,6 +32,7 @@ class Shards:
 
     Attributes:
         clean: for each shard, whether it is mapped with every block checked.
+        borrow: what gives a shard that another reader opens and checks, if that is how they come.
     """
 
     def __init__(self, root: Location, stored: Group, columns: dict[str, Column], mmap: bool):
@@ -42,6 +43,7 @@ class Shards:
         self._mapped: dict[int, list[Segment]] = {}  # never dropped: plans hold their addresses
         self._unmapped: dict[int, list[Segment]] = {}
         self._pages: dict[Any, Any] = {}
+        self.borrow: Callable[[int], Shard] | None = None
         self._scanned = self._loaded = -1 << 62
         self._window = max(4, _WINDOW_BYTES * self.runs.total // max(size, self.runs.total, 1))
 
@@ -59,9 +61,9 @@ class Shards:
             shard = segments[0].shard
             if not (self.remote and self._mmap and shard.file.map(shard.spans) is not None):
                 return segments  # otherwise it has all arrived since, and is opened anew
-        on_clean = partial(self.clean.__setitem__, number, True)
-        entry = self.stored.entry(number)
-        shard = Shard(self.file(number), entry, self.columns, self._mmap, self.ahead, on_clean)
+        shard = self.borrow(number) if self.borrow else self._open(number)
+        if shard.clean:
+            self.clean[number] = True
         segments = [
             Segment(shard, name, column, self._pages) for name, column in self.columns.items()
         ]
@@ -70,6 +72,16 @@ class Shards:
         if len(self._unmapped) * len(segments) >= _MAX_UNMAPPED_SEGMENTS:
             self._unmapped.clear()
         return self._unmapped.setdefault(number, segments)
+
+    def _open(self, number: int) -> Shard:
+        on_clean = partial(self.clean.__setitem__, number, True)
+        entry = self.stored.entry(number)
+        return Shard(self.file(number), entry, self.columns, self._mmap, self.ahead, on_clean)
+
+    def refresh(self, number: int) -> None:
+        """Bring a shard's entry in `clean` up to date, which a borrowed one does not do."""
+        if (segments := self._mapped.get(number)) and segments[0].shard.clean:
+            self.clean[number] = True
 
     def shard(self, number: int) -> Shard:
         """A shard, open."""

@@ -42,7 +42,7 @@ class Table:
         mapped = shard.data is not None
         if self._plan_of[number] and self._plans[self._plan_of.item(number)].mapped == mapped:
             return
-        key = (mapped, *shard.layouts.values())
+        key = (mapped, *(segment.layout for segment in segments))
         if (plan := self._plan_numbers.get(key)) is None:
             plan = next(self._counter)
             self._plans[plan] = Plan(self.columns, shard.layouts, len(self._plan_of), mapped)
@@ -64,6 +64,8 @@ class Table:
                 self._enrol(number)
             numbers = self._plan_of[shards]
         unchecked, ahead = int(np.count_nonzero(clean[shards])) < len(shards), self.shards.ahead
+        if unchecked and self.shards.borrow:
+            self.shards.refresh(shards.item(clean[shards].argmin()))
         pick = Pick(shards, unchecked, ahead if ahead.is_cold() else None, self.shards)
         plan = self._plans[numbers.item(0)]
         alike = len(self._plans) == 1 or not np.count_nonzero(numbers != numbers[0])
