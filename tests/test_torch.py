@@ -335,7 +335,9 @@ def test_the_private_memory_of_workers_stays_flat_over_ten_epochs(tmp_path):
         writer.write_batch({"id": np.arange(1_000_000), "x": np.ones((1_000_000, 8), "f4")})
     ds = colsnap.open(tmp_path / "d")
     assert len(pickle.dumps(ds)) < 1000
-    with closing(Loader(ds, 16384, shuffle=True, transform=worker_memory, num_workers=2)) as loader:
+    # In a fork, the test runner's own pages would turn private as either process wrote to them.
+    options = {"num_workers": 2, "multiprocessing_context": "spawn"}
+    with closing(Loader(ds, 16384, shuffle=True, transform=worker_memory, **options)) as loader:
         first, *_, last = [dict(list(loader)) for _ in range(10)]
     assert len(first) == 2 and all(last[pid] - first[pid] < 4 << 20 for pid in first)
 
