@@ -168,10 +168,9 @@ class Dataset:
 
     def splits(self, size: int, *, rank: int = 0, world_size: int = 1) -> Splits:
         """This rank's ranges of up to `size` elements, for threads to pull at their own pace."""
-        steps = self.iterate(
-            whole("size", size, 1), rank=rank, world_size=world_size, uneven="allow"
-        )
-        return Splits(steps.rest.schedule, steps.rest.identity)
+        size = whole("size", size, 1)
+        stream = self.iterate(size, rank=rank, world_size=world_size, uneven="allow").rest
+        return Splits(stream.schedule, stream.identity)
 
     def to_tf(
         self, *args: Any, state: Mapping[str, Any] | None = None, prefetch: int = 0, **options: Any

@@ -96,7 +96,7 @@ def _read(foreign: Foreign, count: int, scan: bool) -> Overview:
         length = len(next(iter(chunks.values())))
         if shown := min(length, count - len(elements)):
             leaves = [rows.decode(chunk.slice(0, shown)) for chunk in chunks.values()]
-            elements += map(nest.builder(spec), map(iter, zip(*leaves, strict=True)))
+            elements += map(nest.builder(spec), zip(*leaves, strict=True))
         if (seen := seen + length) >= count and not scan:
             break
     else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import lru_cache, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,11 @@ from colsnap.codecs import arrays, arrow_arrays, arrow_blobs, arrow_types, fit, 
 from colsnap.codecs.arrow_arrays import from_numbers, has_nulls, to_lists, to_numbers
 from colsnap.codecs.arrow_types import FIXED_TENSOR, VARIABLE_TENSOR, alike, mark_of, storage_type
 from colsnap.codecs.chunk import Chunk, offsets_of
-from colsnap.codecs.column import EMPTY, NONE, UNTYPED, Column
+from colsnap.codecs.column import EMPTY, NONE, UNTYPED, Column, cached_column
 from colsnap.codecs.tensors import Array
 from colsnap.errors import SpecError
 
 _NATIVE_EXTENSIONS = (FIXED_TENSOR, VARIABLE_TENSOR, "arrow.json")
-
-_column = lru_cache(maxsize=4096)(Column)
 
 
 def chunks_of(batch: Any, spec: Any, enforced: bool) -> Any:
@@ -157,15 +155,15 @@ def _lists(
     if (dtype := marked.dtype if marked else arrow_types.dtype_of(items.type)) is None:
         return None
     if not dims and dtype in arrow_types.STRINGS:
-        return Chunk(_column(dtype), count, *to_lists(items))
+        return Chunk(cached_column(dtype), count, *to_lists(items))
     if not dims:
-        return Chunk(_column(dtype), count, _zeroed(to_numbers(items, dtype), valid))
+        return Chunk(cached_column(dtype), count, _zeroed(to_numbers(items, dtype), valid))
     if "permutation" in options or (marked and types.is_fixed_size_list(array.type)):
         dims = hint  # a tensor, in one flat list
     if (order := options.get("permutation")) and order != sorted(order):
         places = np.arange(len(items)).reshape(-1, *dims).transpose(0, *(a + 1 for a in order))
         items, dims = items.take(from_numbers(places.ravel())), places.shape[1:]
-    column = _column(dtype, dims)
+    column = cached_column(dtype, dims)
     if column.form == "numbers" and len(dims) == 1 and offsets is not None:
         return Chunk(column, count, to_numbers(items, dtype), offsets)
     shapes = np.tile([size or 0 for size in dims], (count, 1))

@@ -6,7 +6,7 @@ import math
 import operator
 import sys
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -157,6 +157,11 @@ class Column:
             return False
         return all(mine in (None, size) for mine, size in zip(self.shape, shape, strict=True))
 
+    def is_stacked_in(self, array: np.ndarray[Any, Any]) -> bool:
+        """Whether an array is rows of this column of numbers as it stands, one after another."""
+        found = (array.dtype, array.shape[1:])
+        return self.form == "numbers" and found == (self.item_dtype, self.shape)
+
     def join(self, other: Column, element: int | None = None) -> Column | None:
         """The narrowest column that holds the rows of both, or None if there is none.
 
@@ -255,6 +260,8 @@ def _checked_shape(shape: Any) -> Shape:
         pass
     raise SpecError(f"a shape is a tuple of sizes, with None for any that varies; found {shape!r}")
 
+
+cached_column = lru_cache(maxsize=4096)(Column)  # for code that makes one for each value
 
 UNTYPED = Column(None, None)  # has seen no value
 NONE = Column(None, None, optional=True)  # has seen only None

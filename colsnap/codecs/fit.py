@@ -9,7 +9,7 @@ import numpy as np
 
 from colsnap.codecs import rows, values
 from colsnap.codecs.chunk import Chunk
-from colsnap.codecs.column import Column
+from colsnap.codecs.column import Column, cached_column
 from colsnap.codecs.stage import Misfit, encode_rows
 from colsnap.errors import SpecError
 
@@ -51,13 +51,10 @@ def fit(name: str, leaf: Any, column: Column, first: int, enforced: bool) -> Chu
 def _from_array(array: Any, column: Column) -> Chunk | list[Any]:
     if array.dtype.kind in "OSUT" or column.kind == "arrow":
         return list(array.tolist() if array.ndim == 1 else array)
-    if column.form == "numbers" and (array.dtype, array.shape[1:]) == (
-        column.item_dtype,
-        column.shape,
-    ):
+    if column.is_stacked_in(array):
         return Chunk(column, len(array), array.ravel())
     found, array = values.describe_array(array, column)
-    return Chunk(values.column_of(found.dtype, array.shape[1:]), len(array), array.ravel())
+    return Chunk(cached_column(found.dtype, array.shape[1:]), len(array), array.ravel())
 
 
 def _with_causes(column: Column, wider: Column, chunk: Chunk, first: int) -> Column:

@@ -41,7 +41,8 @@ def children(node: Any) -> dict[Any, Any] | None:
     return dict(node) if isinstance(node, Mapping) else None
 
 
-def _like(node: Any, items: dict[Any, Any]) -> Any:
+def like(node: Any, items: dict[Any, Any]) -> Any:
+    """A node of the same kind as `node`, with these children."""
     if not isinstance(node, tuple):
         return items
     if hasattr(node, "_fields"):
@@ -68,7 +69,7 @@ def _map(function: Callable[[str, Any], Any], node: Any, name: str = "", depth: 
         if not isinstance(key, str) and (type(key) is not int or str(key) in items):
             raise SpecError(f"dict keys must be distinct strings or integers, found {key!r}")
         mapped[key] = _map(function, item, prefix + _escaped(key), depth + 1)
-    return _like(node, mapped)
+    return like(node, mapped)
 
 
 def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
@@ -218,7 +219,7 @@ def select(spec: Any, keep: Container[str]) -> Any:
         if items is None:
             return node
         kept = {key: part for key, item in items.items() if (part := prune(item)) is not None}
-        return _like(node, kept) if kept else None
+        return like(node, kept) if kept else None
 
     return prune(_map(lambda name, leaf: leaf if name in keep else None, spec))
 

@@ -11,7 +11,7 @@ from colsnap.codecs.column import Column
 from colsnap.codecs.tensors import Variant
 
 
-def batch_bytes(rows: list[Any], column: Column) -> int:
+def size_of_rows(rows: list[Any], column: Column) -> int:
     """The size of a batch that is a list, without a call for each row wherever that can be."""
     if column.optional:
         rows = [row for row in rows if row is not None]

@@ -75,7 +75,7 @@ class Stage:
             type(leaf) is np.ndarray
             and column.stacks
             and leaf.nbytes <= _SMALL_BYTES
-            and (leaf.dtype, leaf.shape[1:]) == (column.item_dtype, column.shape)
+            and column.is_stacked_in(leaf)
         ):
             raise Misfit("")
         self.rows += [leaf.tobytes()] + [b""] * (len(leaf) - 1)  # they are only counted and joined

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -13,6 +12,7 @@ from colsnap.codecs.column import (
     EMPTY,
     NONE,
     Column,
+    cached_column,
     dtype_name,
     numpy_dtype,
 )
@@ -21,7 +21,6 @@ from colsnap.errors import SpecError
 
 MAX_RANK = 32
 
-column_of = lru_cache(maxsize=4096)(Column)
 _NUMBERS = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 _NEEDS_RAGGED = "; rows of unequal length need colsnap.Ragged"
 _BYTES = (bytes, bytearray, memoryview)
@@ -37,11 +36,11 @@ def describe(value: Any, column: Column) -> tuple[Column, Any]:
     if column.kind == "arrow":
         return _describe_arrow(value, column)
     if isinstance(value, str):
-        return column_of("str"), value
+        return cached_column("str"), value
     if isinstance(value, _BYTES) and getattr(value, "format", "B") in "Bbc":
-        return column_of("bytes"), bytes(value)
+        return cached_column("bytes"), bytes(value)
     if isinstance(value, Variant):
-        return column_of("variant"), value
+        return cached_column("variant"), value
     if isinstance(value, Ragged | Sparse):
         return _describe_composite(value, column)
     if is_array(value):
@@ -87,14 +86,14 @@ def describe_array(array: Array, column: Column) -> tuple[Column, Any]:
         if name is None:
             kinds = sorted({type(item).__name__ for item in items})
             raise SpecError(f"an object array must hold only bytes or only str, found {kinds}")
-        return column_of(name, array.shape), (array if array.ndim else items[0])
+        return cached_column(name, array.shape), (array if array.ndim else items[0])
     name = dtype_name(array.dtype)
     stored = numpy_dtype(name)
     if array.dtype != stored:
         array = array.view(stored) if array.dtype.names else array.astype(stored)
     if _holds_numbers(column) and numpy_dtype(column.dtype) == stored:
         name = column.dtype  # a quantized column takes its plain integers
-    return column_of(name, array.shape), array
+    return cached_column(name, array.shape), array
 
 
 def _holds_numbers(column: Column) -> bool:
@@ -117,7 +116,7 @@ def _describe_composite(value: Ragged | Sparse, column: Column) -> tuple[Column,
     if isinstance(value, Sparse):
         found, values = describe_array(to_array(value.values), column)
         sparse = Sparse(value.indices, values, value.dense_shape)
-        return column_of(found.dtype, value.shape, kind="sparse"), sparse
+        return cached_column(found.dtype, value.shape, kind="sparse"), sparse
     inner, values = describe(value.values, column)
     splits = value.row_splits.dtype.name
     if inner.kind == "ragged" and inner.splits_dtype != splits:
@@ -126,7 +125,7 @@ def _describe_composite(value: Ragged | Sparse, column: Column) -> tuple[Column,
     if column.kind == "ragged" and len(column.dims) == len(shape):
         shape = _with_uniform_dims(value, column)
     depth = inner.ragged_rank + 1
-    found = column_of(inner.dtype, shape, kind="ragged", ragged_rank=depth, splits_dtype=splits)
+    found = cached_column(inner.dtype, shape, kind="ragged", ragged_rank=depth, splits_dtype=splits)
     return found, Ragged(values, value.row_splits)
 
 
@@ -220,7 +219,7 @@ def _describe_arrow(value: Any, column: Column) -> tuple[Column, Any]:
         hint = _NEEDS_RAGGED if _is_nested(value) else ""
         raise SpecError(f"a {type(value).__name__} ({value!r:.60}){hint}")
     row = pages.from_python(value, column.dtype)
-    return column_of(row.type), row
+    return cached_column(row.type), row
 
 
 def _is_nested(value: Any) -> bool:

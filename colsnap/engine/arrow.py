@@ -193,4 +193,4 @@ def _paged(node: Any, path: tuple[Any, ...], places: Places, count: int) -> Any:
     if (children := nest.children(node)) is None:
         return node
     found = {key: _paged(child, (*path, key), places, count) for key, child in children.items()}
-    return getattr(node, "_make", tuple)(found.values()) if isinstance(node, tuple) else found
+    return nest.like(node, found)

@@ -246,9 +246,7 @@ class Plan:
 
     def shortcut(self, firsts: Array) -> Shortcut:
         """The first round, once this plan has every shard, mapped and checked."""
-        columns = [layout.column for layout in self._layouts.values()]
-        local = any(column.optional or column.form == "arrow" for column in columns)
-        return Shortcut(self._lookups, self._first.starts, firsts, local)
+        return Shortcut(self._lookups, self._first.starts, firsts, local=not self.direct)
 
     def stretches(self, name: str, pick: Pick, starts: Array, length: int) -> Array | None:
         """`length` items of a column from each of `starts`. None if it is compressed."""

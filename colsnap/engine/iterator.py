@@ -8,7 +8,7 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
-from colsnap.codecs.sizes import batch_bytes
+from colsnap.codecs.sizes import size_of_rows
 from colsnap.engine.elements import Rows
 from colsnap.engine.prefetch import Prefetcher
 from colsnap.engine.stream import Read, Stream
@@ -102,7 +102,7 @@ class Iterator(Cursor):
             elements += rows
             nbytes += rows * self._stacked_bytes
             for place, column in self._listed:
-                nbytes += batch_bytes(self._read.flat[place][:rows], column)
+                nbytes += size_of_rows(self._read.flat[place][:rows], column)
         return elements, nbytes
 
     def _retire(self) -> None:

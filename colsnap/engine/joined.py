@@ -40,11 +40,9 @@ def join(sources: Iterable[Source], spec: Any) -> dict[Source, tuple[Source, int
     return found
 
 
-def _groups(reader: Reader) -> dict[frozenset[str], Group]:
-    """The groups that a reader uses, by the columns that it reads from each."""
-    wanted = frozenset(reader.stored_names)
-    groups = reader.manifest.groups
-    return {names: group for group in groups if (names := wanted.intersection(group.sizes))}
+def _groups(reader: Reader) -> dict[frozenset[str], Shards]:
+    """The shards of each group that a reader uses, by the columns that it reads from them."""
+    return {frozenset(table.columns): table.shards for table in reader.tables}
 
 
 class _Joined(Reader):
@@ -57,7 +55,7 @@ class _Joined(Reader):
             joined = Group(dict.fromkeys(names, 0), dict.fromkeys(names, 0))
             joined.items.update({name: [] for name in names if counts_items(columns[name])})
             for number, (reader, own) in enumerate(zip(readers, stored, strict=True)):
-                group = own[names]
+                group = own[names].stored
                 for name in names:
                     joined.sizes[name] += group.sizes[name]
                     joined.raw_sizes[name] += group.raw_sizes[name]
@@ -72,12 +70,7 @@ class _Joined(Reader):
         super().__init__(cast(Location, _Folders(readers)), manifest, mmap=first.mmap)
         # Remote shards are opened anew, since all of them together may not fit the download cache.
         for table in () if first.root.is_remote else self.tables:
-            owners = [
-                t.shards
-                for r in readers
-                for t in r.tables
-                if t.columns.keys() == table.columns.keys()
-            ]
+            owners = [own[frozenset(table.columns)] for own in stored]
             table.shards.borrow = partial(_borrow, owners, Runs([len(s.clean) for s in owners]))
 
     def _explain(self, error: NotFoundError) -> Error:

@@ -153,7 +153,8 @@ class Shard:
                     self.seen[part.first_block : part.first_block + part.blocks] = bytes(
                         part.blocks
                     )
-            self._sweep_at = self._unseen() // 2 if self._unseen() * _SWEPT_ROWS <= self.rows else 0
+            unseen = self._unseen()
+            self._sweep_at = unseen // 2 if unseen * _SWEPT_ROWS <= self.rows else 0
             self.note_checked()
 
     def _tail(self, size: int) -> bytes:

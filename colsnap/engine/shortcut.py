@@ -50,7 +50,7 @@ class Shortcut:
         order = [slot for slots in groups.values() for slot in slots]
         self._split, apart = len(order), np.flatnonzero(~in_step).tolist()
         self._origins = np.where(in_step[:, None], origins // strides, origins)[order + apart]
-        self._strides, self._shifts = strides[apart], shifts[apart]
+        self._strides, self._shifts = strides[apart], shifts[apart] if shifts.any() else None
         self._count = len(lookups)
         self._groups: list[tuple[Callable[[Array], Array], slice, list[int]]] = []
         self._rest = [
@@ -81,7 +81,7 @@ class Shortcut:
         else:
             in_step, apart = places[: self._split], places[self._split :]
             in_step += indices
-            apart += (indices if self._firsts is None else indices >> self._shifts) * self._strides
+            apart += (indices if self._shifts is None else indices >> self._shifts) * self._strides
             memory.touch(apart)
         found: list[Any] = [None] * self._count
         grouped = self._groups and len(indices) <= _MAX_GROUPED_ROWS

@@ -102,7 +102,9 @@ class Source(ABC):
     def chunks(self, start: int, stop: int) -> Iterator[list[Chunk]]:
         """Consecutive elements, a few at a time, with a chunk of each column."""
         for first in range(start, stop, step := self.step()):
-            batches = zip(
-                self.columns.items(), self.range(first, min(stop, first + step)), strict=True
-            )
-            yield [fit.fit(name, batch, column, first, True) for (name, column), batch in batches]
+            yield self.as_chunks(self.range(first, min(stop, first + step)), first)
+
+    def as_chunks(self, flat: list[Any], first: int) -> list[Chunk]:
+        """A flat batch that starts with element `first`, as a chunk of each column."""
+        batches = zip(self.columns.items(), flat, strict=True)
+        return [fit.fit(name, batch, column, first, True) for (name, column), batch in batches]

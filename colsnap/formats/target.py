@@ -12,7 +12,6 @@ import numpy as np
 
 from colsnap.codecs import wire
 from colsnap.codecs.chunk import Chunk
-from colsnap.codecs.fit import fit
 from colsnap.engine.source import Source
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
@@ -79,8 +78,7 @@ def _dealt(source: Source, rows: range, cuts: list[int]) -> Iterator[list[Chunk]
     """Every few elements, again a few megabytes at a time. `cuts` are the edges of all `_runs`."""
     for start, stop in pairwise([*cuts[: -1 : rows.step], cuts[-1]]):
         if len(picks := np.arange(start + (rows.start - start) % rows.step, stop, rows.step)):
-            leaves = zip(source.columns.items(), source.take(picks), strict=True)
-            yield [fit(name, leaf, column, int(picks[0]), True) for (name, column), leaf in leaves]
+            yield source.as_chunks(source.take(picks), int(picks[0]))
 
 
 def part_names(shards: int, suffix: str) -> list[str]:
