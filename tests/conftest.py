@@ -27,6 +27,11 @@ def pytest_make_collect_report():
     return _fail_if_skipped((yield))
 
 
+@pytest.fixture
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture(scope="session")
 def s3_port(tmp_path_factory):
     """The port of a real S3 server on loopback."""

@@ -1,12 +1,24 @@
 """Runs small programs in processes of their own."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
+ROOT = Path(__file__).parent.parent
 HEAD = "import os, sys, time\nfrom pathlib import Path\nimport colsnap\n"
+
+
+def examples(page, language):
+    """A page's blocks in a language as one script, each line at its number in the page."""
+    text, script = (ROOT / page).read_text(encoding="utf-8"), ""
+    for block in re.finditer(rf"^( *)```{language}\b[^\n]*\n(.*?)^\1```", text, re.M | re.S):
+        script += "\n" * (text.count("\n", 0, block.start(2)) - script.count("\n"))
+        script += textwrap.dedent(block[2])
+    return script
 
 
 def save(folder, name, text):

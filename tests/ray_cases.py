@@ -1,18 +1,16 @@
 """What `test_ray.py` runs in its network namespace."""
 
 import os
-import re
 import signal
 import socket
 import sys
 import tempfile
-from pathlib import Path
 
 import cloudpickle
 import ml_dtypes
 import numpy as np
 import pytest
-from programs import lines
+from programs import examples, lines
 
 import colsnap
 
@@ -170,8 +168,6 @@ def test_numbers_that_ray_does_not_know_pass_through_it(ray, tmp_path):
     assert copy.spec == ds.spec and copy[0]["half"].tobytes() == half.tobytes()
 
 
-def test_the_examples_of_the_manual_run(ray, tmp_path, monkeypatch):
-    page = (Path(__file__).parent.parent / "docs/parallel.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL)), {})
+def test_the_examples_of_the_manual_run(ray, in_a_folder):
+    exec(examples("docs/parallel.md", "py"), {})
     assert len(colsnap.open("doubled")) == len(colsnap.open("on-ray")) > 0

@@ -22,11 +22,7 @@ from colsnap import Column
 from colsnap.codecs import arrow_batches, blobs
 
 WAYS = ["table", "stream", "storage", "parquet", "arrow"]
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_a_folder")
 
 
 @pytest.fixture

@@ -10,10 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from test_arrow import in_a_folder, listed, unjoined  # noqa: F401
+from test_arrow import listed, unjoined  # noqa: F401
 
 import colsnap
 from colsnap import Column, overview
+
+pytestmark = pytest.mark.usefixtures("in_a_folder")
 
 
 def parquet(path, columns, **options):

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from programs import examples
 from proxy import serving
 
 import colsnap
@@ -294,9 +295,7 @@ def test_a_malformed_url_is_refused(path):
 
 
 def test_the_manuals_examples_run(bucket, tmp_path):
-    page = (Path(__file__).parent.parent / "docs" / "buckets.md").read_text()
-    blocks = [rest.split("```")[0] for rest in page.split("```py\n")[1:]]
-    (tmp_path / "example.py").write_text("".join(blocks))
+    (tmp_path / "example.py").write_text(examples("docs/buckets.md", "py"))
     printed = subprocess.check_output([sys.executable, tmp_path / "example.py"])
     assert sum(map(int, printed.split())) == sum(n * n for n in range(1000))
 

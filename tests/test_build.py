@@ -165,8 +165,7 @@ def test_a_split_whose_shard_or_receipt_is_damaged_is_made_again(tmp_path, lost)
     assert len(make.calls) == 3
 
 
-def test_a_split_is_made_again_if_a_file_that_it_read_has_changed(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_a_split_is_made_again_if_a_file_that_it_read_has_changed(in_a_folder):
     calls = []
 
     def make(split):

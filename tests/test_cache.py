@@ -22,8 +22,7 @@ SCALE = 1
 
 
 @pytest.fixture
-def root(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def root(in_a_folder, tmp_path):
     return tmp_path / "cache"
 
 

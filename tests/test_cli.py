@@ -15,18 +15,17 @@ import numpy as np
 import pytest
 import samples
 from click.testing import CliRunner
+from programs import ROOT, examples
 
 import colsnap
 from colsnap import Column
 from colsnap.cli import main
 
-ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "colsnap"]
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder_with_a_dataset(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def in_a_folder_with_a_dataset(in_a_folder):
     colsnap.write("ds", [{"x": np.float32([i, i]), "y": i} for i in range(3)])
 
 
@@ -230,8 +229,8 @@ def test_a_closed_pipe_and_ctrl_c_end_cleanly(end, status, message):
 
 def test_the_shell_examples_of_the_manual_run():
     shutil.copytree(ROOT / "examples", "examples")
-    blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/cli.md").read_text(), re.M | re.S)
-    script = f'colsnap() {{ "{sys.executable}" -m colsnap "$@"; }}\n{"".join(blocks)}'
+    blocks = examples("docs/cli.md", "sh")
+    script = f'colsnap() {{ "{sys.executable}" -m colsnap "$@"; }}\n{blocks}'
     done = subprocess.run(["bash", "-ec", script], capture_output=True, text=True, timeout=120)
     assert (bool(blocks), done.returncode) == (True, 0), done.stderr
 

@@ -13,8 +13,7 @@ from colsnap.cli import main
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def sources(in_a_folder, tmp_path):
     (tmp_path / "in").mkdir()
 
 

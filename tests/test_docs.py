@@ -1,27 +1,13 @@
 """The Python examples in the documentation run as they are written."""
 
 import ast
-import re
 import shutil
 import subprocess
 import sys
-import textwrap
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).parent.parent
-BLOCK = re.compile(r"^( *)```python\b[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
-
-
-def program(page):
-    """A page's Python blocks as one script, each line at the number that it has in the page."""
-    text, script = page.read_text(encoding="utf-8"), ""
-    for block in BLOCK.finditer(text):
-        script += "\n" * (text.count("\n", 0, block.start(2)) - script.count("\n"))
-        script += textwrap.dedent(block[2])
-    return script
+from programs import ROOT, examples
 
 
 def imported_packages(script):
@@ -37,7 +23,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_of_a_page_run_in_order(page, tmp_path):
-    script = program(page)
+    script = examples(page, "python")
     for package in imported_packages(script):
         if package != "colsnap" and not find_spec(package):
             pytest.skip(f"{page.name} needs {package}")

@@ -32,9 +32,8 @@ def key(value):
 
 
 @pytest.fixture
-def load(monkeypatch, tmp_path):
+def load(monkeypatch, in_a_folder):
     """Gives the `f` of a program."""
-    monkeypatch.chdir(tmp_path)
 
     def load(text):
         module = types.ModuleType("program")
