@@ -21,10 +21,13 @@ KILL_AT = 47
 
 
 class Run:
-    """One process's checkpoint file. `saved` is what an earlier process left there, or None."""
+    """One process's checkpoint file. `saved` is what an earlier process left there, or None.
+
+    `folder` is for a trainer's own checkpoints.
+    """
 
     def __init__(self, file: Path, kill_at: int) -> None:
-        self._file, self._kill_at = file, kill_at
+        self._file, self._kill_at, self.folder = file, kill_at, file.with_suffix("")
         self.saved = pickle.loads(file.read_bytes()) if file.exists() else None
         self.step = self.saved["step"] if self.saved else 0
 
@@ -42,20 +45,27 @@ class Run:
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-def trial(train: Callable[[colsnap.Dataset, Run], bytes]) -> None:
-    """`train` returns the bytes of its final weights."""
-    if len(sys.argv) > 1:
-        folder = Path(sys.argv[1])
-        run = Run(folder / "broken.checkpoint", int(sys.argv[2]))
+def fashion_mnist(path: Path) -> None:
+    colsnap.convert(Path(__file__).parent / "fashion-mnist", path)
+
+
+def trial(
+    train: Callable[[colsnap.Dataset, Run], bytes], prepare: Callable[[Path], None] = fashion_mnist
+) -> None:
+    """`prepare` writes the dataset, and `train` returns the bytes of its final weights."""
+    if "TRIAL_FOLDER" in os.environ:
+        folder = Path(os.environ["TRIAL_FOLDER"])
+        run = Run(folder / "broken.checkpoint", int(os.environ["TRIAL_KILL_AT"]))
         print(f"A new process starts at step {run.step}.", flush=True)
         (folder / "weights").write_bytes(train(colsnap.open(folder / "data"), run))
         return
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        ds = colsnap.convert(Path(__file__).parent / "fashion-mnist", folder / "data")
-        unbroken = train(ds, Run(folder / "unbroken.checkpoint", 0))
+        prepare(folder / "data")
+        unbroken = train(colsnap.open(folder / "data"), Run(folder / "unbroken.checkpoint", 0))
         for kill_at in (KILL_AT, 0):
-            ended = subprocess.call([sys.executable, sys.argv[0], folder, str(kill_at)])
+            orders = {"TRIAL_FOLDER": temporary, "TRIAL_KILL_AT": str(kill_at)}
+            ended = subprocess.call([sys.executable, *sys.argv], env=os.environ | orders)
             if ended != (-signal.SIGKILL if kill_at else 0):
                 sys.exit(f"The process ended with code {ended}.")
             print(f"It was killed at step {kill_at}." if kill_at else "It finished.", flush=True)

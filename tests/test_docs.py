@@ -7,6 +7,7 @@ import sys
 from importlib.util import find_spec
 
 import pytest
+from isolation import isolation
 from programs import ROOT, examples
 
 
@@ -29,7 +30,12 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path):
             pytest.skip(f"{page.name} needs {package}")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     (tmp_path / page.name).write_text(script, encoding="utf-8")  # so tracebacks name the page
+    isolated = isolation() if page.name == "trainers.md" else []  # TRL reports its use
     done = subprocess.run(
-        [sys.executable, page.name], cwd=tmp_path, capture_output=True, text=True, timeout=300
+        [*isolated, sys.executable, page.name],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=300,
     )
     assert done.returncode == 0, done.stderr

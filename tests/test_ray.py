@@ -5,26 +5,13 @@ namespace that has only loopback.
 """
 
 import re
-import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-
-# The process namespace ends every process of the cluster with the tests, even on a timeout.
-ISOLATE = ["--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
-LOOPBACK_UP = ["sh", "-c", 'ip link set lo up && "$@"; exit $?', "sh"]
-
-
-def isolation():
-    if shutil.which("unshare") and shutil.which("ip"):
-        for user in [], ["--map-root-user"]:
-            command = ["unshare", *user, *ISOLATE, *LOOPBACK_UP]
-            if not subprocess.run([*command, "true"], capture_output=True).returncode:
-                return command
-    pytest.skip("cannot make a network namespace, and Ray is not started outside one")
+from isolation import isolation
 
 
 def test_ray_in_a_network_namespace(tmp_path):

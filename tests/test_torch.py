@@ -117,11 +117,25 @@ def test_a_loader_moves_through_epochs_with_a_true_length(ds, workers, method):
     loader = Loader(ds, 8, shuffle=True, num_workers=workers, multiprocessing_context=method)
     with closing(loader):
         assert len(loader) == 13 and ids(loader) == epoch(ds, 0) and loader.epoch == 1
-        head = ids(islice(loader, 5))
-        assert len(loader) == 8 == len(pickle.loads(pickle.dumps(loader)))
-        tail = [(len(loader), batch) for batch in loader]
-        assert head + ids(batch for _, batch in tail) == epoch(ds, 1)
-        assert {length for length, _ in tail} == {8} and len(loader) == 13
+        head, state = ids(islice(loader, 5)), loader.state_dict()
+        assert head + ids(pickle.loads(pickle.dumps(loader))) == epoch(ds, 1)
+        assert ids(islice(loader, 13)) == epoch(ds, 2) and loader.epoch == 3  # stops at `len`
+        loader.load_state_dict(state)
+        assert len(loader) == 13 and head + ids(loader) == epoch(ds, 1)
+        assert ids(loader) == epoch(ds, 2)
+
+
+@pytest.mark.parametrize("make", [Loader, Sampler])
+def test_a_loop_that_is_cut_short_is_followed_by_the_next_epoch_from_its_beginning(ds, make):
+    def first_two(made):
+        steps = list(islice(made, 2))
+        return ids(steps) if make is Loader else steps[0] + steps[1]
+
+    shuffled, in_order = make(ds, 8, shuffle=True), make(ds, 8)
+    iter(shuffled)  # draws nothing, and so is no loop
+    for number in range(3):
+        assert first_two(shuffled) == epoch(ds, number)[:16]
+        assert first_two(in_order) == list(range(16))
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
@@ -136,13 +150,15 @@ def test_a_state_from_after_the_last_batch_gives_the_next_epoch_once(ds, make, d
         return ids(made) if make is Loader else [i for step in made for i in step]
 
     first = make(ds, 8, shuffle=True, drop_last=drop_last)
-    for _ in first:
-        state = first.state_dict()
+    for steps, _ in enumerate(first, 1):
+        state = first.state_dict(steps)
     expected = epoch(ds, 1)[: 96 if drop_last else 98]
     assert run(restored()) == expected
     counted = restored()  # by a program that counts epochs itself, and saved in epoch 0
     counted.set_epoch(0)
-    assert len(counted) == 0 and run(counted) == []
+    assert run(counted) == []
+    with pytest.raises(colsnap.UsageError, match="restored in epoch 1"):
+        counted.set_epoch(0)  # a count that stands still would never train again
     for _ in range(2):
         counted.set_epoch(1)
         assert run(counted) == expected
@@ -161,8 +177,8 @@ def test_4_ranks_restore_as_3_with_other_workers(ds):
     for loader in ranks(3, batch_size=5, num_workers=2):
         with closing(loader):
             loader.load_state_dict(json.loads(state))
-            length, batches = len(loader), list(loader)
-            assert length == len(batches) == 3
+            batches = list(loader)
+            assert (len(loader), len(batches)) == (7, 3)
             seen += ids(batches)
     assert sorted(seen) == list(range(98))
 
@@ -189,7 +205,8 @@ def test_batches_from_workers_stay_as_they_are_while_shared_memory_is_reused(tmp
         tmp_path / "d", (np.full(20_000 + i % 9 * 9999, i, "u1") for i in range(240))
     )
     with closing(Loader(ds, 4, transform=torch.cat, num_workers=2)) as loader:
-        kept = [batch for _ in range(6) for batch in islice(loader, 10)]  # drops work under way
+        # Each new loop drops the work that was under way.
+        kept = [batch for _ in range(6) for batch in islice(loader.skip(0), 10)]
     for batch, rows in zip(kept, ds.iterate(4), strict=True):
         assert np.array_equal(batch, np.concatenate(rows)) and not batch.is_shared()
 
@@ -220,6 +237,7 @@ def test_misuse_is_refused(ds):
         (lambda: Loader(ds, 8, rank=0), "both rank and world_size"),
         (lambda: Loader(ds, 8, epochs=2), "one epoch"),
         (lambda: Loader(ds, 8, prefetch=2), "num_workers"),
+        (lambda: Loader(ds, None, collate=list), "needs a batch_size"),
         (lambda: Loader([1, 2], 8), "found a list"),
         (lambda: iter(Loader(ds, 1, rank=3, world_size=4)), "uneven"),
     ):
@@ -230,13 +248,11 @@ def test_misuse_is_refused(ds):
 @pytest.mark.parametrize("persistent", [False, True])
 def test_a_sampler_gives_new_orders_to_workers_that_persist_or_not(ds, persistent):
     sampler = Sampler(ds, 8, shuffle=True)
-    assert next(iter(sampler)) == next(iter(sampler)) == epoch(ds, 0)[:8]
     loader = DataLoader(ds, batch_sampler=sampler, num_workers=2, persistent_workers=persistent)
     assert len(loader) == 13 and ids(loader) == epoch(ds, 0) != ids(loader) == epoch(ds, 1)
     seen = ids(islice(loader, 3))
     resumed = Sampler(ds, shuffle=True)
-    assert sampler.state_dict() == sampler.state_dict(steps=3)
-    resumed.load_state_dict(sampler.state_dict())
+    resumed.load_state_dict(sampler.state_dict(steps=3))
     assert seen + list(resumed) == epoch(ds, 2)
 
 
@@ -252,31 +268,37 @@ def test_a_stateful_loader_resumes_with_the_sampler(ds, workers, size, batched):
 
     loader = make()
     states = [loader.state_dict() for _ in loader]
+    # Workers that draw a whole epoch for a loop that is then dropped use up that epoch's order.
+    after = 2 if workers and size == 40 else 1
     for state, rest in (
         (states[40 // size - 1], epoch(ds, 0)[40:] + epoch(ds, 1)),
         (states[-1], epoch(ds, 1) + epoch(ds, 2)),
-        (loader.state_dict(), epoch(ds, 1) + epoch(ds, 2)),
+        (loader.state_dict(), epoch(ds, after) + epoch(ds, after + 1)),
     ):
         resumed = make()
-        resumed.load_state_dict(state)
+        resumed.load_state_dict(pickle.loads(pickle.dumps(state)))
         assert ids(resumed) + ids(resumed) == rest
 
 
 @pytest.mark.parametrize("size", [8, 40])  # more batches than the workers prefetch, and fewer
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
-def test_a_sampler_counts_only_the_batches_delivered(ds, size, workers, persistent):
+def test_a_sampler_asks_how_many_batches_were_delivered(ds, size, workers, persistent):
     sampler = Sampler(ds, size, shuffle=True)
     loader = DataLoader(
         ds, batch_sampler=sampler, num_workers=workers, persistent_workers=persistent
     )
-    iter(loader)
-    assert ids(islice(loader, len(loader) - 1)) == epoch(ds, 0)[: 98 - 98 % size]
     for number in range(2):
         seen = []
-        for batch in loader:
+        assert (persistent and number) or sampler.state_dict()["position"] == 98 * number
+        for steps, batch in enumerate(loader, 1):
             seen += ids([batch])
-            assert sampler.state_dict()["position"] == 98 * number + len(seen)
+            assert sampler.state_dict(steps)["position"] == 98 * number + len(seen)
+            for use in (pickle.dumps, sampler.load_state_dict):
+                with pytest.raises(colsnap.UsageError, match=r"state_dict\(steps\)"):
+                    use(sampler.state_dict())
         assert seen == epoch(ds, number)
+    with pytest.raises(TypeError, match="PassStepsToStateDict"):
+        json.dumps([sampler.state_dict() for _ in loader])
 
 
 def test_a_sampler_passes_over_a_restored_rest_that_has_no_batch(ds):
@@ -284,15 +306,30 @@ def test_a_sampler_passes_over_a_restored_rest_that_has_no_batch(ds):
     assert [len(ids(loader)) for _ in range(2)] == [0, 96]
 
 
-def test_a_sampler_that_cannot_see_deliveries_asks_for_them(ds):
+def test_a_sampler_of_single_indices_asks_for_the_batch_size_too(ds):
     sampler = Sampler(ds, shuffle=True)
     loader = DataLoader(ds, 8, sampler=sampler, num_workers=1)
     next(iter(loader))
-    for arguments in ((), (1,)):
-        with pytest.raises(colsnap.UsageError, match="batch_size"):
-            sampler.state_dict(*arguments)
+    with pytest.raises(colsnap.UsageError, match="batch_size"):
+        sampler.state_dict(1)
     assert sampler.state_dict(1, 8)["position"] == 8
-    assert ids(loader) + ids(loader) == epoch(ds, 0) + epoch(ds, 1)
+    assert ids(loader) + ids(loader) == epoch(ds, 1) + epoch(ds, 2)
+
+
+def test_collate_gets_each_step_as_numpy_elements(ds):
+    for workers in (0, 1):
+        with Loader(ds, 8, shuffle=True, collate=unchanged, num_workers=workers) as loader:
+            found = [element for batch in loader for element in batch]
+        assert exact(found) == exact(ds.__getitems__(epoch(ds, 0)))
+
+
+def test_closing_a_loader_ends_its_workers_in_the_middle_of_a_loop(ds):
+    loader = Loader(ds, 8, transform=worker_memory, num_workers=1)
+    loop = iter(loader)
+    process, _ = next(loop)
+    loader.close()
+    with pytest.raises(ProcessLookupError):
+        os.kill(process, 0)
 
 
 @pytest.mark.parametrize("make", [Loader, Sampler])

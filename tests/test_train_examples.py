@@ -6,17 +6,22 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from isolation import isolation
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 @pytest.mark.parametrize(
-    ("name", "library"), [("torch", "torch"), ("jax", "grain"), ("tf", "tensorflow")]
+    ("name", "library"),
+    [
+        *[("torch", "torch"), ("jax", "grain"), ("tf", "tensorflow")],
+        *[("text", trainer) for trainer in ("lightning", "accelerate", "transformers")],
+    ],
 )
 def test_a_killed_run_reaches_the_same_weights(name, library):
     if not find_spec(library):
         pytest.skip(f"needs {library}")
-    command = [sys.executable, EXAMPLES / f"train_{name}.py"]
+    command = [*isolation(), sys.executable, EXAMPLES / f"train_{name}.py", library]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert "starts at step 40" in done.stdout and "the same weights" in done.stdout

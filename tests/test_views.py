@@ -229,9 +229,29 @@ def test_a_mix_restores_far_along_on_other_ranks(corpora):
         ranks[-1].load_state_dict(state)
     for _ in range(5):
         shared = [row for rank in ranks for row in unbatch(mix.spec, next(rank))]
-        assert exact(shared) == exact(unbatch(mix.spec, next(steps)))
+        alone = unbatch(mix.spec, next(steps))
+        assert sorted(map(repr, map(exact, shared))) == sorted(map(repr, map(exact, alone)))
     with pytest.raises(colsnap.UsageError, match="another order"):
         colsnap.mix([ds for ds, _ in corpora], [1] * 4).iterate(4, True).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("sources", "ranks", "size", "steps"),
+    [(1000, 8, 125, 2000), (2, 2, 1, 20_000), (3, 5, 3277, 50), (16, 3, 7, 8000)],
+)
+def test_each_rank_of_a_mix_gets_the_share_of_every_dataset(sources, ranks, size, steps):
+    ds = numbers(3000)
+    mix = colsnap.mix([ds.select([number]) for number in range(sources)], [1] * sources)
+    shares = [
+        np.array(list(islice(mix.iterate(size, rank=rank, world_size=ranks), steps)))
+        for rank in range(ranks)
+    ]
+    together = np.array(list(islice(mix.iterate(size * ranks), steps)))
+    assert np.array_equal(np.sort(np.hstack(shares)), np.sort(together))
+    for share in shares:
+        counts = np.bincount(share.ravel(), minlength=sources)
+        assert np.abs(counts / counts.mean() - 1).max() < 0.1
+        assert sources < 1000 or len(np.unique(share, axis=0)) == steps
 
 
 def test_a_copy_of_a_dataset_is_read_from_its_own_folder(tmp_path):

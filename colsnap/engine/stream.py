@@ -71,7 +71,7 @@ class Stream:
             if in_order and (run.steps == 1 or run.stride == run.size):
                 picks = range(run.offset, run.offset + run.steps * run.size)
             else:
-                picks = self.order.indices(run.epoch, run.offsets())
+                picks = self.order.indices(run.epoch, self.order.deal(run))
             for step in range(0, run.steps, per_read):
                 part = picks[step * run.size : (step + per_read) * run.size]
                 if len(part) == 1 or (in_order and per_read == 1):  # these can be read in place

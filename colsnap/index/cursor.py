@@ -17,6 +17,9 @@ import numpy as np
 from colsnap.codecs.tensors import Array
 from colsnap.errors import UsageError
 
+TRAINER_KEY = "trainer"
+"""Where a state has the count of the trainer that saved it. It says nothing of the order."""
+
 _UNEVEN = ("error", "drop", "repeat", "allow")
 
 
@@ -217,7 +220,9 @@ class Cursor:
             raise UsageError(f"expected a dict from state_dict(), found {state!r:.200}")
         # A key that only the state has counts too: it is a mix's, or a later release's.
         for key in {**self._identity, **state}:
-            if key != "position" and (saved := state.get(key)) != (mine := self._identity.get(key)):
+            if key in ("position", TRAINER_KEY):
+                continue
+            if (saved := state.get(key)) != (mine := self._identity.get(key)):
                 what = "other data" if key == "data" else "another order"
                 raise UsageError(
                     f"the state was saved for {what}: its {key} is {saved!r}, and here it is "

@@ -16,6 +16,7 @@ import numpy as np
 from colsnap.codecs.chunk import expand
 from colsnap.codecs.tensors import Array
 from colsnap.errors import UsageError
+from colsnap.index.cursor import Run
 from colsnap.index.runs import Runs, group
 from colsnap.index.shuffle import Order, noise
 
@@ -24,6 +25,7 @@ _MAX_PERIOD = 1 << 22
 _MIN_TABLE = 1 << 14
 _FEWEST_SLOTS = 128  # so that rounding moves no weight by more than 0.4% of itself
 _ENDLESS = 1 << 62
+_ODD = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio, which spreads bits well
 
 
 def slots_of(weights: Any, sources: int) -> list[int]:
@@ -72,6 +74,14 @@ class Table:
         self.turns = turns[ranked]
 
 
+def _hash(numbers: Array) -> Array:
+    """31 random bits for each number."""
+    mixed = numbers.view(np.uint64) * _ODD
+    mixed ^= mixed >> 32
+    mixed *= _ODD
+    return (mixed >> 33).view(np.int64)
+
+
 class Mixed(Order):
     """One endless epoch over sources laid end to end, each going through its own epochs."""
 
@@ -80,6 +90,24 @@ class Mixed(Order):
         self._table, self._orders = table, orders
         self.reach = min(order.reach for order in orders)
         self._runs = Runs([order.count for order in orders])
+
+    def deal(self, run: Run) -> Array:
+        """Give each rank every source's share, though the table repeats.
+
+        Picture a step as a row of places for each rank. Each column is rotated by a random amount.
+        Steps and table meet again after a cycle, and each of `ranks` cycles in a row rotates one
+        further, so that over those every rank has every place exactly once.
+        """
+        ranks = run.stride // run.size
+        if ranks == 1:
+            return run.offsets()
+        cycle = math.lcm(len(self._table.sources), run.stride)
+        steps = run.position + run.stride * np.arange(run.steps)[:, None]
+        further, places = steps // cycle % ranks, steps + np.arange(run.size)
+        rank = (run.offset - run.position) // run.size
+        rows = (_hash(places - further * cycle) + further + rank) % ranks
+        offsets: Array = places + rows * run.size
+        return offsets.ravel()
 
     def indices(self, epoch: int, offsets: Array) -> Array:
         table, result = self._table, np.empty_like(offsets)

@@ -14,7 +14,7 @@ import numpy as np
 
 from colsnap.codecs.tensors import Array
 from colsnap.errors import UsageError
-from colsnap.index.cursor import whole
+from colsnap.index.cursor import Run, whole
 from colsnap.index.runs import group
 
 _MAX_SORTED = 1024  # a Feistel network mixes poorly when its halves have only a few values
@@ -91,6 +91,10 @@ class Order:
 
     def __init__(self, count: int, shuffle: bool | str = False, **identity: Any) -> None:
         self.count, self.identity = count, {"shuffle": shuffle, **identity}
+
+    def deal(self, run: Run) -> Array:
+        """The offsets that one rank takes in some steps, step after step."""
+        return run.offsets()
 
     def indices(self, epoch: int, offsets: Array) -> Array:
         """The elements at some offsets of an epoch."""

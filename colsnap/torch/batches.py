@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import random
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -17,6 +18,7 @@ from colsnap.codecs.chunk import offsets_of, split
 from colsnap.codecs.column import Column
 from colsnap.codecs.rows import writable
 from colsnap.codecs.tensors import Array
+from colsnap.engine.elements import tree
 from colsnap.engine.padding import Joined, Padded, varies_in_length
 from colsnap.engine.stream import Read, Stream
 from colsnap.errors import Error
@@ -67,9 +69,17 @@ def _has_arrays(column: Column) -> bool:
 class Batches:
     """Makes each step's value, in the main process or as the dataset of a DataLoader's workers."""
 
-    def __init__(self, stream: Stream, transform: Callable[[Any], Any] | None, seed: int) -> None:
-        self._stream, self._transform, self._seed = stream, transform, seed
-        self._sender = Sender()
+    def __init__(
+        self,
+        stream: Stream,
+        collate: Callable[[list[Any]], Any] | None,
+        transform: Callable[[Any], Any] | None,
+        seed: int,
+    ) -> None:
+        self._stream, self._seed, self._sender = stream, seed, Sender()
+        self._collates = collate is not None
+        self._functions = [function for function in (collate, transform) if function is not None]
+        self.custom = bool(self._functions)  # whether a user's code makes the values
 
     def _columns(self, read: Read) -> list[Any]:
         stream = self._stream
@@ -83,37 +93,58 @@ class Batches:
                 columns[place] = writable(columns[place])
         return columns
 
-    def _values(self, run: Run, columns: list[Any]) -> Iterator[Any]:
-        source = self._stream.source
+    def _as_tensors(self, run: Run, columns: list[Any]) -> Iterator[Any]:
         leaves = [
             _Converted(values, column) if _has_arrays(column) else values
-            for values, column in zip(columns, source.columns.values(), strict=True)
+            for values, column in zip(columns, self._stream.source.columns.values(), strict=True)
         ]
-        found = self._stream.nested(leaves, run.steps)
-        for step in range(run.steps):
-            value = found[step]
-            if self._transform is not None:
-                with _seeded(f"{self._seed}/{run.epoch}/{run.offset + step * run.stride}"):
-                    value = self._transform(value)
+        return map(self._stream.nested(leaves, run.steps).__getitem__, range(run.steps))
+
+    def _as_elements(self, read: Read) -> Iterator[list[Any]]:
+        found, size = tree(self._stream.source.spec, map(writable, read.flat)), read.run.size
+        for first in range(0, read.run.steps * size, size):
+            yield [found[row] for row in range(first, first + size)]
+
+    def _applied(self, run: Run, values: Iterator[Any]) -> Iterator[Any]:
+        for step, value in enumerate(values):
+            with _seeded(f"{self._seed}/{run.epoch}/{run.offset + step * run.stride}"):
+                for function in self._functions:
+                    value = function(value)
             yield value
 
     def values(self, read: Read) -> Iterator[Any]:
         """The value of each step of a read."""
-        return self._values(read.run, self._columns(read))
+        if self._collates:
+            return self._applied(read.run, self._as_elements(read))
+        values = self._as_tensors(read.run, self._columns(read))
+        return self._applied(read.run, values) if self.custom else values
 
     def __getitem__(self, task: tuple[Run, Picks]) -> tuple[Any, ...]:
         """In a worker: the steps and a message for `received`, or the task if it cannot be read."""
         run, picks = task
         try:
-            columns = self._columns(Read(run, self._stream.source.read(picks)))
+            read = Read(run, self._stream.source.read(picks))
         except Error:
             return task, None
-        content = columns if self._transform is None else list(self._values(run, columns))
+        content = list(self.values(read)) if self.custom else self._columns(read)
         return run, self._sender.pack(content)
 
     def received(self, run: Run, content: Any) -> Iterator[Any]:
         """The value of each step that a worker sent."""
-        return self._values(run, content) if self._transform is None else iter(content)
+        return iter(content) if self.custom else self._as_tensors(run, content)
+
+
+def pinned(value: Any) -> Any:
+    """A value with its tensors in page-locked memory, by the rules that `DataLoader` documents."""
+    if hasattr(value, "pin_memory"):
+        return value.pin_memory()
+    if isinstance(value, MutableMapping):
+        copied = copy.copy(value)  # keeps the class, such as a tokenizer's
+        copied.update({key: pinned(item) for key, item in value.items()})
+        return copied
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))(map(pinned, value))
+    return value
 
 
 class _Converted:

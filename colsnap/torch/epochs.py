@@ -1,4 +1,9 @@
-"""What the loader and the sampler share: a position that moves an epoch at a time."""
+"""What the loader and the sampler share: a position that moves an epoch at a time.
+
+Each `for` loop takes an epoch of its own, from the beginning. Only a position that has just been
+put somewhere, as by `load_state_dict`, starts a loop in the middle. A loop begins with its first
+draw and not with `iter`, because trainers make iterators early and throw some away.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +16,13 @@ import torch.distributed
 from colsnap.dataset import Dataset
 from colsnap.engine.stream import Stream
 from colsnap.errors import UsageError
-from colsnap.index.cursor import Cursor, whole
+from colsnap.index.cursor import TRAINER_KEY, Cursor, whole
 from colsnap.mixture import Mix
+from colsnap.torch.tally import Resume, Tally
 
 
 class Epochs(Cursor):
-    """A cursor that each `for` loop takes to the end of one epoch."""
+    """A cursor that each `for` loop takes through one epoch."""
 
     def __init__(
         self,
@@ -34,48 +40,96 @@ class Epochs(Cursor):
             raise UsageError("each for loop runs one epoch, so there is no epochs= here")
         if (rank is None) != (world_size is None):
             raise UsageError("pass both rank and world_size, or neither")
-        self._found = rank is None
-        rank, world_size = _place() if self._found else (rank, world_size)
+        self._rank_given = rank is not None
+        if rank is None:
+            rank, world_size = distributed_place()
         options.update(epochs=None, rank=rank, world_size=world_size)
         self._stream = data.iterate(batch_size, **options).rest
         super().__init__(self._stream.schedule, self._stream.identity, self._stream.first)
         self._endless = isinstance(data, Mix)
-        self._chosen: int | None = None  # the epoch that `set_epoch` named
-        self._restored = bool(options.get("start"))  # and not yet run
-        self._running: Stream | None = None  # what the latest loop yields
+        self._placed = True  # whether the next loop starts at the position
+        self._restored = bool(options.get("start"))  # and no loop has begun since
+        self._chosen: int | None = None  # the epoch that `set_epoch` named for the next loop
+        self._emptied: int | None = None  # an epoch whose loop found nothing left of it
+        self._began = self._position  # where the latest loop started
+        self._running: Stream | None = None  # what that loop yields
+        self._tally = Tally(self._schedule.count, self._endless)
+
+    def _check_rank(self) -> None:
+        """Raise if the rank was not given and may be wrong."""
+        raise NotImplementedError
 
     def _move(self, position: int) -> None:
-        # A loop that has yielded nothing outlives a move to where it stands.
-        if not (self._running and self._running.first == position == self._position):
-            self._running = None
-        self._position = position
+        self._position = self._began = position
+        self._placed, self._running = True, None
+
+    def _next_start(self) -> int:
+        if self._placed or self._endless:
+            return self._position
+        return self._end_of(self._began)
+
+    def _end_of(self, position: int) -> int:
+        return (self._schedule.epoch_of(position) + 1) * self._schedule.count
 
     def _epoch_from(self, start: int) -> Stream:
         """The stream from `start` to the end of its epoch."""
-        schedule = self._schedule
-        if self._found and _place() != (schedule.rank, schedule.world_size):
-            raise UsageError(
-                f"this was made as rank {schedule.rank} of {schedule.world_size}, and "
-                "torch.distributed now says otherwise: make it after init_process_group"
-            )
-        schedule.check(start)
-        stop = (schedule.epoch_of(start) + 1) * schedule.count
-        if self._chosen is not None and start == (self._chosen + 1) * schedule.count:
-            stop = start  # saved after the chosen epoch's last step, so that epoch is done
-        return replace(self._stream, schedule=replace(schedule, stop=stop), first=start)
+        self._check_rank()
+        self._schedule.check(start)
+        schedule = replace(self._schedule, stop=self._end_of(start))
+        return replace(self._stream, schedule=schedule, first=start)
 
-    def _steps_from(self, start: int) -> int:
+    def _steps_left(self, start: int, position: int) -> int:
+        """How many steps a loop from `start` still has when it stands at `position`."""
+        return self._epoch_from(start).schedule.steps_from(position) or 0
+
+    def _steps_taken(self, start: int, position: int) -> int:
+        if self._endless:
+            return (position - start) // (self._schedule.batch_size * self._schedule.world_size)
+        return self._steps_left(start, start) - self._steps_left(start, position)
+
+    def _begin(self) -> Stream:
+        """Start a loop, and say what it yields."""
+        start = self._next_start()
+        stream = self._epoch_from(start)
+        if self._chosen is not None and start == (self._chosen + 1) * self._schedule.count:
+            # The state was saved after the chosen epoch's last step, so nothing is left of it.
+            stream = replace(stream, schedule=replace(stream.schedule, stop=start))
+            self._emptied = self._chosen
+        else:
+            self._tally.loop_begins(start)
+            self._placed = self._restored = False
+        self._position = self._began = start
+        self._running, self._chosen = stream, None
+        return stream
+
+    def __len__(self) -> int:
+        """How many steps a whole epoch has, wherever the next loop starts."""
         if self._endless:
             raise TypeError("a mix never ends, so it has no length")
-        return self._epoch_from(start).schedule.steps_from(start) or 0
+        return self._steps_left(0, 0)
 
     def __bool__(self) -> bool:
         return True  # without asking for a length, which a mix lacks
 
+    def _state_at(self, position: int) -> dict[str, Any]:
+        return {**self._identity, "position": position}
+
+    def _state_after(self, steps: int) -> dict[str, Any]:
+        """The state after some steps of the latest loop."""
+        return self._state_at(self._epoch_from(self._began).schedule.after(self._began, steps))
+
+    def _with_tally(self, state: dict[str, Any], start: int) -> dict[str, Any]:
+        """A state in a loop from `start`, with the count of the trainer that runs the loop."""
+        if self._tally.epoch is not None and not self._endless:
+            taken = self._steps_taken(start, state["position"])
+            state[TRAINER_KEY] = self._tally.record(taken)
+        return state
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, whatever batch size, world size and workers it was saved under."""
         super().load_state_dict(state)
-        self._restored = True
+        self._restored, self._emptied = True, None
+        self._tally.restored(Resume.of(self._position, state.get(TRAINER_KEY)))
 
     def set_epoch(self, epoch: int) -> None:
         """Have the next loop run this epoch, or the rest of it if that has just been restored."""
@@ -84,16 +138,73 @@ class Epochs(Cursor):
         first = whole("epoch", epoch) * self._schedule.count
         with self._lock:
             if not self._restored or self._position < first:
-                self._move(first)
-            elif self._position > first + self._schedule.count:
+                self._restored = False
+                self._aim(first)
+            elif self._position > first + self._schedule.count or epoch == self._emptied:
                 raise UsageError(
                     f"set_epoch({epoch}) would discard a state restored in epoch {self.epoch}, and "
-                    "repeat what came before it: count the epochs from this object's .epoch"
+                    "repeat what came before it: count the epochs from this object's .epoch, and "
+                    "pass that to set_epoch of a DataLoader that Accelerate has prepared"
                 )
             self._chosen = epoch
 
+    def _aim(self, start: int) -> None:
+        """Have the next loop start somewhere, because an epoch was named."""
+        self._move(start)
 
-def _place() -> tuple[int, int]:
+    def _follow_trainer(self, epoch: int) -> None:
+        """Take in the number of the epoch that a trainer is about to run."""
+        tally, epoch = self._tally, whole("epoch", epoch)
+        if self._endless:
+            drawn = self._steps_taken(self._began, self._position) if self._running else 0
+            tally.mix_epoch_begins(epoch, drawn)
+            return
+        if resume := tally.resume:
+            tally.check_room(epoch, self._steps_left(resume.position, resume.position), len(self))
+        with self._lock:
+            start, over = tally.epoch_begins(epoch)
+            if over:
+                self._move(start)
+                self._chosen = self._schedule.epoch_of(start) - 1
+            else:
+                self._aim(start)
+                self._chosen = None
+
+    @property
+    def sampler(self) -> TrainerHook:
+        """Where trainers look for `set_epoch`, as in a `DataLoader` or a `BatchSampler`."""
+        return TrainerHook(self)
+
+
+class TrainerHook:
+    """What a trainer finds as the `sampler` of a loader or a batch sampler."""
+
+    def __init__(self, owner: Epochs) -> None:
+        self._owner = owner
+
+    def set_epoch(self, epoch: int) -> None:
+        """Have the next loop run this epoch, unless a restored position overrules it."""
+        self._owner._follow_trainer(epoch)
+
+    # The rest is for adapters, which see more of a trainer than its epoch numbers.
+
+    @property
+    def tally(self) -> Tally:
+        """The trainer's count."""
+        return self._owner._tally
+
+    @property
+    def endless(self) -> bool:
+        """Whether the data is a mix."""
+        return self._owner._endless
+
+    def steps_left(self) -> int:
+        """How many steps the position's epoch still has. At its beginning, all of them."""
+        return self._owner._steps_left(self._owner.position, self._owner.position)
+
+
+def distributed_place() -> tuple[int, int]:
+    """This process's rank, and the world size."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     return 0, 1

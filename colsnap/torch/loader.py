@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, Self
 
 import torch.utils.data
-from torch.utils.data._utils.pin_memory import pin_memory as pinned
 
 from colsnap.dataset import Dataset
 from colsnap.engine.stream import Read, Stream
 from colsnap.errors import UsageError
 from colsnap.index.cursor import Run, whole
 from colsnap.mixture import Mix
-from colsnap.torch.batches import Batches
-from colsnap.torch.epochs import Epochs
+from colsnap.torch.batches import Batches, pinned
+from colsnap.torch.epochs import Epochs, distributed_place
+from colsnap.torch.nesting import NumberedSteps, StepNumbers, refuse_nesting
 from colsnap.torch.transfer import Receiver
 
 _TASK_BYTES = 1 << 21  # enough to drown the cost of a message between processes
@@ -22,11 +24,12 @@ _PADDING_GROWTH = 4
 
 
 class Loader(Epochs):
-    """Batches of writable tensors. A `for` loop goes on from the last batch to the epoch's end.
+    """Batches of writable tensors. Each `for` loop runs an epoch, or the rest of a restored one.
 
     Args:
         data: a dataset, a view or a mix.
         batch_size: elements in each of this rank's batches. None yields single elements.
+        collate: makes each batch from a list of NumPy elements, in place of the loader.
         transform: applied to each batch, with the global generators of `random`, NumPy and torch
             seeded from the seed and the batch's place in the stream.
         num_workers: processes that read and transform. They last until `close`.
@@ -41,6 +44,7 @@ class Loader(Epochs):
         data: Dataset | Mix,
         batch_size: int | None,
         *,
+        collate: Callable[[list[Any]], Any] | None = None,
         transform: Callable[[Any], Any] | None = None,
         num_workers: int = 0,
         multiprocessing_context: Any = None,
@@ -50,30 +54,41 @@ class Loader(Epochs):
         **options: Any,
     ) -> None:
         super().__init__(data, batch_size, rank, world_size, options)
-        if transform is not None and not callable(transform):
-            raise UsageError(f"transform must be callable, found {transform!r:.80}")
-        self._batches = Batches(self._stream, transform, int(options.get("seed", 0)))
+        for name, function in (("collate", collate), ("transform", transform)):
+            if function is not None and not callable(function):
+                raise UsageError(f"{name} must be callable, found {function!r:.80}")
+        if collate is not None and (self._stream.padders or batch_size is None):
+            raise UsageError("collate= needs a batch_size, and does its own padding")
+        self._batches = Batches(self._stream, collate, transform, int(options.get("seed", 0)))
         self._workers, self._context = whole("num_workers", num_workers), multiprocessing_context
         # A transform's cost and output are unknown, so workers then take one step at a time.
-        self._task_bytes = _TASK_BYTES if transform is None else 0
+        self._task_bytes = 0 if self._batches.custom else _TASK_BYTES
         if self._stream.padders:
             self._task_bytes //= _PADDING_GROWTH
         self._pool: Any = None
+        self._drop_pool: Callable[[], object] = int
         self._receiver = Receiver()
         self._pin = pin_memory and torch.cuda.is_available()
 
-    def __len__(self) -> int:
-        """How many batches the running loop yields in all, or else the next one."""
-        return self._steps_from(self._running.first if self._running else self._position)
+    def _check_rank(self) -> None:
+        if self._rank_given:
+            return
+        rank, world_size = self._schedule.rank, self._schedule.world_size
+        if distributed_place() != (rank, world_size):
+            raise UsageError(
+                f"this was made as rank {rank} of {world_size}, and torch.distributed now says "
+                "otherwise: make it after init_process_group, under Lightning in train_dataloader()"
+            )
 
     def __iter__(self) -> Iterator[Any]:
-        self._running = stream = self._epoch_from(self._position)
-        return self._run(stream)
+        self._epoch_from(self._next_start())  # so that a mistake is raised at once
+        return self._run()
 
-    def _run(self, stream: Stream) -> Iterator[Any]:
+    def _run(self) -> Iterator[Any]:
+        if not self._rank_given:
+            refuse_nesting(self._schedule.world_size)
+        stream = self._begin()
         try:
-            self._check_running(stream)
-            self._restored, self._chosen = False, None
             if self._workers:
                 steps = self._from_workers(stream)
             else:
@@ -89,6 +104,7 @@ class Loader(Epochs):
         except Exception:
             if self._running is stream:
                 self.close()  # a worker may have died, and the next loop needs them all
+                self._placed = True  # and tries the step that failed again
             raise
         finally:
             if self._running is stream:
@@ -113,20 +129,61 @@ class Loader(Epochs):
                 multiprocessing_context=self._context,
                 generator=torch.Generator(),  # or each loop would draw from the model's
             )
+            # Held from outside, the pool is never part of a collected cycle, where its queues
+            # would be closed first and each worker then waited for in vain.
+            self._drop_pool = weakref.finalize(self, id, self._pool)
         self._pool.sampler.plan = stream.plan(stream.first, self._task_bytes)
-        receiver = self._receiver
-        for task, message in self._pool:
+        # Only `_pool` may keep the workers alive, or a loop left unfinished would outlast `close`.
+        messages, receiver = weakref.proxy(iter(self._pool)), self._receiver
+        while (received := next(messages, None)) is not None:
+            task, message = received
             if message is None:  # reading it here fails at the right step, with the error's type
                 yield from self._here(stream.reads_of(*task))
             else:
                 yield task, self._batches.received(task, receiver.open(message))
 
+    def state_dict(self, steps: int | None = None) -> dict[str, Any]:
+        """The state after the batches yielded so far, or after `steps` of the latest loop.
+
+        Pass `steps` if something between the loader and the model holds batches back.
+        """
+        if steps is None and (behind := self._tally.held + self._tally.unfinished()):
+            steps = max(0, self._steps_taken(self._began, self._position) - behind)
+        state = super().state_dict() if steps is None else self._state_after(whole("steps", steps))
+        return self._with_tally(state, self._began)
+
+    def _loop_without(self, skipped: int) -> Iterator[Any]:
+        """A loop that passes over its first steps, unless a loaded state has done so already."""
+        if skipped and not (self._restored and self._tally.resume):
+            stream = self._epoch_from(self._next_start())
+            self._move(stream.schedule.after(stream.first, skipped))
+            if self._position == stream.schedule.stop:
+                return iter(())
+        return iter(self)
+
+    # Accelerate's `skip_first_batches` builds a `DataLoader` from these four.
+    prefetch_factor = None
+
+    @property
+    def batch_sampler(self) -> StepNumbers:
+        """Numbers the steps of a loop."""
+        return StepNumbers(self)
+
+    @property
+    def dataset(self) -> NumberedSteps:
+        """Gives the batch for each of those numbers."""
+        return NumberedSteps(self._loop_without, None if self._endless else self._schedule.count)
+
+    @staticmethod
+    def collate_fn(batch: Any) -> Any:
+        """Leaves a batch as it is."""
+        return batch
+
     def close(self) -> None:
         """End the running loop and the workers. A later loop starts new ones."""
-        pool, self._pool, self._running = self._pool, None, None
+        self._pool = self._running = None  # a DataLoader's workers end when it is dropped
+        self._drop_pool()
         self._receiver = Receiver()
-        if pool is not None and pool._iterator is not None:
-            pool._iterator._shutdown_workers()  # DataLoader has no public way
 
     def __enter__(self) -> Self:
         return self
@@ -135,7 +192,14 @@ class Loader(Epochs):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_pool": None, "_running": None, "_receiver": Receiver()}
+        fresh = {
+            "_pool": None,
+            "_drop_pool": int,
+            "_running": None,
+            "_receiver": Receiver(),
+            "_placed": True,
+        }
+        return {**super().__getstate__(), **fresh, "_tally": replace(self._tally, unfinished=int)}
 
 
 class _Tasks:
