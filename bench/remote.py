@@ -28,8 +28,8 @@ from bench.stores.records import Packing
 from bench.stores.tables import Lance
 from bench.timing import seconds, seconds_each
 from bench.workloads import Data
-from colsnap.engine.client import CONCURRENCY
 from colsnap.engine.storage import locate
+from colsnap.engine.storage.client import CONCURRENCY
 
 DELAY = 0.02
 LONGER = 1.0  # long enough to hide the server's own work

@@ -12,7 +12,7 @@ from bench.harness import Bench, check, generate
 from bench.report import Row, faster, within
 from bench.stores import Colsnap
 from bench.workloads import Data
-from colsnap.engine.sink import SHARD_SIZE
+from colsnap.engine.write.sink import SHARD_SIZE
 
 MAX_ELEMENTS = 200_000  # held as Python objects before the clock starts
 

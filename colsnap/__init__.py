@@ -4,21 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from colsnap.building import build as build
-    from colsnap.cache_entries import list_cache as list_cache
-    from colsnap.cache_entries import remove_cache as remove_cache
-    from colsnap.caching import cache as cache
     from colsnap.codecs.column import Column as Column
     from colsnap.codecs.tensors import Ragged as Ragged
     from colsnap.codecs.tensors import Sparse as Sparse
     from colsnap.codecs.tensors import Variant as Variant
-    from colsnap.conversion import convert as convert
     from colsnap.dataset import Dataset as Dataset
     from colsnap.dataset import concat as concat
     from colsnap.dataset import open as open
     from colsnap.dataset import write as write
-    from colsnap.engine.padding import Padded as Padded
-    from colsnap.engine.writer import Writer as Writer
+    from colsnap.engine.write.writer import Writer as Writer
     from colsnap.errors import CommitUnknownError as CommitUnknownError
     from colsnap.errors import ConflictError as ConflictError
     from colsnap.errors import CorruptError as CorruptError
@@ -31,25 +25,31 @@ if TYPE_CHECKING:
     from colsnap.errors import SplitError as SplitError
     from colsnap.errors import StorageError as StorageError
     from colsnap.errors import UsageError as UsageError
-    from colsnap.exporting import export as export
-    from colsnap.maintenance import add_columns as add_columns
-    from colsnap.maintenance import clean as clean
-    from colsnap.maintenance import compact as compact
-    from colsnap.maintenance import versions as versions
-    from colsnap.mixture import Mix as Mix
-    from colsnap.mixture import mix as mix
+    from colsnap.jobs.build import build as build
+    from colsnap.jobs.cache import cache as cache
+    from colsnap.jobs.cache_entries import list_cache as list_cache
+    from colsnap.jobs.cache_entries import remove_cache as remove_cache
+    from colsnap.jobs.convert import convert as convert
+    from colsnap.jobs.export import export as export
+    from colsnap.jobs.upkeep import add_columns as add_columns
+    from colsnap.jobs.upkeep import clean as clean
+    from colsnap.jobs.upkeep import compact as compact
+    from colsnap.jobs.upkeep import versions as versions
+    from colsnap.views.mix import Mix as Mix
+    from colsnap.views.mix import mix as mix
+    from colsnap.views.padding import Padded as Padded
 
 # Each name is imported on first use, so that a program pays only for what it calls.
 _NAMES = {
-    "building": ["build"],
-    "cache_entries": ["list_cache", "remove_cache"],
-    "caching": ["cache"],
+    "jobs.build": ["build"],
+    "jobs.cache_entries": ["list_cache", "remove_cache"],
+    "jobs.cache": ["cache"],
     "codecs.column": ["Column"],
     "codecs.tensors": ["Ragged", "Sparse", "Variant"],
-    "conversion": ["convert"],
+    "jobs.convert": ["convert"],
     "dataset": ["Dataset", "concat", "open", "write"],
-    "engine.padding": ["Padded"],
-    "engine.writer": ["Writer"],
+    "views.padding": ["Padded"],
+    "engine.write.writer": ["Writer"],
     "errors": [
         "CommitUnknownError",
         "ConflictError",
@@ -64,9 +64,9 @@ _NAMES = {
         "StorageError",
         "UsageError",
     ],
-    "exporting": ["export"],
-    "maintenance": ["add_columns", "clean", "compact", "versions"],
-    "mixture": ["Mix", "mix"],
+    "jobs.export": ["export"],
+    "jobs.upkeep": ["add_columns", "clean", "compact", "versions"],
+    "views.mix": ["Mix", "mix"],
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}
 

@@ -12,17 +12,18 @@ import numpy as np
 
 from colsnap.codecs import nest
 from colsnap.codecs.chunk import Chunk
-from colsnap.codecs.rows import writable
-from colsnap.engine import iterator, versions
-from colsnap.engine.elements import Rows, tree
-from colsnap.engine.padding import padders
-from colsnap.engine.reader import Reader
-from colsnap.engine.source import Source
+from colsnap.codecs.forms.rows import writable
+from colsnap.engine.catalog import versions
+from colsnap.engine.read.elements import Rows, tree
+from colsnap.engine.read.reader import Reader
+from colsnap.engine.read.source import Source
 from colsnap.engine.storage import PathLike, StorageOptions, locate
-from colsnap.engine.stream import Stream
 from colsnap.errors import CorruptError, NotFoundError, UsageError
 from colsnap.index import keys
 from colsnap.index.cursor import Schedule, Splits, whole
+from colsnap.views import iterator
+from colsnap.views.padding import padders
+from colsnap.views.stream import Stream
 
 
 class Dataset:
@@ -188,7 +189,7 @@ class Dataset:
 
         `columns` is as for `open`. Without `extension_types`, tensors are plain lists and structs.
         """
-        from colsnap.engine import arrow
+        from colsnap.views import arrow
 
         return arrow.table(self.source, columns, extension_types)
 
@@ -196,7 +197,7 @@ class Dataset:
         self, columns: Any = None, batch_size: int | None = None, *, extension_types: bool = True
     ) -> Any:
         """`to_arrow` as a lazy `pyarrow.RecordBatchReader`, of at most `batch_size` rows a step."""
-        from colsnap.engine import arrow
+        from colsnap.views import arrow
 
         return arrow.reader(self.source, columns, batch_size, extension_types)
 
@@ -207,13 +208,13 @@ class Dataset:
         return self.to_arrow_reader().schema.__arrow_c_schema__()
 
     def _repr_html_(self) -> str | None:
-        from colsnap import preview
+        from colsnap.show import preview
 
         return None if self._source is None else preview.of_source(self._source)
 
     def select(self, indices: Any) -> Dataset:
         """A view of the elements that a slice, integers or a boolean mask pick, in that order."""
-        from colsnap.engine.views import Select
+        from colsnap.views.select import Select
 
         return Dataset(Select.of(self.source, indices))
 
@@ -222,7 +223,7 @@ class Dataset:
 
         A window starts every `stride` items, by default `length`. A short last one is left out.
         """
-        from colsnap.engine.windows import Windows
+        from colsnap.views.windows import Windows
 
         return Dataset(Windows(self.source, column, length, stride))
 
@@ -237,7 +238,7 @@ class Dataset:
         Raises:
             CorruptError: its `damage` lists each damaged file, column and range of elements.
         """
-        from colsnap.engine.verify import verify
+        from colsnap.engine.read.verify import verify
 
         verify(self.source.readers())
 
@@ -302,7 +303,7 @@ def sources_of(datasets: Iterable[Dataset]) -> list[Source]:
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
     """A view of datasets end to end. Their specs may differ as far as a spec can widen."""
-    from colsnap.engine.views import Concat
+    from colsnap.views.select import Concat
 
     return Dataset(Concat(sources_of(datasets)))
 
@@ -332,7 +333,7 @@ def open(
 
 def write(path: PathLike, elements: Iterable[Any], **options: Any) -> Dataset:
     """Write `elements` in one commit, and return the dataset. The options are `Writer`'s."""
-    from colsnap.engine.writer import Writer, elements_of
+    from colsnap.engine.write.writer import Writer, elements_of
 
     elements = elements_of(elements, "write takes an iterable of elements, found")
     with Writer(path, **options) as writer:

@@ -18,12 +18,14 @@ except ImportError as error:
     raise ImportError("colsnap.ray needs Ray Data: pip install 'colsnap[ray]'") from error
 
 from colsnap import dataset
-from colsnap.codecs import arrow_in, arrow_types, nest
+from colsnap.codecs import arrow_types, nest
+from colsnap.codecs.arrow import inward as arrow_in
 from colsnap.dataset import Dataset
-from colsnap.engine import arrow, receipts
-from colsnap.engine.receipts import Receipt, Recipe
 from colsnap.engine.storage import PathLike, StorageOptions
-from colsnap.engine.writer import Writer
+from colsnap.engine.write import receipts
+from colsnap.engine.write.receipts import Receipt, Recipe
+from colsnap.engine.write.writer import Writer
+from colsnap.views import arrow
 
 
 class Sink(ray.data.Datasink):  # type: ignore[misc]

@@ -17,10 +17,10 @@ from colsnap.codecs import nest
 from colsnap.codecs.chunk import offsets_of
 from colsnap.codecs.column import NONE, QUANTIZED, Column, numpy_dtype
 from colsnap.codecs.tensors import Array, Ragged
-from colsnap.engine import iterator as iterators
-from colsnap.engine.padding import Joined, Padded, Padder, varies_in_length
 from colsnap.errors import SpecError
 from colsnap.formats.tf_messages import CODES
+from colsnap.views import iterator as iterators
+from colsnap.views.padding import Joined, Padded, Padder, varies_in_length
 
 _READ_BYTES = 1 << 24
 # TensorFlow has these dtypes, but tf.data cannot build or optimise a graph that holds them.

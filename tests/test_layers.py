@@ -1,6 +1,7 @@
 """Imports run one way, and the public names are few and documented."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -13,37 +14,82 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 # A module imports only from its own part and from those before it.
 LAYERS = [
-    *["errors", "codecs", "index", "engine", "formats", "fingerprint", "workers"],
-    *["display", "thumbnails", "overview", "preview", "tf"],
-    *["dataset", "building", "conversion", "exporting", "maintenance", "cache_entries", "caching"],
-    *["mixture", "__init__", "torch", "ray", "cli", "__main__"],
+    *["errors", "lazy"],
+    *["codecs", "codecs.protobuf", "codecs.forms", "codecs.arrow", "index"],
+    *["engine", "engine.storage", "engine.catalog", "engine.read", "engine.write"],
+    *["views", "formats", "show", "tf", "dataset", "jobs", "__init__"],
+    *["torch", "ray", "cli", "__main__"],
 ]
+READ_PATH = ("codecs", "index", "engine.catalog", "engine.read", "views", "dataset")
 
 
-def imports(file):
-    """The dotted names that a file imports, inside functions too."""
-    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+def name_of(file):
+    parts = file.relative_to(PACKAGE).with_suffix("").parts
+    return ".".join(parts).removesuffix(".__init__")
+
+
+MODULES = {name_of(file): ast.parse(file.read_bytes()) for file in PACKAGE.rglob("*.py")}
+
+
+def import_statements(tree):
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+
+
+def imports(module):
+    """The dotted names that a module imports, inside functions and for type checkers too."""
+    for node in import_statements(MODULES[module]):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
+        else:
             assert not node.level, "imports are absolute"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def layer(name):
-    return LAYERS.index(name if name in LAYERS or name not in colsnap.__all__ else "__init__")
+def longest_prefix(name, among):
+    found = [one for one in among if f"{name}.".startswith(f"{one}.")]
+    return max(found, key=len, default="__init__")
 
 
-@pytest.mark.parametrize(
-    "file", sorted(PACKAGE.rglob("*.py")), ids=lambda file: str(file.relative_to(PACKAGE))
-)
-def test_a_module_imports_only_from_the_layers_below_it(file):
-    own = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
-    for package, *rest in (name.split(".") for name in imports(file)):
-        if package == "colsnap":
-            assert layer(rest[0] if rest else "__init__") <= layer(own), rest
-        elif own in ("codecs", "index"):
-            assert package not in ("os", "io", "mmap", "pathlib", "shutil"), "these touch no file"
+def needs(module):
+    """The modules of colsnap that a module imports."""
+    ours = (name.partition(".") for name in imports(module))
+    return {longest_prefix(rest, MODULES) for top, _, rest in ours if top == "colsnap"} - {module}
+
+
+def package_of(module):
+    is_package = (PACKAGE / module.replace(".", "/")).is_dir()
+    return module if is_package else module.rpartition(".")[0] or module
+
+
+@pytest.mark.parametrize("module", sorted(MODULES))
+def test_a_module_imports_only_from_the_layers_below_it(module):
+    layer = longest_prefix(module, LAYERS)
+    assert layer != "__init__" or module == layer, "a new part needs its place in LAYERS"
+    for needed in needs(module):
+        assert LAYERS.index(longest_prefix(needed, LAYERS)) <= LAYERS.index(layer), needed
+    if layer.startswith(("codecs", "index")):
+        outside = {name.partition(".")[0] for name in imports(module)}
+        assert not outside & {"os", "io", "mmap", "pathlib", "shutil"}, "these touch no file"
+
+
+def test_neither_modules_nor_packages_import_each_other_in_a_circle():
+    packages = {}
+    for module in MODULES:
+        own = package_of(module)
+        packages.setdefault(own, set()).update({*map(package_of, needs(module))} - {own})
+    for graph in ({module: needs(module) for module in MODULES}, packages):
+        assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+
+
+@pytest.mark.parametrize("module", sorted(m for m in MODULES if m.startswith(READ_PATH)))
+def test_an_import_that_a_read_puts_off_holds_back_forks(module):
+    def inside(wanted):
+        nodes = filter(wanted, ast.walk(MODULES[module]))
+        return {found.lineno for node in nodes for found in import_statements(node)}
+
+    deferred = inside(lambda node: isinstance(node, ast.FunctionDef))
+    held = inside(lambda n: isinstance(n, ast.With) and ast.unparse(n.items[0]) == "IMPORTING")
+    assert deferred <= held
 
 
 @pytest.mark.parametrize("name", colsnap.__all__)

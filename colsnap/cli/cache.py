@@ -10,7 +10,7 @@ import colsnap
 from colsnap.cli.group import examples, json_option, main, say, say_json
 
 if TYPE_CHECKING:
-    from colsnap.cache_entries import Entry
+    from colsnap.jobs.cache_entries import Entry
 
 
 def _say_json(entries: list[Entry]) -> None:
@@ -28,7 +28,7 @@ def cache() -> None:
 @json_option
 def list_entries(root: str, keys: bool, as_json: bool) -> None:
     """List the entries in the folder ROOT, oldest first."""
-    from colsnap.display import counted, size
+    from colsnap.show.display import counted, size
 
     entries = colsnap.list_cache(root)
     if as_json:
@@ -50,7 +50,7 @@ def list_entries(root: str, keys: bool, as_json: bool) -> None:
 @json_option
 def remove(root: str, names: tuple[str, ...], everything: bool, as_json: bool) -> None:
     """Remove entries from the folder ROOT. NAMES are those of entries, or of functions."""
-    from colsnap.display import size
+    from colsnap.show.display import size
 
     if bool(names) == everything:
         raise click.UsageError("give either the names of entries or functions, or --all")

@@ -17,7 +17,7 @@ from colsnap.cli.group import (
     size_option,
     version_option,
 )
-from colsnap.display import counted
+from colsnap.show.display import counted
 
 _COLUMN = re.compile(
     r"(?P<optional>optional )?(?:(?P<kind>ragged|sparse) )?(?P<dtype>\w+)"

@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 import colsnap
-from colsnap.display import printable
+from colsnap.show.display import printable
 
 _INTERRUPTED, _CLOSED_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 

@@ -21,10 +21,10 @@ from colsnap.cli.group import (
     say_json,
     version_option,
 )
-from colsnap.display import column_name, column_type, counted, printable, size
+from colsnap.show.display import column_name, column_type, counted, printable, size
 
 if TYPE_CHECKING:
-    from colsnap.engine.manifest import Manifest
+    from colsnap.engine.catalog.manifest import Manifest
     from colsnap.engine.storage import Location
 
 _RECENT = 5  # versions; each costs a manifest to read
@@ -51,8 +51,8 @@ def info(path: str, version: int | None, count: bool, as_json: bool) -> None:
 
     PATH may also be anything that convert reads, which is looked into where it is.
     """
-    from colsnap import overview
     from colsnap.codecs import nest
+    from colsnap.show import overview
 
     root, manifest = overview.stored(path, version)
     facts: dict[str, Any]
@@ -85,7 +85,7 @@ def info(path: str, version: int | None, count: bool, as_json: bool) -> None:
 
 
 def _facts(root: Location, manifest: Manifest) -> dict[str, Any]:
-    from colsnap.engine import versions
+    from colsnap.engine.catalog import versions
 
     def describe(number: int) -> dict[str, Any]:
         try:
@@ -141,8 +141,8 @@ def _version_row(version: dict[str, Any]) -> list[str]:
 
 
 def _show(spec: Any, elements: Iterable[tuple[int, Any]], as_json: bool) -> None:
-    from colsnap import overview
     from colsnap.codecs import nest
+    from colsnap.show import overview
 
     names = list(map(column_name, nest.flatten(spec)))
     width = shutil.get_terminal_size((120, 0)).columns if sys.stdout.isatty() else 120
@@ -166,7 +166,7 @@ def head(path: str, as_json: bool, **options: Any) -> None:
 
     Long values are cut short. With --json, each line is one whole element.
     """
-    from colsnap import overview
+    from colsnap.show import overview
 
     found = overview.of_path(path, **options)
     _show(found.spec, enumerate(found.elements), as_json)
@@ -221,10 +221,10 @@ def preview(path: str, output: str, overwrite: bool, **options: Any) -> None:
 
     PATH is a dataset, or anything that convert reads. The page loads nothing from elsewhere.
     """
-    from colsnap import overview
     from colsnap.engine.storage import locate
-    from colsnap.exporting import check_replaceable
-    from colsnap.preview import GENERATOR, page
+    from colsnap.jobs.export import check_replaceable
+    from colsnap.show import overview
+    from colsnap.show.preview import GENERATOR, page
 
     text = page(overview.of_path(path, **options), path).encode()
     if output == "-":

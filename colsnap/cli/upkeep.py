@@ -9,7 +9,7 @@ import click
 
 import colsnap
 from colsnap.cli.group import command, json_option, report, size_option
-from colsnap.display import counted, size
+from colsnap.show.display import counted, size
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 

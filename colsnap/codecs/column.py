@@ -6,12 +6,13 @@ import math
 import operator
 import sys
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from colsnap.errors import FormatError, SpecError
+from colsnap.lazy import cached_property
 
 Shape: TypeAlias = "tuple[int | None, ...] | None"
 Form: TypeAlias = Literal["untyped", "numbers", "bytes", "str", "blob", "arrow"]

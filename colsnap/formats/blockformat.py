@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from colsnap.codecs import arrays, nest, proto, wire
+from colsnap.codecs import nest
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import Column
+from colsnap.codecs.protobuf import arrays, proto, wire
+from colsnap.codecs.protobuf.wire import IrregularError, Spans, Strings
 from colsnap.codecs.tensors import Array
-from colsnap.codecs.wire import IrregularError, Spans, Strings
-from colsnap.engine.source import Source
+from colsnap.engine.read.source import Source
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError, SpecError
 from colsnap.formats import streams

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from colsnap.codecs import nest, proto, wire
+from colsnap.codecs import nest
 from colsnap.codecs.chunk import expand, offsets_of, split
 from colsnap.codecs.column import Column
+from colsnap.codecs.protobuf import proto, wire
+from colsnap.codecs.protobuf.wire import IrregularError, Spans, Strings
 from colsnap.codecs.tensors import Array
-from colsnap.codecs.wire import IrregularError, Spans, Strings
 from colsnap.errors import Error, FormatError, SpecError
 
 SECTIONS = ("context", "feature_lists")

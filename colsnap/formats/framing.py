@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, TypeVar
 import google_crc32c
 import numpy as np
 
-from colsnap.codecs import wire
 from colsnap.codecs.chunk import expand, offsets_of
+from colsnap.codecs.protobuf import wire
+from colsnap.codecs.protobuf.wire import Parts, Spans, Strings
 from colsnap.codecs.tensors import Array
-from colsnap.codecs.wire import Parts, Spans, Strings
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, Error, FormatError
 from colsnap.formats import streams

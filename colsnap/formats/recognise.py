@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from colsnap.codecs import nest
-from colsnap.engine import versions
-from colsnap.engine.intake import speaks_arrow
+from colsnap.engine.catalog import versions
 from colsnap.engine.storage import Location, StorageOptions, locate
+from colsnap.engine.write.intake import speaks_arrow
 from colsnap.errors import FormatError, UsageError
 from colsnap.formats import (
     blockformat,

@@ -11,7 +11,7 @@ import numpy as np
 from colsnap.codecs import nest
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import UNTYPED, Column
-from colsnap.codecs.wire import Spans, Strings
+from colsnap.codecs.protobuf.wire import Spans, Strings
 from colsnap.errors import CorruptError, FormatError, SpecError
 from colsnap.formats import framing, streams, tf_spec, tf_tensors
 from colsnap.formats.foreign import Foreign, Restart

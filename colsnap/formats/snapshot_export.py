@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 from cramjam import snappy
 
-from colsnap.codecs import wire
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import NONE, Column
+from colsnap.codecs.protobuf import wire
+from colsnap.codecs.protobuf.wire import Parts, Strings
 from colsnap.codecs.tensors import Array
-from colsnap.codecs.wire import Parts, Strings
-from colsnap.engine.source import Source
+from colsnap.engine.read.source import Source
 from colsnap.errors import SpecError
 from colsnap.formats import tf_spec, tf_tensors
 from colsnap.formats.framing import FRAMES, TFRECORD

@@ -9,7 +9,7 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from colsnap.codecs import proto
+from colsnap.codecs.protobuf import proto
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError, UsageError
 from colsnap.formats.tf_messages import messages

@@ -13,10 +13,10 @@ from typing import Any
 import cramjam
 from cramjam import snappy
 
-from colsnap.codecs import wire
 from colsnap.codecs.chunk import offsets_of
+from colsnap.codecs.protobuf import wire
+from colsnap.codecs.protobuf.wire import Spans, Strings
 from colsnap.codecs.tensors import Array
-from colsnap.codecs.wire import Spans, Strings
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError
 

@@ -7,12 +7,13 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from colsnap.codecs import arrow_batches, arrow_types
-from colsnap.engine import arrow
-from colsnap.engine.source import Source
+from colsnap.codecs import arrow_types
+from colsnap.codecs.arrow import batches as arrow_batches
+from colsnap.engine.read.source import Source
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
 from colsnap.formats.target import Target, part_names
+from colsnap.views import arrow
 
 _ROW_GROUP_BYTES = 64 << 20
 

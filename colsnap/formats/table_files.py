@@ -12,7 +12,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from colsnap.codecs import arrow_arrays, arrow_batches, arrow_types
+from colsnap.codecs import arrow_arrays, arrow_types
+from colsnap.codecs.arrow import batches as arrow_batches
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, Error, FormatError, SpecError, StorageError
 

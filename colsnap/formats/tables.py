@@ -11,7 +11,8 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
-from colsnap.codecs import arrow_arrays, arrow_batches, arrow_types, nest
+from colsnap.codecs import arrow_arrays, arrow_types, nest
+from colsnap.codecs.arrow import batches as arrow_batches
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
 from colsnap.formats import table_files

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from colsnap.codecs import wire
 from colsnap.codecs.chunk import Chunk
-from colsnap.engine.source import Source
+from colsnap.codecs.protobuf import wire
+from colsnap.engine.read.source import Source
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
 from colsnap.formats import streams

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from colsnap.codecs import proto
+from colsnap.codecs.protobuf import proto
 from colsnap.errors import FormatError
 
 messages = proto.declare(

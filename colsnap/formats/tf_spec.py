@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from colsnap.codecs import nest, proto
+from colsnap.codecs import nest
 from colsnap.codecs.column import NONE, Column
+from colsnap.codecs.protobuf import proto
 from colsnap.errors import FormatError, SpecError
 from colsnap.formats.tf_messages import CODES, dtype_of, messages, shape_message
 

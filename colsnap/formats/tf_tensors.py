@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from colsnap.codecs import arrays, proto, wire
-from colsnap.codecs.arrays import Arrays
 from colsnap.codecs.chunk import Chunk, expand, offsets_of
 from colsnap.codecs.column import Column, numpy_dtype
+from colsnap.codecs.protobuf import arrays, proto, wire
+from colsnap.codecs.protobuf.arrays import Arrays
+from colsnap.codecs.protobuf.wire import IrregularError, Parts, Spans, Strings, require
 from colsnap.codecs.tensors import Array
-from colsnap.codecs.wire import IrregularError, Parts, Spans, Strings, require
 from colsnap.errors import FormatError
 from colsnap.formats.tf_messages import CODES, DTYPES, dtype_of, messages, shape_message
 

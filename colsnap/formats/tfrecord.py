@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from colsnap.codecs import arrays, nest
-from colsnap.codecs.arrays import Arrays
+from colsnap.codecs import nest
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import NONE, Column, numpy_dtype
+from colsnap.codecs.protobuf import arrays
+from colsnap.codecs.protobuf.arrays import Arrays
+from colsnap.codecs.protobuf.wire import Spans, Strings
 from colsnap.codecs.tensors import Array
-from colsnap.codecs.wire import Spans, Strings
 from colsnap.engine.storage import Location
 from colsnap.errors import FormatError, SpecError
 from colsnap.formats import features, framing

@@ -6,12 +6,12 @@ import math
 
 import numpy as np
 
-from colsnap.codecs import arrays, wire
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import Column
+from colsnap.codecs.protobuf import arrays, wire
+from colsnap.codecs.protobuf.wire import Parts, Strings
 from colsnap.codecs.tensors import Array
-from colsnap.codecs.wire import Parts, Strings
-from colsnap.engine.source import Source
+from colsnap.engine.read.source import Source
 from colsnap.formats import features
 from colsnap.formats.features import TAGS, Key
 from colsnap.formats.framing import TFRECORD

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
 from colsnap.codecs.chunk import offsets_of
 from colsnap.codecs.tensors import Array
+from colsnap.lazy import cached_property
 
 _FEW = 32  # numbers that one binary search finds quicker than the table's four operations
 

@@ -16,15 +16,15 @@ from xxhash import xxh3_128_digest
 
 from colsnap.codecs.chunk import offsets_of, split
 from colsnap.codecs.column import Column
-from colsnap.codecs.rows import writable
+from colsnap.codecs.forms.rows import writable
 from colsnap.codecs.tensors import Array
-from colsnap.engine.elements import tree
-from colsnap.engine.padding import Joined, Padded, varies_in_length
-from colsnap.engine.stream import Read, Stream
+from colsnap.engine.read.elements import tree
 from colsnap.errors import Error
 from colsnap.index.cursor import Run
 from colsnap.index.picks import Picks
 from colsnap.torch.transfer import Sender
+from colsnap.views.padding import Joined, Padded, varies_in_length
+from colsnap.views.stream import Read, Stream
 
 _ARRAYS = (np.ndarray, np.generic)
 

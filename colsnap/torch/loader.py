@@ -10,14 +10,14 @@ from typing import Any, Self
 import torch.utils.data
 
 from colsnap.dataset import Dataset
-from colsnap.engine.stream import Read, Stream
 from colsnap.errors import UsageError
 from colsnap.index.cursor import Run, whole
-from colsnap.mixture import Mix
 from colsnap.torch.batches import Batches, pinned
 from colsnap.torch.epochs import Epochs, distributed_place
 from colsnap.torch.nesting import NumberedSteps, StepNumbers, refuse_nesting
 from colsnap.torch.transfer import Receiver
+from colsnap.views.mix import Mix
+from colsnap.views.stream import Read, Stream
 
 _TASK_BYTES = 1 << 21  # enough to drown the cost of a message between processes
 _PADDING_GROWTH = 4

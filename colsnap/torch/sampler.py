@@ -13,13 +13,13 @@ from typing import Any, NoReturn, Self
 import torch.utils.data
 
 from colsnap.dataset import Dataset
-from colsnap.engine.stream import Stream
 from colsnap.errors import UsageError
 from colsnap.index.cursor import whole
 from colsnap.index.picks import as_array
-from colsnap.mixture import Mix
 from colsnap.torch.epochs import Epochs, TrainerHook, distributed_place
 from colsnap.torch.nesting import ranks_sharing, running_prepared_loader
+from colsnap.views.mix import Mix
+from colsnap.views.stream import Stream
 
 _ASK_FOR_STEPS = (
     "a Sampler cannot see how many of its batches have been trained on: call state_dict(steps) "

@@ -1,0 +1,91 @@
+"""Fits a leaf of a batch, in any form that `write_batch` takes, to a column."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from colsnap.codecs import values
+from colsnap.codecs.chunk import Chunk
+from colsnap.codecs.column import Column, cached_column
+from colsnap.codecs.forms import rows
+from colsnap.codecs.forms.stage import Misfit, encode_rows
+from colsnap.errors import SpecError
+
+
+def widened(name: str, column: Column, found: Column | str, element: int, enforced: bool) -> Column:
+    """`column`, made wide enough for what `element` holds. Raises where that is not allowed."""
+    wider = None if isinstance(found, str) else column.join(found, element)
+    if wider is None or wider == column or enforced:
+        where = f"element {element}, column {name!r}" if name else f"element {element}"
+        expected = "" if column.dtype is None and not enforced else f"expected {column}, "
+        raise SpecError(f"{where}: {expected}found {found}")
+    return wider
+
+
+def fit(name: str, leaf: Any, column: Column, first: int, enforced: bool) -> Chunk:
+    """The rows in `leaf`, numbered from `first`, as a chunk of `column` or of a wider one.
+
+    The chunk may share memory with an array or a chunk that it was given.
+    """
+    if isinstance(leaf, np.ndarray):
+        try:
+            leaf = _from_array(leaf, column)
+        except SpecError as error:
+            widened(name, column, str(error), first, enforced)
+    if isinstance(leaf, Chunk):
+        wider = column.join(leaf.column)
+        if wider == column:
+            return conform(leaf, column)
+        if wider is not None and not enforced:
+            return conform(leaf, _with_causes(column, wider, leaf, first))
+        leaf = list(rows.decode(leaf))  # its rows may fit, though its type does not
+    while True:
+        try:
+            return encode_rows(leaf, column)
+        except Misfit as misfit:
+            column = widened(name, column, misfit.found, first + misfit.row, enforced)
+
+
+def _from_array(array: Any, column: Column) -> Chunk | list[Any]:
+    if array.dtype.kind in "OSUT" or column.kind == "arrow":
+        return list(array.tolist() if array.ndim == 1 else array)
+    if column.is_stacked_in(array):
+        return Chunk(column, len(array), array.ravel())
+    found, array = values.describe_array(array, column)
+    return Chunk(cached_column(found.dtype, array.shape[1:]), len(array), array.ravel())
+
+
+def _with_causes(column: Column, wider: Column, chunk: Chunk, first: int) -> Column:
+    """`wider`, with the rows of `chunk` that made `column` variable or optional."""
+    if wider.optional > column.optional:
+        valid = (
+            chunk.values.is_valid() if wider.form == chunk.column.form == "arrow" else chunk.valid
+        )
+        if valid is not None and not np.all(valid):
+            wider = replace(wider, optional_since=first + int(np.argmin(valid)))
+    if column.dtype is not None and wider.shape != column.shape and wider.variable_since is None:
+        try:
+            encode_rows(list(rows.decode(chunk)), replace(column, optional=True))
+        except Misfit as misfit:
+            wider = replace(wider, variable_since=first + misfit.row)
+    return wider
+
+
+def conform(chunk: Chunk, column: Column) -> Chunk:
+    """The same rows in the layout of `column`, which is at least as wide as their own."""
+    own, count = chunk.column, chunk.count
+    if own.form != column.form or own.base != column.base:
+        return encode_rows(list(rows.decode(chunk)), column)
+    if own.row_items is None or column.row_items is not None:
+        return chunk if own is column else replace(chunk, column=column)
+    items, lengths = chunk.values, np.full(count + 1, own.row_items, np.int64)
+    shapes = np.tile(np.array(own.dims, np.int64), (count, 1)) if column.stores_shapes else None
+    lengths[0] = 0
+    if chunk.valid is not None:  # a None of variable shape has no items
+        items = items.reshape(count, own.row_items)[chunk.valid].ravel()
+        lengths[1:] *= chunk.valid
+        shapes = None if shapes is None else shapes * chunk.valid[:, None]
+    return Chunk(column, count, items, lengths.cumsum(), shapes, chunk.valid)

@@ -1,0 +1,183 @@
+"""How one column lies in one shard, and the encoder that lays it out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from colsnap.codecs import compression
+from colsnap.codecs.chunk import Chunk, offsets_of
+from colsnap.codecs.column import Column
+from colsnap.codecs.tensors import Array
+from colsnap.lazy import cached_property
+
+BLOCK_BYTES = 8192
+
+_NARROW = [np.dtype(name) for name in ("u1", "i1", "u2", "i2", "u4", "i4")]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a reader must know to find a row in a segment.
+
+    Attributes:
+        column: the column as it stood when the shard was written.
+        narrowed: the smaller integer type that the values are stored as, if any.
+        codec: what each entry is compressed with, if anything.
+        page_shift: an entry holds `1 << page_shift` rows. Only Arrow pages hold more than one.
+    """
+
+    column: Column
+    narrowed: str | None = None
+    codec: str | None = None
+    page_shift: int = 0
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the stored items."""
+        return np.dtype(self.narrowed) if self.narrowed else self.column.item_dtype
+
+    @cached_property
+    def row_bytes(self) -> int | None:
+        """The size of each row before compression, where all have the same."""
+        items = self.column.row_items
+        return None if items is None else items * self.dtype.itemsize
+
+    @cached_property
+    def strides(self) -> dict[str, int]:
+        """The parts that a segment has, with the size of their items."""
+        column = self.column
+        strides = {"values": 1 if self.codec else self.row_bytes or 1}
+        if self.row_bytes is None:
+            strides["offsets"] = 8
+        if self.codec:
+            strides.update(frames=8, dictionary=1)
+        if column.stores_shapes:
+            strides["shapes"] = 8 * len(column.dims)
+        if column.optional and column.form != "arrow":
+            strides["valid"] = 1
+        return strides
+
+    def block(self, role: str) -> int:
+        """How many bytes of a part one checksum covers: a power of two of whole items."""
+        stride = self.strides[role]
+        return stride << max(1, BLOCK_BYTES // stride).bit_length() - 1
+
+    def entries(self, rows: int) -> int:
+        """How many entries the offset indexes of a segment of `rows` rows count."""
+        return -(-rows >> self.page_shift)
+
+    def size(self, role: str, rows: int) -> int | None:
+        """How long a part must be, where the number of rows settles that."""
+        if role in ("offsets", "frames"):
+            return 8 * (self.entries(rows) + 1)
+        if role == "values":
+            return None if self.codec or self.row_bytes is None else rows * self.row_bytes
+        return {"valid": -(-rows // 8), "shapes": rows * self.strides[role]}.get(role)
+
+    def to_json(self) -> dict[str, Any]:
+        """The layout as footers record it."""
+        column = {k: v for k, v in self.column.to_json().items() if not k.endswith("_since")}
+        options = {name: getattr(self, name) for name in ("narrowed", "codec", "page_shift")}
+        return {"column": column, **{name: value for name, value in options.items() if value}}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Layout:
+        """The inverse of `to_json`. Raises ValueError or TypeError for an impossible layout."""
+        layout = cls(**{**stored, "column": Column.from_json(stored["column"])})
+        column = layout.column
+        if (
+            layout.codec not in (None, *compression.CODECS)
+            or (layout.narrowed and layout.dtype not in _narrower(column))
+            or layout.page_shift not in range(32 if column.form == "arrow" else 1)
+            or (layout.row_bytes or 0) >> 62
+        ):
+            raise ValueError(f"impossible layout {stored}")
+        return layout
+
+
+def _narrower(column: Column) -> list[np.dtype[Any]]:
+    dtype = column.item_dtype
+    if column.form != "numbers" or dtype.kind not in "iu":
+        return []
+    return [
+        small for small in _NARROW if small.itemsize < dtype.itemsize and np.can_cast(small, dtype)
+    ]
+
+
+def as_bytes(array: Array) -> Array:
+    """The bytes of an array, in place if it is contiguous."""
+    return array.ravel().view(np.uint8)
+
+
+class Encoder:
+    """Lays out one column, shard after shard.
+
+    It remembers its choices, because a batch is read quickest from shards that are alike.
+    """
+
+    def __init__(self, setting: compression.Setting | None) -> None:
+        self._compressor = compression.Compressor(*setting) if setting else None
+        self._range = (0, 0)
+        self._page_shift: int | None = None
+
+    def encode(self, chunks: list[Chunk]) -> tuple[Layout, dict[str, list[Array]]]:
+        """The layout of a segment that holds `chunks`, and the pieces of each of its parts."""
+        column, shift = chunks[0].column, 0
+        pieces = [chunk.values for chunk in chunks]
+        parts: dict[str, list[Array]] = {}
+        if column.form == "arrow":
+            pieces, shift = self._pages(pieces, column)
+            parts["offsets"] = [offsets_of([len(page) for page in pieces])]
+        elif column.row_items is None:
+            parts["offsets"] = [_joined_offsets(chunks)]
+        if column.stores_shapes:
+            parts["shapes"] = [np.asarray(chunk.shapes, np.int64) for chunk in chunks]
+        if column.optional and column.form != "arrow":
+            valid = [np.ones(c.count, bool) if c.valid is None else c.valid for c in chunks]
+            parts["valid"] = [np.packbits(np.concatenate(valid), bitorder="little")]
+        layout = Layout(column, page_shift=shift)
+        if self._compressor and any(map(len, pieces)):
+            layout = Layout(column, self._narrowed(pieces, column), page_shift=shift)
+            if len(pieces) > 1 or layout.narrowed:
+                pieces = [np.concatenate(pieces, dtype=layout.dtype, casting="unsafe")]
+            if layout.row_bytes is None:
+                bounds = parts["offsets"][0] * layout.dtype.itemsize
+            else:
+                bounds = range(0, pieces[0].nbytes + 1, layout.row_bytes)  # type: ignore[assignment]
+            if packed := self._compressor.compress(as_bytes(pieces[0]), bounds):
+                layout = Layout(column, layout.narrowed, self._compressor.codec, shift)
+                pieces, parts["frames"], parts["dictionary"] = packed
+        parts["values"] = pieces
+        return layout, {role: list(map(as_bytes, parts[role])) for role in layout.strides}
+
+    def _pages(self, arrays: list[Any], column: Column) -> tuple[list[Array], int]:
+        from colsnap.codecs import pages
+
+        rows = pages.join(arrays, column.dtype)
+        shift = pages.page_shift(rows)
+        if self._page_shift is None or abs(shift - self._page_shift) > 1:
+            self._page_shift = shift
+        encoded = pages.encode(rows, self._page_shift)
+        return [np.frombuffer(page, np.uint8) for page in encoded], self._page_shift
+
+    def _narrowed(self, pieces: list[Array], column: Column) -> str | None:
+        if not (options := _narrower(column)):
+            return None
+        low = min(self._range[0], *(int(piece.min()) for piece in pieces if len(piece)))
+        high = max(self._range[1], *(int(piece.max()) for piece in pieces if len(piece)))
+        self._range = (low, high)
+        fitting = (d for d in options if np.iinfo(d).min <= low and high <= np.iinfo(d).max)
+        return next((dtype.name for dtype in fitting), None)
+
+
+def _joined_offsets(chunks: list[Chunk]) -> Array:
+    offsets = np.zeros(sum(map(len, chunks)) + 1, np.int64)
+    row = 0
+    for chunk in chunks:
+        assert chunk.offsets is not None
+        np.add(chunk.offsets[1:], offsets[row], out=offsets[row + 1 : row + 1 + chunk.count])
+        row += chunk.count
+    return offsets

@@ -1,0 +1,1 @@
+"""Complex tensors as protobuf blobs, and the wire format beneath them."""

@@ -1,0 +1,1 @@
+"""What is stored: shard files, manifests and versions."""

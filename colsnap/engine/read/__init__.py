@@ -1,0 +1,1 @@
+"""Checked byte ranges, and on them one element, a range and a gather."""

@@ -1,0 +1,108 @@
+"""Tells the disk about a batch's ranges before they are read, when that helps.
+
+A page fault waits for the disk, and reads far more than was asked for. Announced ranges are read
+together and exactly. But announcing costs more than reading what is in memory, and so would asking
+the kernel what is. So a major fault starts the announcing, and it goes on while it causes reads.
+"""
+
+from __future__ import annotations
+
+import mmap
+import resource
+import sys
+import threading
+from contextlib import suppress
+from time import perf_counter
+
+import numpy as np
+
+from colsnap.codecs.chunk import expand
+from colsnap.codecs.tensors import Array
+from colsnap.engine.read import memory
+
+_MAX_ANNOUNCED = 1 << 17  # Linux cuts a longer request down to the device's read-ahead
+_MAX_GAP = 1 << 14  # reading across a gap this small is cheaper than another request
+_POPULATE_READ = 22  # Linux's number, which Python has no name for
+_SAMPLE = 24  # ranges that are tried first, to see whether the rest are worth announcing
+_PATIENCE = 8  # reads that may find everything in memory before announcing stops
+_LOOK_INTERVAL = 0.002
+_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
+
+
+def _blocks_read() -> int:
+    return resource.getrusage(_THREAD).ru_inblock
+
+
+def _major_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+
+
+def _announce(addresses: Array, sizes: Array) -> None:
+    if sizes[sizes.argmax()] > _MAX_ANNOUNCED:
+        counts = -(-sizes // _MAX_ANNOUNCED)
+        skipped = expand(np.zeros_like(counts), counts) * _MAX_ANNOUNCED
+        addresses = addresses.repeat(counts) + skipped
+        sizes = np.minimum(sizes.repeat(counts) - skipped, _MAX_ANNOUNCED)
+    memory.advise_all(addresses, sizes, mmap.MADV_WILLNEED)
+
+
+def load_in_background(stretches: list[Array]) -> None:
+    """Have a thread fault in stretches of mapped files, one after another.
+
+    For long stretches this is twice as fast as announcing them, which fills small pages.
+    """
+
+    def load() -> None:
+        for stretch in stretches:
+            memory.advise(memory.address_of(stretch), len(stretch), _POPULATE_READ)
+
+    if stretches and sys.platform == "linux":
+        with suppress(RuntimeError):  # no more threads
+            threading.Thread(target=load, name="colsnap-readahead", daemon=True).start()
+
+
+class ReadAhead:
+    """Announces the reads of one table while they are cold. Threads may share it: it only hints."""
+
+    def __init__(self) -> None:
+        self._faults, self._next_look = _major_faults(), 0.0
+        self._patience = 2  # the first reads assume the worst
+
+    def is_cold(self, peek: bool = False) -> bool:
+        """Whether the next read should announce its ranges first. A `peek` asks for no read."""
+        if self._patience > 0:
+            self._patience -= not peek
+            return True
+        if perf_counter() < self._next_look:
+            return False
+        before, self._faults = self._faults, _major_faults()
+        self._next_look = perf_counter() + _LOOK_INTERVAL
+        self._patience = int(peek and self._faults != before)
+        return self._faults != before
+
+    def announce(self, address: int, size: int) -> None:
+        """Start reading a mapped range from the disk, without waiting for it."""
+        self._caused_reads(np.array([address]), np.array([size]))
+
+    def announce_all(self, addresses: Array, sizes: Array) -> None:
+        """`announce` each range, unless a sample of them is in memory already."""
+        if not len(addresses):
+            return
+        order = addresses.argsort()
+        starts = addresses[order]
+        ends = np.maximum.accumulate(starts + sizes[order])
+        apart = np.flatnonzero(starts[1:] - ends[:-1] > _MAX_GAP)
+        starts = starts[np.append(0, apart + 1)]
+        sizes = ends[np.append(apart, -1)] - starts
+        step = len(starts) // _SAMPLE + 1
+        if self._caused_reads(starts[::step], sizes[::step]) and step > 1:
+            rest = np.arange(len(starts)) % step > 0
+            self._caused_reads(starts[rest], sizes[rest])
+
+    def _caused_reads(self, addresses: Array, sizes: Array) -> bool:
+        before = _blocks_read()
+        _announce(addresses, sizes)
+        if _blocks_read() == before:
+            return False
+        self._patience = _PATIENCE
+        return True

@@ -1,0 +1,313 @@
+"""A shard file: writing one, and reading checked bytes from one."""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+
+from colsnap.codecs.column import Column
+from colsnap.codecs.forms.layout import Layout, as_bytes
+from colsnap.codecs.tensors import Array
+from colsnap.engine.catalog.manifest import ShardEntry
+from colsnap.engine.read import memory
+from colsnap.engine.read.readahead import ReadAhead
+from colsnap.engine.storage import Location, Span
+from colsnap.errors import CorruptError
+
+ALIGNMENT = 64
+MAGIC = b"colsnap1"
+TRAILER = struct.Struct("<Q8s")  # the footer's length, and the magic
+
+_TAIL_GUESS = 4096
+_SCAN_BLOCKS = 64
+_SWEPT_ROWS = 4  # to a block, at least
+_MAX_FOOTER = 1 << 28
+
+
+class Part(NamedTuple):
+    """One run of bytes in a shard, such as a column's values or its offset index."""
+
+    column: str
+    role: str
+    offset: int
+    size: int
+    block: int  # the bytes that one checksum covers
+    first_block: int  # where its checksums start in the shard's table
+
+    @property
+    def blocks(self) -> int:
+        """How many checksums it has."""
+        return -(-self.size // self.block)
+
+
+def write_shard(
+    file: Location, name: str, rows: int, segments: dict[str, tuple[Layout, dict[str, list[Array]]]]
+) -> ShardEntry:
+    """Write and sync a shard. Values come first, so that one request fetches all the indexes."""
+    pieces: list[Any] = []
+    sums: list[int] = []
+    parts: dict[str, dict[str, list[int]]] = {column: {} for column in segments}
+    position = tail = 0
+    roles = [(column, role) for column, (_, content) in segments.items() for role in content]
+    for column, role in sorted(roles, key=lambda pair: pair[1] != "values"):
+        layout, content = segments[column]
+        size = sum(map(len, content[role]))
+        parts[column][role] = [position, size, len(sums)]
+        sums += _checksums(content[role], layout.block(role))
+        pieces += [*content[role], bytes(-size % ALIGNMENT)]
+        position += size + -size % ALIGNMENT
+        tail = position if role == "values" else tail
+    table = as_bytes(np.array(sums, np.uint64))
+    stored = {
+        "rows": rows,
+        "checksums": [position, len(sums), xxh3_64_hexdigest(table.data)],
+        "layouts": {column: layout.to_json() for column, (layout, _) in segments.items()},
+        "parts": parts,
+    }
+    footer = json.dumps(stored, separators=(",", ":")).encode()
+    footer += TRAILER.pack(len(footer), MAGIC)
+    file.write([*pieces, table, footer])
+    return ShardEntry(
+        name, rows, position + len(table) + len(footer), tail, xxh3_64_hexdigest(footer)
+    )
+
+
+def _checksums(pieces: list[Array], block: int) -> Iterator[int]:
+    """The checksum of each block of the pieces end to end, without joining them."""
+    carried = b""
+    for piece in pieces:
+        view = piece.data
+        if carried:
+            missing = block - len(carried)
+            carried, view = carried + view[:missing], view[missing:]
+            if len(carried) < block:
+                continue
+            yield xxh3_64_intdigest(carried)
+        whole = len(view) - len(view) % block
+        yield from [xxh3_64_intdigest(view[at : at + block]) for at in range(0, whole, block)]
+        carried = view[whole:].tobytes()
+    if carried:
+        yield xxh3_64_intdigest(carried)
+
+
+@lru_cache(maxsize=4096)
+def _layout(text: str, column: Column) -> Layout:
+    layout = Layout.from_json(json.loads(text))
+    if column.join(layout.column) != column:
+        raise ValueError(f"it holds {layout.column} where the manifest has {column}")
+    return layout
+
+
+class Shard:
+    """An open shard. Safe to share between threads.
+
+    A mapped shard checks each block the first time it is used. One that is not mapped reads and
+    checks blocks afresh each time.
+
+    Attributes:
+        data: the mapped file, or None. Not to be used before `check`.
+        seen: for each block of a mapped shard, whether it needs no check.
+        clean: whether no block does.
+    """
+
+    def __init__(
+        self,
+        file: Location,
+        entry: ShardEntry,
+        columns: dict[str, Column],
+        mapped: bool,
+        ahead: ReadAhead | None = None,
+        on_clean: Callable[[], object] = bool,
+    ) -> None:
+        self.file, self.entry, self.rows = file, entry, entry.rows
+        self.ahead = ahead or ReadAhead()
+        size = file.size()
+        if size != entry.size:
+            fault = "cut short" if size < entry.size else "damaged"
+            raise CorruptError(f"{file} is {fault}: expected {entry.size} bytes, found {size}")
+        file.fill_cache([(file, [entry.tail_span])])
+        self.layouts: dict[str, Layout] = {}
+        self.parts: dict[str, dict[str, Part]] = {}
+        footer = self._read_footer()
+        try:
+            self._parse(json.loads(footer), columns, size - len(footer) - TRAILER.size)
+        except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            raise CorruptError(f"{file} has an impossible footer: {error!r:.300}") from None
+        self.clean, self._on_clean = False, on_clean
+        self.data = file.map(self.spans) if mapped else None
+        self.address = 0 if self.data is None else memory.address_of(self.data)
+        if self.data is not None:
+            if len(self.data) != size:
+                raise self.damaged("has just changed in size")
+            self._view = self.data.data
+            self._sums = self._view[self.sums_offset : self.sums_offset + 8 * self.blocks].cast("Q")
+            self.seen = bytearray(b"\1") * self.blocks
+            for parts in self.parts.values():
+                for part in parts.values():
+                    self.seen[part.first_block : part.first_block + part.blocks] = bytes(
+                        part.blocks
+                    )
+            unseen = self._unseen()
+            self._sweep_at = unseen // 2 if unseen * _SWEPT_ROWS <= self.rows else 0
+            self.note_checked()
+
+    def _tail(self, size: int) -> bytes:
+        start = max(0, self.entry.size - size, min(self.entry.tail, self.entry.size - TRAILER.size))
+        return self.fetch([(start, self.entry.size - start)])[0].tobytes()
+
+    @property
+    def spans(self) -> list[Span]:
+        """All that reading the chosen columns needs."""
+        chosen = [
+            (part.offset, part.size) for parts in self.parts.values() for part in parts.values()
+        ]
+        return [*chosen, (self.sums_offset, 8 * self.blocks)]
+
+    def damaged(self, how: str) -> CorruptError:
+        """The error for bytes that are not what was written."""
+        error = CorruptError(f"{self.file} {how}")
+        error.file = self.file
+        return error
+
+    def _read_footer(self) -> bytes:
+        tail = self._tail(_TAIL_GUESS)
+        length, magic = TRAILER.unpack(tail[-TRAILER.size :].rjust(TRAILER.size))
+        if magic == MAGIC and length <= min(_MAX_FOOTER, self.entry.size - TRAILER.size):
+            length += TRAILER.size
+            footer = tail[-length:] if length <= len(tail) else self._tail(length)
+            if xxh3_64_hexdigest(footer) == self.entry.checksum:
+                return footer[: -TRAILER.size]
+        raise self.damaged("is damaged: its footer does not match its checksum")
+
+    def _parse(self, footer: dict[str, Any], columns: dict[str, Column], end: int) -> None:
+        """Take in the footer, and prove that whatever it points to lies inside the file."""
+        self.sums_offset, count, self.sums_checksum = footer["checksums"]
+        self.blocks = count
+        if not _are_sizes(self.sums_offset, count) or self.sums_offset + 8 * count != end:
+            raise ValueError("the checksum table is out of place")
+        if footer["rows"] != self.rows or self.sums_offset % ALIGNMENT:
+            raise ValueError("it disagrees with the manifest")
+        for name, column in columns.items():
+            layout = self.layouts[name] = _layout(_dumps(footer["layouts"][name]), column)
+            self.parts[name] = {}
+            for role in layout.strides:
+                offset, size, first = footer["parts"][name][role]
+                part = self.parts[name][role] = Part(
+                    name, role, offset, size, layout.block(role), first
+                )
+                if (
+                    not _are_sizes(offset, size, first)
+                    or offset % ALIGNMENT
+                    or offset + size > self.sums_offset
+                    or first + part.blocks > count
+                    or layout.size(role, self.rows) not in (None, size)
+                    or (role == "values" and not layout.codec and size % layout.dtype.itemsize)
+                ):
+                    raise ValueError(f"the {role} of column {name!r} are out of place")
+
+    def fetch(self, ranges: list[Span]) -> list[Array]:
+        """Unchecked copies of ranges of the file, each given as an offset and a size."""
+        buffers = [np.empty(size, np.uint8) for _, size in ranges]
+        self.file.read_into([(at, b.data) for (at, _), b in zip(ranges, buffers, strict=True)])
+        return buffers
+
+    def mismatch(self, part: Part, start: int, expected: int, found: int) -> CorruptError:
+        """The error for the block at byte `start` of the file."""
+        return self.damaged(
+            f"is damaged in the {part.role} of column {part.column!r}, in the block at byte "
+            f"{start}: expected checksum {expected:016x}, found {found:016x}"
+        )
+
+    def check(self, part: Part, start: int, stop: int) -> None:
+        """Check the blocks under some bytes of a mapped part, unless that has been done."""
+        seen, block, first = self.seen, part.block, part.first_block
+        last = first + (stop - 1) // block + 1
+        number = seen.find(0, first + start // block, last)
+        if number < 0 or start == stop:
+            return
+        at, end = part.offset + (number - first) * block, part.offset + part.size
+        # Where the block before was just read, the kernel's own read-ahead does better.
+        if (
+            last - number < _SCAN_BLOCKS
+            and not (number > first and seen[number - 1])
+            and self.ahead.is_cold()
+        ):
+            self.ahead.announce(self.address + at, min((last - number) * block, end - at))
+            self.ahead.announce(self.address + self.sums_offset + 8 * number, 8 * (last - number))
+        self._compare(part, self._view[at:end], at, self._sums[number:last].tolist())
+        seen[number:last] = b"\1" * (last - number)
+        self.note_checked()
+
+    def _unseen(self) -> int:
+        return len(self.seen) - int(np.count_nonzero(np.frombuffer(self.seen, np.uint8)))
+
+    def sweep(self) -> None:
+        """Check the other blocks, once random reads of small rows have met half of them.
+
+        Such reads take most of a pass to meet the last, and until then each must look for it.
+        """
+        if self._sweep_at and self._unseen() <= self._sweep_at:
+            self._sweep_at = 0
+            for parts in self.parts.values():
+                for part in parts.values():
+                    self._sweep(part)
+            self.note_checked()
+
+    def _sweep(self, part: Part) -> None:
+        seen, sums, first, block = self.seen, self._sums, part.first_block, part.block
+        view = self._view[part.offset : part.offset + part.size]
+        for number, at in enumerate(range(0, part.size, block), first):
+            # Damage is left for a read of that block to report.
+            if not seen[number] and xxh3_64_intdigest(view[at : at + block]) == sums[number]:
+                seen[number] = 1
+
+    def note_checked(self) -> None:
+        """Take in that more blocks are marked as seen."""
+        if 0 not in self.seen:
+            self.clean = True
+            self._on_clean()
+
+    def _compare(self, part: Part, view: memoryview, at: int, expected: list[int]) -> None:
+        block = part.block
+        found = [
+            xxh3_64_intdigest(view[n : n + block]) for n in range(0, len(expected) * block, block)
+        ]
+        if found != expected:
+            bad = next(n for n, checksum in enumerate(found) if checksum != expected[n])
+            raise self.mismatch(part, at + bad * block, expected[bad], found[bad])
+
+    def read(self, part: Part, start: int, stop: int) -> Array:
+        """Some bytes of a part, checked and read-only."""
+        if not 0 <= start <= stop <= part.size:
+            raise ValueError(f"an offset lies outside the {part.role}")
+        if self.data is not None:
+            if not self.clean:
+                self.check(part, start, stop)
+            return self.data[part.offset + start : part.offset + stop]
+        first = start // part.block
+        count = -(-stop // part.block) - first if stop > start else 0
+        at = first * part.block
+        data, sums = self.fetch(
+            [
+                (part.offset + at, min(count * part.block, part.size - at)),
+                (self.sums_offset + 8 * (part.first_block + first), 8 * count),
+            ]
+        )
+        self._compare(part, data.data, part.offset + at, sums.view(np.uint64).tolist())
+        data = data[start - at : stop - at]
+        data = data.copy() if stop - start < part.block else data  # or a short row pins its blocks
+        data.flags.writeable = False
+        return data
+
+
+_dumps = json.JSONEncoder(check_circular=False).encode
+
+
+def _are_sizes(*numbers: Any) -> bool:
+    return all(type(number) is int and number >= 0 for number in numbers)

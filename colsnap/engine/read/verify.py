@@ -1,0 +1,132 @@
+"""Checks every byte of a version, and says which elements any damage touches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from xxhash import xxh3_64_hexdigest
+
+from colsnap.codecs.column import Column
+from colsnap.engine.catalog import versions
+from colsnap.engine.catalog.manifest import Manifest, ShardEntry
+from colsnap.engine.read.reader import Reader
+from colsnap.engine.read.segment import Segment
+from colsnap.engine.read.shard import ALIGNMENT, Shard
+from colsnap.engine.storage import Location
+from colsnap.errors import CorruptError, NotFoundError
+
+_STEP_BYTES = 1 << 22
+_MAX_LISTED = 20
+
+
+class Damage(NamedTuple):
+    """Elements `start` to `stop` of a column cannot be read. The range is empty if all can."""
+
+    file: str
+    column: str | None  # None where the damage is not in one column
+    start: int
+    stop: int
+    cause: str
+
+    def __str__(self) -> str:
+        column = "every column" if self.column is None else f"column {self.column!r}"
+        lost = f"{column} of elements {self.start} to {self.stop - 1}"
+        return f"{lost if self.stop > self.start else 'no element'}: {self.cause}"
+
+
+def verify(readers: list[Reader]) -> None:
+    """Raise a `CorruptError` that lists any damage in what these read."""
+    damage = [d for r in readers for d in find_damage(r.root, r.manifest, r.stored_names)]
+    if damage:
+        more = f"; and {len(damage) - _MAX_LISTED} more" if len(damage) > _MAX_LISTED else ""
+        error = CorruptError(f"damage in {'; in '.join(map(str, damage[:_MAX_LISTED]))}{more}")
+        error.damage = damage
+        raise error
+
+
+def find_damage(root: Location, manifest: Manifest, names: list[str]) -> Iterator[Damage]:
+    """Read the named columns from the disk afresh, whatever a reader has checked before."""
+    if versions.load(root, manifest.version).fingerprint != manifest.fingerprint:
+        raise NotFoundError(f"the dataset at {root} has been replaced since it was opened")
+    for group in manifest.groups:
+        columns, first = {n: manifest.columns[n] for n in names if n in group.sizes}, 0
+        for number in range(len(group.shards["name"]) if columns else 0):
+            entry = group.entry(number)
+            file = versions.shard_file(root, entry.name)
+            for column, start, stop, cause in _shard_damage(file, entry, columns):
+                yield Damage(file.path, column, first + start, first + stop, cause)
+            first += entry.rows
+
+
+def _shard_damage(
+    file: Location, entry: ShardEntry, columns: dict[str, Column]
+) -> Iterator[tuple[str | None, int, int, str]]:
+    try:
+        shard = Shard(file, entry, columns, mapped=False)
+    except (CorruptError, NotFoundError) as error:
+        yield None, 0, entry.rows, str(error)
+        return
+    found = False
+    for name, column in columns.items():
+        for start, stop, cause in _merged(_segment_damage(Segment(shard, name, column, {}))):
+            found = True
+            yield name, start, stop, cause
+    if not found and (fault := _fault_between_parts(shard)):
+        yield None, 0, 0, fault
+
+
+def _segment_damage(segment: Segment) -> Iterator[tuple[int, int, str]]:
+    rows = segment.shard.rows
+    size = sum(part.size for part in segment.parts.values())
+    step = max(1, _STEP_BYTES * rows // max(size * (8 if segment.layout.codec else 1), rows))
+    for start in range(0, rows, step):
+        yield from _bisect(segment, start, min(rows, start + step))
+
+
+def _bisect(segment: Segment, start: int, stop: int) -> Iterator[tuple[int, int, str]]:
+    """The ranges of rows that do not read, found by trying to read them."""
+    while start < stop and (cause := _fault(segment, start, stop)):
+        low, high = start, stop  # the first lost row is in this range
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if _fault(segment, low, middle) else (middle, high)
+        cause, last, reach = _fault(segment, low, high) or cause, low, 1
+        while reach:  # gallop over the rows that are lost for the same cause
+            if last + reach < stop and _fault(segment, last + reach, last + reach + 1) == cause:
+                last, reach = last + reach, reach * 2
+            else:
+                reach //= 2
+        yield low, last + 1, cause
+        start = last + 1
+
+
+def _fault(segment: Segment, start: int, stop: int) -> str | None:
+    try:
+        if segment.layout.column.form in ("str", "blob"):
+            segment.batch(start, stop)
+        else:
+            segment.chunk(start, stop)
+    except CorruptError as error:
+        return str(error)
+    return None
+
+
+def _merged(ranges: Iterator[tuple[int, int, str]]) -> list[tuple[int, int, str]]:
+    merged: list[tuple[int, int, str]] = []
+    for start, stop, cause in ranges:
+        if merged and merged[-1][1] == start:
+            start, _, cause = merged.pop()
+        merged.append((start, stop, cause))
+    return merged
+
+
+def _fault_between_parts(shard: Shard) -> str | None:
+    ends = (part.offset + part.size for parts in shard.parts.values() for part in parts.values())
+    gaps = [(end, -end % ALIGNMENT) for end in ends]
+    table, *padding = shard.fetch([(shard.sums_offset, 8 * shard.blocks), *gaps])
+    if xxh3_64_hexdigest(table.data) != shard.sums_checksum:
+        return f"{shard.file} is damaged in its table of checksums"
+    if any(gap.any() for gap in padding):
+        return f"{shard.file} is damaged in the padding between its parts"
+    return None

@@ -1,0 +1,307 @@
+"""Locations in buckets and on web servers."""
+
+from __future__ import annotations
+
+import glob
+import io
+import os
+import pickle
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import IO, Any
+from urllib.parse import unquote
+
+from colsnap.codecs.tensors import Array
+from colsnap.engine.storage import client
+from colsnap.engine.storage.downloads import Copy, Downloads, fetch
+from colsnap.engine.storage.location import Location, Ranges, Span
+from colsnap.errors import (
+    CommitUnknownError,
+    CorruptError,
+    Error,
+    ExistsError,
+    NotFoundError,
+    UsageError,
+)
+
+_URL = re.compile(r"(s3|gs|az|https?)://([^/?#@]+)(/.*)?", re.DOTALL)
+_STREAM_BUFFER = 1 << 22
+_ROOMY = 1 << 30  # a smaller cache would drop what is in use to make room for what comes early
+
+
+def locate(url: str, options: Mapping[str, Any] | None) -> Remote:
+    """The location that a URL names."""
+    match = _URL.fullmatch(url)
+    if not match or (match[1].startswith("http") and "?" in url):  # never echoed: it may be signed
+        raise UsageError(
+            "a URL must start with s3://, gs://, az:// or https:// and have no user name or query; "
+            "give credentials in storage_options or the environment"
+        )
+    rest = dict(options or {})
+    downloads = Downloads.configured(rest.pop("cache_dir", None), rest.pop("cache_size", None))
+    try:
+        pickled = pickle.dumps(rest)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise UsageError(f"storage_options must pickle, to reach workers: {error}") from None
+    key = "".join(f"/{part}" for part in (match[3] or "").split("/") if part)
+    return Remote(f"{match[1]}://{match[2]}{key}", pickled, downloads)
+
+
+@dataclass(frozen=True)
+class Remote(Location):
+    """An object, or the objects under a prefix. A write is durable when it returns."""
+
+    options: bytes = field(repr=False, compare=False)
+    downloads: Downloads = field(repr=False, compare=False)
+
+    is_remote = True
+
+    @property
+    def can_list(self) -> bool:
+        return not self.path.startswith("http")
+
+    def _request(self, action: str, verb: str, *args: Any) -> Any:
+        scheme, _, host, *key = self.path.split("/", 3)
+        name = "".join(key) if self.can_list else unquote("".join(key))
+        if not self.can_list and verb not in ("head", "get", "range"):
+            raise UsageError(f"cannot {action} {self}: a web server can only be read, file by file")
+        try:
+            return client.request(f"{scheme}//{host}", self.options, verb, name, *args)
+        except Error as error:
+            raise type(error)(f"cannot {action} {self}: {error}") from None
+
+    @property
+    def parent(self) -> Location:
+        return self if self.path.count("/") == 2 else super().parent
+
+    def _head(self) -> tuple[int, float]:
+        if self.path.count("/") == 2:
+            raise NotFoundError(f"{self} is not a file")
+        return self._request("find", "head")  # type: ignore[no-any-return]
+
+    def _is_file(self) -> bool:
+        with suppress(NotFoundError):
+            try:
+                return bool(self._head())
+            except client.RefusedError:  # how a web server that hides its listing says "missing"
+                if self.can_list:
+                    raise
+        return False
+
+    def exists(self) -> bool:
+        return self._is_file() or self.is_folder()
+
+    def is_folder(self) -> bool:
+        with suppress(NotFoundError):
+            return self.can_list and bool(self._request("list", "tree", 1))
+        return False
+
+    def size(self) -> int:
+        return self._head()[0]
+
+    def modified(self) -> float:
+        return self._head()[1]
+
+    def names(self) -> list[str]:
+        if names := self._request("list", "names"):
+            return list(names)
+        raise NotFoundError(f"there is nothing under {self}")
+
+    def _tree(self) -> list[Location]:
+        base = self.at("/".join(self.path.split("/")[:3]))
+        return [base / key for key in self._request("list", "tree")]
+
+    def glob(self) -> list[Location]:
+        start, parts = self, self.path.split("/")
+        while glob.has_magic(start.path) and start.parent != start:
+            start = start.at(start.parent.path)
+        paths = set()
+        for file in start._tree():
+            found = file.path.split("/")
+            ends = range(start.path.count("/") + 2, len(found) + 1)
+            paths |= {"/".join(found[:end]) for end in ends if _matches(found[:end], parts)}
+        return [self.at(path) for path in sorted(paths)]
+
+    def read(self, start: int = 0, size: int | None = None) -> bytes:
+        if size is None and not start:
+            return bytes(self._request("read", "get"))
+        end = self.size() if size is None else min(start + size, self.size())
+        return bytes(self.download(start, end)) if start < end else b""
+
+    def download(self, start: int, end: int) -> memoryview:
+        """Exactly these bytes, in one request."""
+        data = memoryview(self._request("read", "range", start, end))
+        if len(data) != end - start:
+            raise CorruptError(f"{self} is cut short: it has no byte {start + len(data)}")
+        return data
+
+    def stream(self) -> IO[bytes]:
+        return io.BufferedReader(_Stream(self), _STREAM_BUFFER)
+
+    def read_into(self, ranges: Ranges) -> None:
+        self.read_many([(self, ranges)])
+
+    @staticmethod
+    def read_many(requests: Sequence[tuple[Any, Ranges]], *, cold: bool = False) -> None:
+        def fill(job: tuple[Remote, int, memoryview]) -> None:
+            file, start, buffer = job
+            buffer[:] = file.download(start, start + len(buffer))
+
+        jobs = [(file, at, buffer) for file, ranges in requests for at, buffer in ranges if buffer]
+        list(client.pool().map(fill, jobs))
+
+    def map(self, needed: Sequence[Span] = ()) -> Array | None:
+        return None
+
+    def can_map(self, size: int) -> bool:
+        return size < 0.75 * self.downloads.limit  # a mapped copy cannot make room for others
+
+    def immutable(self, size: int, tag: str) -> Location:
+        return CachedRemote(self.path, self.options, self.downloads, size, tag)
+
+    def make_folder(self) -> list[Location]:
+        return []
+
+    def sync(self) -> None:
+        pass
+
+    def hold(self) -> IO[bytes] | None:
+        return io.BytesIO()
+
+    def is_held(self) -> bool:
+        return False
+
+    def write(self, pieces: Iterable[Any]) -> None:
+        self.replace(b"".join(pieces))
+
+    def replace(self, data: bytes) -> None:
+        self._request("write", "put", data)
+
+    def publish(self, data: bytes) -> None:
+        try:
+            self._request("create", "create", data)
+        except UsageError:
+            raise
+        except Error as error:
+            # The request may have landed and lost its reply, whatever its retry was then told.
+            try:
+                found = self.read()
+            except Error as second:
+                refused = isinstance(error, client.RefusedError | NotFoundError)
+                if refused and isinstance(second, NotFoundError):
+                    raise error from None
+                message = f"the commit may or may not have landed: {error}"
+                raise CommitUnknownError(message) from None
+            if found != data:
+                raise ExistsError(f"{self} exists") from None
+
+    @contextmanager
+    def create(self) -> Iterator[IO[bytes]]:
+        with self.staged(overwrite=False) as draft, draft.create() as file:
+            yield file
+
+    @contextmanager
+    def staged(self, *, overwrite: bool) -> Iterator[Location]:
+        """Builds on the local disk, then uploads: a folder's own files after those below them."""
+        if not self.can_list:
+            raise UsageError(f"cannot write {self}: a web server can only be read")
+        self._refuse_existing(overwrite)
+        with self._doing("stage"), tempfile.TemporaryDirectory(prefix="colsnap-") as folder:
+            draft = Location(os.path.realpath(folder)) / "draft"
+            yield draft
+            self._refuse_existing(overwrite)
+            old = {*self._tree(), self} if overwrite else set()
+            below = os.walk(draft.path, topdown=False)
+            files = [f"{at}/{name}" for at, _, names in below for name in sorted(names)]
+            for path in files if draft.is_folder() else [draft.path]:
+                target = self.at(self.path + path.removeprefix(draft.path))
+                target._request("write", "upload", path)
+                old.discard(target)
+        for file in old:
+            file.delete()
+
+    def delete(self, *, tree: bool = False) -> None:
+        for file in self._tree() if tree else ():
+            file.delete()
+        with suppress(NotFoundError):
+            self._request("delete", "delete")
+
+
+@dataclass(frozen=True)
+class CachedRemote(Remote):
+    """An object that never changes, read through the download cache."""
+
+    length: int
+    tag: str
+
+    def at(self, path: str) -> Any:
+        return Remote(path, self.options, self.downloads)
+
+    @property
+    def _copy(self) -> Copy:
+        return Copy(self.downloads, f"{self.name}-{self.tag}", self.length, self.download)
+
+    def size(self) -> int:
+        return self.length
+
+    @staticmethod
+    def fill_cache(requests: Sequence[tuple[Any, Sequence[Span]]], *, wait: bool = True) -> None:
+        wanted = [(file._copy, spans) for file, spans in requests]
+        started = fetch([pair for pair in wanted if wait or pair[0].downloads.limit >= _ROOMY])
+        for copy, spans in () if wait else wanted:
+            copy.expect(spans)
+        for task in started if wait else ():
+            task.exception()  # the read that follows tries again, and reports a failure
+
+    @staticmethod
+    def read_many(requests: Sequence[tuple[Any, Ranges]], *, cold: bool = False) -> None:
+        missing = [(file, ranges) for file, ranges in requests if not file._copy.read_into(ranges)]
+        spans = [(file._copy, [(at, len(b)) for at, b in ranges]) for file, ranges in missing]
+        for task in fetch(spans):
+            task.result()
+        # What is still missing had no room in the cache.
+        Remote.read_many([pair for pair in missing if not pair[0]._copy.read_into(pair[1])])
+
+    def map(self, needed: Sequence[Span] = ()) -> Array | None:
+        return self._copy.map(needed)
+
+    def forget(self) -> bool:
+        self._copy.delete()
+        return True
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, file: Remote) -> None:
+        self._file, self._size, self._position = file, file.size(), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self._size - self._position))
+        if count:
+            buffer[:count] = self._file.download(self._position, self._position + count)
+        self._position += count
+        return count
+
+    def readall(self) -> bytes:
+        return self.read(max(0, self._size - self._position)) or b""
+
+
+def _matches(parts: list[str], pattern: list[str]) -> bool:
+    if pattern[:1] == ["**"]:
+        return any(_matches(parts[skip:], pattern[1:]) for skip in range(len(parts) + 1))
+    if not parts or not pattern:
+        return parts == pattern
+    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])

@@ -1,0 +1,348 @@
+"""A file or folder on the disk, and through a subclass in a bucket."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import io
+import os
+import stat
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import IO, Any, ClassVar, Self, TypeAlias
+
+from colsnap.codecs.tensors import Array
+from colsnap.engine.storage import mapping, syscalls
+from colsnap.errors import (
+    CommitUnknownError,
+    CorruptError,
+    Error,
+    ExistsError,
+    NotFoundError,
+    StorageError,
+)
+
+PathLike: TypeAlias = "str | os.PathLike[str] | Location"
+StorageOptions: TypeAlias = Mapping[str, Any] | None
+Span: TypeAlias = tuple[int, int]  # an offset and a size
+Ranges: TypeAlias = Sequence[tuple[int, memoryview]]
+
+# What marks a file as colsnap's own, and so as one that it may delete.
+UNIQUE_NAME = "[0-9a-f]{20}"
+DRAFT_NAME = rf"\.{UNIQUE_NAME}\.tmp"
+
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+
+
+def unique_name() -> str:
+    """A name that no other writer will pick."""
+    return os.urandom(10).hex()
+
+
+@dataclass(frozen=True, order=True)
+class Location:
+    """A file or folder, which need not exist. Safe to share between threads and to pickle."""
+
+    path: str
+
+    is_remote: ClassVar[bool] = False
+
+    def at(self, path: str) -> Self:
+        """Another path in the same kind of storage, reached in the same way."""
+        return replace(self, path=path) if self.is_remote else type(self)(path)
+
+    def __truediv__(self, name: str) -> Location:
+        return self.at(f"{self.path.rstrip('/')}/{name}")
+
+    @property
+    def can_list(self) -> bool:
+        """Whether `names` works here."""
+        return True
+
+    def __str__(self) -> str:
+        return repr(self.path)  # quoted, so that control characters in a name stay text
+
+    @property
+    def name(self) -> str:
+        """The last part of the path."""
+        return os.path.basename(self.path)
+
+    @property
+    def parent(self) -> Location:
+        """The folder that holds this."""
+        return self.at(os.path.dirname(self.path))
+
+    def _failure(self, action: str, error: OSError) -> Error:
+        message = f"cannot {action} {self}: {error.strerror or error}"
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
+            return NotFoundError(message)
+        failure = (ExistsError if isinstance(error, FileExistsError) else StorageError)(message)
+        failure.errno = error.errno
+        return failure
+
+    @contextmanager
+    def _doing(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Error:
+            raise
+        except OSError as error:
+            raise self._failure(action, error) from error
+
+    @contextmanager
+    def _descriptor(self, action: str, flags: int = os.O_RDONLY) -> Iterator[int]:
+        with self._doing(action):
+            descriptor = os.open(self.path, flags, 0o666)
+            try:
+                yield descriptor
+            finally:
+                os.close(descriptor)
+
+    def _status(self) -> os.stat_result:
+        with self._doing("find"):
+            return os.stat(self.path)
+
+    def exists(self) -> bool:
+        """Whether anything is here."""
+        with suppress(NotFoundError):
+            return bool(self._status())
+        return False
+
+    def is_folder(self) -> bool:
+        """Whether a folder is here."""
+        return self.exists() and stat.S_ISDIR(self._status().st_mode)
+
+    def size(self) -> int:
+        """The file's length in bytes."""
+        return self._status().st_size
+
+    def modified(self) -> float:
+        """When the file was last written, in seconds since 1970."""
+        return self._status().st_mtime
+
+    def names(self) -> list[str]:
+        """The names in this folder, sorted."""
+        with self._doing("list"):
+            return sorted(os.listdir(self.path))
+
+    def glob(self) -> list[Location]:
+        """What this path matches as a shell pattern, sorted."""
+        import glob
+
+        return [Location(path) for path in sorted(glob.glob(self.path, recursive=True))]
+
+    def read(self, start: int = 0, size: int | None = None) -> bytes:
+        """The file from `start`: all the rest, or at most `size` bytes. Keeps no descriptor."""
+        with self._doing("read"), self.stream() as file:
+            file.seek(start)
+            return file.read(-1 if size is None else size)
+
+    def stream(self) -> IO[bytes]:
+        """The file opened for reading. The caller closes it."""
+        with self._doing("read"):
+            return io.open(self.path, "rb")  # noqa: UP020
+
+    def read_into(self, ranges: Ranges) -> None:
+        """Fill each buffer from its offset in the file."""
+        with self._descriptor("read") as descriptor:
+            for offset, buffer in ranges:
+                if (done := syscalls.read_into(descriptor, offset, buffer)) < len(buffer):
+                    raise CorruptError(f"{self} is cut short: it has no byte {offset + done}")
+
+    @staticmethod
+    def read_many(requests: Sequence[tuple[Location, Ranges]], *, cold: bool = False) -> None:
+        """`read_into` for several files. With `cold`, the disk hears of every range first."""
+        if cold and hasattr(os, "posix_fadvise"):
+            for location, ranges in requests:
+                with location._descriptor("read") as descriptor:
+                    for offset, buffer in ranges:
+                        os.posix_fadvise(descriptor, offset, len(buffer), os.POSIX_FADV_WILLNEED)
+        for location, ranges in requests:
+            location.read_into(ranges)
+
+    def can_map(self, size: int) -> bool:
+        """Whether it is wise to keep this many bytes of the files under here mapped."""
+        return True
+
+    def immutable(self, size: int, tag: str) -> Location:
+        """This file, known never to change, so that a remote one may be cached under `tag`."""
+        return self
+
+    @staticmethod
+    def fill_cache(requests: Sequence[tuple[Any, Sequence[Span]]], *, wait: bool = True) -> None:
+        """Bring spans of remote files into the cache, all at once."""
+
+    def forget(self) -> bool:
+        """Drop any cached copy. Returns whether a new read may give something else."""
+        return False
+
+    def map(self, needed: Sequence[Span] = ()) -> Array | None:
+        """The file as read-only bytes, of which the caller will use only the `needed` spans.
+
+        None if it cannot be mapped, or if the process should map no more files.
+        """
+        with self._descriptor("read") as descriptor:
+            return mapping.map_file(descriptor, os.fstat(descriptor).st_size)
+
+    def make_folder(self) -> list[Location]:
+        """Durably make this folder and any above it. Returns those made, outermost first."""
+        if self.is_folder():
+            return []
+        made = self.parent.make_folder()
+        with self._doing("create the folder"):
+            try:
+                os.mkdir(self.path)
+                made.append(self)
+            except FileExistsError:
+                if not self.is_folder():
+                    raise
+        self.parent.sync()
+        return made
+
+    def sync(self) -> None:
+        """Make this file's bytes, or this folder's names, survive a power cut."""
+        with self._descriptor("sync") as descriptor:
+            syscalls.sync(descriptor)
+
+    def write(self, pieces: Iterable[Any]) -> None:
+        """Create and sync this file from buffers. Its name lasts once its folder is synced."""
+        with self._descriptor("write", os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+            syscalls.write(descriptor, pieces)
+            syscalls.sync(descriptor)
+
+    @contextmanager
+    def create(self) -> Iterator[IO[bytes]]:
+        """Create this file for a library that wants a file object. It is synced on a clean exit."""
+        with self._doing("write"), io.open(self.path, "xb") as file:  # noqa: UP020
+            yield file
+            file.flush()
+            syscalls.sync(file.fileno())
+
+    def publish(self, data: bytes) -> None:
+        """Make this file appear whole and durable, unless the name is taken.
+
+        Raises:
+            ExistsError: the name is taken.
+            StorageError: nothing was published.
+            CommitUnknownError: the file may be there.
+        """
+        draft = self._draft()
+        try:
+            draft.write([data])
+            draft._claim(self)
+            try:
+                self.parent.sync()  # never retried: a second fsync can report a false success
+            except Error as error:
+                message = f"{self} is there, but may not survive a power cut: {error}"
+                raise CommitUnknownError(message) from error
+        finally:
+            with suppress(Error):
+                draft.delete()
+
+    def replace(self, data: bytes) -> None:
+        """Swap this file for another in one step, which lasts once its folder is synced."""
+        draft = self._draft()
+        try:
+            draft.write([data])
+            with self._doing("replace"):
+                os.rename(draft.path, self.path)
+        finally:
+            with suppress(Error):
+                draft.delete()
+
+    def hold(self) -> IO[bytes] | None:
+        """Create this file if need be, and lock it until the result is closed or the process dies.
+
+        None if another holder has it. Where the volume has no locks, nobody is kept out.
+        """
+        with self._doing("lock"):
+            file = io.open(self.path, "ab", buffering=0)  # noqa: SIM115, UP020
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            return None
+        except OSError:
+            pass
+        return file
+
+    def is_held(self) -> bool:
+        """Whether a living process has this file from `hold`."""
+        with suppress(Error), self._descriptor("lock") as descriptor:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    def _draft(self) -> Location:
+        return self.parent / f".{unique_name()}.tmp"
+
+    def _claim(self, target: Location) -> None:
+        """Give this file the name `target`, unless that is taken."""
+        with target._doing("create"):
+            try:
+                os.link(self.path, target.path)
+            except OSError as error:
+                if error.errno not in _NO_HARD_LINKS:
+                    if self._is_linked_as(target):  # over NFS, a link's reply can be lost
+                        return
+                    raise
+                with target.parent._descriptor("lock") as folder:
+                    fcntl.flock(folder, fcntl.LOCK_EX)
+                    if target.exists():
+                        raise ExistsError(f"{target} exists") from None
+                    os.rename(self.path, target.path)
+
+    def _is_linked_as(self, target: Location) -> bool:
+        try:
+            return os.path.samestat(os.stat(self.path), os.lstat(target.path))
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            raise CommitUnknownError(f"{target} may or may not be there: {error}") from error
+
+    def _refuse_existing(self, overwrite: bool) -> None:
+        if not overwrite and self.exists() and not (self.is_folder() and not self.names()):
+            raise ExistsError(f"{self} exists; choose another path, or ask to overwrite it")
+
+    @contextmanager
+    def staged(self, *, overwrite: bool) -> Iterator[Location]:
+        """Yield a place to build a file or folder, which moves here whole on a clean exit."""
+        self._refuse_existing(overwrite)
+        self.parent.make_folder()
+        draft, old = self._draft(), self._draft()
+        try:
+            yield draft
+            with self._doing("create"):
+                for folder, _, _ in os.walk(draft.path):
+                    Location(folder).sync()
+                if overwrite and self.exists() and (self.is_folder() or draft.is_folder()):
+                    os.rename(self.path, old.path)
+                    try:
+                        os.rename(draft.path, self.path)
+                    except BaseException:
+                        os.rename(old.path, self.path)
+                        raise
+                elif overwrite or draft.is_folder():
+                    os.rename(draft.path, self.path)  # a folder replaces only an empty one
+                else:
+                    draft._claim(self)
+            self.parent.sync()
+            old.delete(tree=True)
+        finally:
+            with suppress(Error):
+                draft.delete(tree=True)
+
+    def delete(self, *, tree: bool = False) -> None:
+        """Remove this file or empty folder, if it is there. With `tree`, whatever it holds too."""
+        with suppress(NotFoundError), self._doing("delete"):
+            if not stat.S_ISDIR(os.lstat(self.path).st_mode):
+                os.unlink(self.path)
+            elif tree:
+                import shutil
+
+                shutil.rmtree(self.path)
+            else:
+                os.rmdir(self.path)

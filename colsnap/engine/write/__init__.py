@@ -1,0 +1,1 @@
+"""Elements into shards and commits, and the upkeep of what was written."""

@@ -1,0 +1,91 @@
+"""Feeds Arrow to a writer."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+
+from colsnap.codecs import nest
+from colsnap.codecs.arrow import batches as arrow_batches
+from colsnap.codecs.arrow import inward as arrow_in
+from colsnap.codecs.arrow import outward as arrow_out
+from colsnap.codecs.chunk import Chunk
+from colsnap.codecs.column import Column
+from colsnap.engine.catalog import versions
+from colsnap.engine.catalog.manifest import Manifest
+from colsnap.engine.read.reader import Reader
+from colsnap.engine.write.intake import Intake, Moment
+from colsnap.errors import Error, FormatError, SpecError
+
+Places: TypeAlias = dict[tuple[Any, ...], Any]  # an Arrow type for each of some key paths
+
+
+def write(intake: Intake, data: Any) -> None:
+    """Add the rows of a table, batch or stream: all of them, or after an error none."""
+    schema, stream, _ = arrow_batches.open_stream(data)
+    start, enforced = intake.mark(), intake.enforced
+    try:
+        for batch in arrow_batches.resized(schema, stream):
+            chunks = arrow_in.chunks_of(batch, intake.spec, enforced)
+            if intake.spec is not None and (places := arrow_in.outgrown(intake.spec, chunks)):
+                start = _rewrite(intake, _written(intake, places, enforced), places, start[0])
+            if isinstance(data, arrow_batches.Owned):
+                for chunk in nest.flatten(chunks).values():
+                    chunk.owned = True
+            intake.write_batch(chunks)
+    except BaseException:
+        intake.rewind(start)
+        raise
+
+
+def _written(intake: Intake, places: Places, enforced: bool) -> Reader:
+    """The rows so far, if they may still be given another spec."""
+    if not enforced:
+        intake.drain()
+        manifest = Manifest.empty(intake.spec, "").appended(intake.sink.flush(), intake.spec)
+        if manifest.count == intake.count:
+            return Reader(intake.sink.root, manifest, mmap=False)
+    path, type = next(iter(places.items()))
+    raise SpecError(
+        f"the batch at element {intake.count}, column {'/'.join(map(str, path))!r}: a null struct, "
+        f"or a null within a list, does not fit {'the spec' if enforced else 'what is committed'}; "
+        f"write the dataset with a spec that has the Arrow type {type} there"
+    )
+
+
+def _rewrite(intake: Intake, written: Reader, places: Places, marked: int) -> Moment:
+    """Start over with Arrow pages in these places. Returns the new mark for `marked` elements.
+
+    A null struct, or a null within a list, has no native form, and Arrow's schemas seldom say that
+    none will come. The rows are read back from their shards, since a stream cannot be read twice.
+    """
+
+    def copy(start: int, stop: int) -> None:
+        for chunks in written.chunks(start, stop):
+            intake.write_batch(_paged(written.nest(chunks), (), places, chunks[0].count))
+
+    intake.sink.release()
+    try:
+        intake.rewind((0, None, intake.sink.mark()))
+        copy(0, marked)
+        mark = intake.mark()
+        copy(marked, written.count)
+        return mark
+    except (SpecError, pa.ArrowException) as error:  # no SpecError, which lets the writer go on
+        raise FormatError(f"cannot make room for a null in the elements so far: {error}") from error
+    finally:
+        for name in written.manifest.shard_names:
+            with suppress(Error):  # a later clean gets it
+                versions.shard_file(written.root, name).delete()
+
+
+def _paged(node: Any, path: tuple[Any, ...], places: Places, count: int) -> Any:
+    if path in places:
+        array = arrow_out.as_type(node, places[path], count)
+        return Chunk(Column(array.type, optional=bool(array.null_count)), count, array)
+    if (children := nest.children(node)) is None:
+        return node
+    found = {key: _paged(child, (*path, key), places, count) for key, child in children.items()}
+    return nest.like(node, found)

@@ -1,0 +1,252 @@
+"""Checks elements and batches against a spec, widens the spec, and feeds a sink."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from colsnap.codecs import compression, nest, values
+from colsnap.codecs.chunk import Chunk
+from colsnap.codecs.column import UNTYPED, Column
+from colsnap.codecs.forms import fit
+from colsnap.codecs.forms.stage import Misfit, Stage, lone_putter, putter
+from colsnap.codecs.forms.usual_rows import Put
+from colsnap.engine.write.sink import Mark, Sink
+from colsnap.errors import SpecError
+
+Moment: TypeAlias = tuple[int, Any, Mark]  # how many elements, their spec, and the sink's mark
+
+_STAGE_BYTES = 1 << 20  # small enough that staged rows are still in the CPU's cache when joined
+_FEW_ROWS = 64
+_ROW_COST = 48  # of the Python object that holds a staged row
+
+
+class Intake:
+    """Turns what users write into shards. A call that is refused adds nothing.
+
+    Attributes:
+        spec: the spec so far, or None before anything has fixed the nesting.
+    """
+
+    def __init__(self, sink: Sink, spec: Any, enforced: bool, first: int, codecs: Any) -> None:
+        self.spec: Any = None
+        self.sink, self.enforced, self._shard_size = sink, enforced, sink.shard_size
+        self._codecs = compression.parse_all(codecs)
+        self._first = first  # the number of the first staged element
+        self._stages: list[Stage] = []
+        self._put: Put = _refuse
+        self._room = self._overhead = self._staged = 0
+        if spec is not None:
+            sink.start(compression.by_column(self._codecs, spec))
+            self._adopt(spec)
+
+    @property
+    def count(self) -> int:
+        """The number that the next element gets."""
+        return self._first + self._staged
+
+    def _adopt(self, spec: Any) -> None:
+        columns = nest.flatten(spec)
+        if not columns:
+            raise SpecError("an element needs at least one leaf")
+        self.spec, self._columns = spec, columns
+        self._stages = [Stage(column) for column in columns.values()]
+        self._put = _putter(spec, iter(self._stages))
+        self._overhead = _ROW_COST * len(columns)
+        self._reset_room()
+
+    def _reset_room(self) -> None:
+        self._room = min(_STAGE_BYTES + 1024 * self._overhead, self._shard_size)
+
+    def write(self, element: Any) -> None:
+        """Add one element."""
+        try:
+            self._room -= self._put(element) + self._overhead
+        except BaseException as error:
+            self._unstage(error)
+        else:
+            self._staged += 1
+            if self._room <= 0:
+                self.drain()
+            return
+        # The general path widens the spec, or says what is wrong.
+        spec, leaves = self._match(element, f"element {self.count}")
+        self._add(spec, [[leaf] for leaf in leaves], 1)
+
+    def _unstage(self, error: BaseException) -> None:
+        """Undo a call that failed. Raises, unless the general path can do better."""
+        for stage in self._stages:
+            stage.truncate(self._staged)
+        if not isinstance(error, Misfit | SpecError | KeyError):
+            raise error
+
+    def _stage_batch(self, leaves: list[Any]) -> bool:
+        """Stage a few rows, if they fit as they are. A chunk of their own would cost more."""
+        count = len(leaves[0]) if type(leaves[0]) in (list, np.ndarray) else 0
+        if not (self._stages and 0 < count <= _FEW_ROWS):
+            return False
+        try:
+            size = sum(map(Stage.put_all, self._stages, leaves))
+        except BaseException as error:
+            self._unstage(error)
+            return False
+        self._staged += count
+        self._room -= size + count * self._overhead
+        if self._room <= 0:
+            self.drain()
+        return True
+
+    def write_batch(self, batch: Any) -> None:
+        """Add elements, given as a column of rows for each leaf."""
+        spec, leaves = self._match(batch, f"the batch at element {self.count}")
+        names = self._columns if spec is self.spec else nest.flatten(spec)
+        pairs = zip(names.items(), leaves, strict=True)
+        leaves = [_as_rows(name, leaf, column, self.enforced) for (name, column), leaf in pairs]
+        if len(lengths := dict(zip(map(len, leaves), names, strict=True))) > 1:
+            found = ", ".join(f"{name!r} has {length}" for length, name in lengths.items())
+            raise SpecError(f"the columns of a batch must have as many rows each, but {found}")
+        if not self._stage_batch(leaves):
+            self._add(spec, leaves, len(leaves[0]))
+
+    def _match(self, value: Any, what: str) -> tuple[Any, list[Any]]:
+        try:
+            spec = self.spec
+            if spec is None:
+                spec = nest.map_leaves(lambda _: UNTYPED, value)
+            if not (leaves := nest.match(spec, value)):
+                raise SpecError("it needs at least one leaf")
+        except SpecError as error:
+            raise SpecError(f"{what}: {error}") from None
+        return spec, leaves
+
+    def _add(self, spec: Any, leaves: list[Any], count: int) -> None:
+        self.drain()
+        before = self._columns if spec is self.spec else nest.flatten(spec)
+        sink = self.sink
+        if self.spec is None:
+            sink.start(compression.by_column(self._codecs, spec))
+        columns, mark = list(before.values()), sink.mark()
+        borrowed = {place for place, leaf in enumerate(leaves) if _is_borrowed(leaf)}
+        step = _step(leaves, columns, max(self._shard_size // 4, _STAGE_BYTES)) if count > 1 else 1
+        try:
+            for start in range(0, max(count, 1), step):
+                stop = min(count, start + step)
+                chunks = [
+                    fit.fit(
+                        name, _cut(leaf, start, stop), column, self._first + start, self.enforced
+                    )
+                    for name, leaf, column in zip(before, leaves, columns, strict=True)
+                ]
+                columns = [chunk.column for chunk in chunks]
+                sink.add(chunks, borrowed)
+        except BaseException:
+            sink.rewind(mark)
+            raise
+        self._first += count
+        if spec is not self.spec or columns != list(before.values()):
+            self._adopt(nest.unflatten(spec, columns))
+
+    def mark(self) -> Moment:
+        """The present moment, for `rewind`."""
+        self.drain()
+        return self._first, self.spec, self.sink.mark()
+
+    def rewind(self, moment: Moment) -> None:
+        """Forget the batches that were added since `moment`, and what they did to the spec."""
+        self._first, spec, mark = moment
+        self.sink.rewind(mark)
+        self.spec, self._put, self._stages, self._staged = None, _refuse, [], 0
+        if spec is not None:
+            self._adopt(spec)
+
+    def drain(self) -> None:
+        """Hand the staged elements to the sink."""
+        if self._staged:
+            self._first, self._staged = self.count, 0
+            self._reset_room()
+            self.sink.add([stage.drain() for stage in self._stages])
+
+
+def _refuse(element: Any) -> int:
+    raise Misfit("")
+
+
+def _putter(spec: Any, stages: Iterator[Stage]) -> Put:
+    """A function that stages each leaf of an element, and returns their size."""
+    children = nest.children(spec)
+    if children is None:
+        return lone_putter(next(stages))
+    keyed = not isinstance(spec, tuple)
+
+    def unusual(node: Any) -> Any:
+        found = nest.children(node)
+        if found is None or isinstance(node, tuple) == keyed or found.keys() != children.keys():
+            raise Misfit("")
+        return found
+
+    parts = {
+        key: next(stages) if isinstance(child, Column) else _putter(child, stages)
+        for key, child in children.items()
+    }
+    return putter(parts, dict if keyed else None if hasattr(spec, "_fields") else tuple, unusual)
+
+
+def speaks_arrow(value: Any) -> bool:
+    """Whether this is a table, a stream or an array that should be taken in as Arrow."""
+    kind = type(value)
+    if kind.__module__.startswith("pandas"):  # a Series would give its NaNs to Arrow as nulls
+        return hasattr(kind, "columns")
+    if kind.__module__ == "datasets.arrow_dataset":
+        return True
+    return hasattr(kind, "__arrow_c_stream__") or hasattr(kind, "__arrow_c_array__")
+
+
+def _as_rows(name: str, leaf: Any, column: Column, enforced: bool) -> Any:
+    """A leaf of a batch as a list, an array or a chunk."""
+    if isinstance(leaf, (list, Chunk)) or (type(leaf) is np.ndarray and leaf.ndim):
+        return leaf
+    if type(leaf) is not np.ndarray and speaks_arrow(leaf) and not hasattr(leaf, "columns"):
+        from colsnap.codecs.arrow import batches as arrow_batches
+        from colsnap.codecs.arrow import inward as arrow_in
+
+        return arrow_in.chunk_of(arrow_batches.one_array(leaf), column, enforced, name)
+    if values.is_array(leaf) and (array := values.to_array(leaf)).ndim:
+        return array
+    if isinstance(leaf, Sequence) and not isinstance(leaf, str | bytes | bytearray):
+        return list(leaf)
+    raise SpecError(
+        f"column {name!r} of a batch must be a list or an array with a row for each element, "
+        f"found a {type(leaf).__name__}"
+    )
+
+
+def _is_borrowed(leaf: Any) -> bool:
+    """Whether a leaf's chunk may be the caller's memory. A list's rows are always copied."""
+    return not (leaf.owned if isinstance(leaf, Chunk) else isinstance(leaf, list))
+
+
+def _cut(leaf: Any, start: int, stop: int) -> Any:
+    return leaf.slice(start, stop) if isinstance(leaf, Chunk) else leaf[start:stop]
+
+
+def _step(leaves: list[Any], columns: list[Column], budget: int) -> int:
+    """How many rows to convert at a time, so that a huge batch is never copied whole."""
+    row_bytes = 0
+    for leaf, column in zip(leaves, columns, strict=True):
+        if isinstance(leaf, Chunk):
+            continue
+        if isinstance(leaf, list) or leaf.dtype.kind in "OSUT":
+            sample = leaf[:: len(leaf) // 16 + 1]
+            row_bytes += _ROW_COST + sum(map(_guess_size, sample)) // len(sample)
+            row_bytes += (column.row_items or 0) * column.item_dtype.itemsize
+        elif not (leaf.flags.c_contiguous and leaf.dtype.isnative):
+            row_bytes += leaf.nbytes // len(leaf)
+    return max(1, budget // row_bytes) if row_bytes else len(leaves[0])
+
+
+def _guess_size(row: Any) -> int:
+    if isinstance(row, list | str | bytes):
+        return len(row) * (8 if isinstance(row, list) else 1)
+    return int(getattr(row, "nbytes", 8))

@@ -1,0 +1,281 @@
+"""Receipts: what one task of a parallel write has put on the disk, before the commit joins it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
+from typing import Any, TypeAlias
+
+from colsnap.codecs import nest
+from colsnap.codecs.column import Column
+from colsnap.engine.catalog import versions
+from colsnap.engine.catalog.manifest import (
+    SHARD_NAME,
+    Manifest,
+    ShardEntry,
+    WrittenShard,
+    seal,
+    unseal,
+)
+from colsnap.engine.storage import DRAFT_NAME, Location, leases
+from colsnap.engine.write.batches import write_batch
+from colsnap.engine.write.intake import Intake
+from colsnap.engine.write.sink import Sink
+from colsnap.errors import (
+    ConflictError,
+    CorruptError,
+    Error,
+    ExistsError,
+    NotFoundError,
+    SpecError,
+    UsageError,
+)
+
+Join: TypeAlias = Callable[[Manifest | None, Any, list[WrittenShard]], Manifest]
+
+_RECEIPT_FILE = re.compile(rf"[0-9a-f]{{32}}\.receipt|{DRAFT_NAME}")
+_SHARD_NAME = re.compile(SHARD_NAME)
+
+
+def folder(root: Location) -> Location:
+    """Where a dataset keeps the receipts and leases of its unfinished builds."""
+    return root / "builds"
+
+
+@contextmanager
+def building(root: Location) -> Iterator[None]:
+    """Show a clean that shards which no version names may still be wanted."""
+    try:
+        with leases.Lease.shared(folder(root)):
+            yield
+    finally:
+        with suppress(Error):
+            folder(root).delete()  # only if it is empty
+
+
+def files(root: Location) -> list[Location]:
+    """Everything that builds have put in that folder."""
+    with suppress(NotFoundError):
+        return [
+            folder(root) / name
+            for name in folder(root).names()
+            if _RECEIPT_FILE.fullmatch(name) or leases.LEASE_FILE.fullmatch(name)
+        ]
+    return []
+
+
+def names(root: Location) -> set[str]:
+    """The names of the receipts in that folder."""
+    return {file.name.partition(".")[0] for file in files(root) if file.name.endswith(".receipt")}
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """Shards that are synced, and that no manifest names yet.
+
+    Attributes:
+        specs: the spec after the first element or batch, and the last if that is wider.
+        inputs: the files that the task read, with stamps that tell whether they have changed.
+    """
+
+    specs: list[Any]
+    shards: list[WrittenShard]
+    inputs: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def spec(self) -> Any:
+        """The spec that holds all the elements, or None if nothing has fixed one."""
+        return self.specs[-1] if self.specs else None
+
+    @property
+    def count(self) -> int:
+        """The number of elements."""
+        return sum(shard.entry.rows for shard in self.shards)
+
+    @property
+    def names(self) -> list[str]:
+        """The shards' names."""
+        return [shard.entry.name for shard in self.shards]
+
+    def encode(self) -> bytes:
+        """The receipt's file."""
+        specs = list(map(nest.to_json, self.specs))
+        return seal({"specs": specs, "shards": self.shards, "inputs": self.inputs})
+
+    @classmethod
+    def decode(cls, data: bytes) -> Receipt:
+        """The inverse of `encode`."""
+        stored = unseal(data, "a receipt")
+        try:
+            shards = [WrittenShard(ShardEntry(*entry), *rest) for entry, *rest in stored["shards"]]
+            if not all(_SHARD_NAME.fullmatch(shard.entry.name) for shard in shards):
+                raise ValueError("a shard's name is not one that colsnap gives")
+            return cls(list(map(nest.from_json, stored["specs"])), shards, stored.get("inputs", {}))
+        except (KeyError, TypeError, ValueError) as error:
+            raise CorruptError(f"a receipt is not valid: {error!r:.300}") from None
+
+
+def receipt_file(root: Location, name: str) -> Location:
+    """Where the receipt of this name is."""
+    return folder(root) / f"{name}.receipt"
+
+
+def read(root: Location, name: str) -> Receipt | None:
+    """A receipt, or None if it is missing or damaged."""
+    with suppress(NotFoundError, CorruptError):
+        return Receipt.decode(receipt_file(root, name).read())
+    return None
+
+
+def publish(root: Location, name: str, receipt: Receipt) -> Receipt:
+    """Give a receipt its name. Of two tasks that race, the later takes the other's shards."""
+    try:
+        receipt_file(root, name).publish(receipt.encode())
+    except ExistsError:
+        if (earlier := read(root, name)) and earlier.names != receipt.names:
+            delete_shards(root, receipt)
+            return earlier
+    except NotFoundError:  # the build has ended without this task
+        delete_shards(root, receipt)
+        raise
+    return receipt
+
+
+def delete_shards(root: Location, receipt: Receipt) -> None:
+    """Remove the shards of a receipt that will never be committed."""
+    for name in receipt.names:
+        versions.shard_file(root, name).delete()
+
+
+def is_intact(root: Location, receipt: Receipt) -> bool:
+    """Whether a receipt's shards are all still there."""
+    with suppress(NotFoundError):
+        entries = [shard.entry for shard in receipt.shards]
+        return all(versions.shard_file(root, e.name).size() == e.size for e in entries)
+    return False
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How every task of one parallel write makes its shards. The fields are `Writer`'s."""
+
+    root: Location
+    spec: Any
+    enforced: bool
+    compression: Any
+    shard_size: int
+
+    def check_shared(self) -> None:
+        """Refuse to work on a machine whose folder of this name is not the driver's."""
+        if not self.root.is_remote and not folder(self.root).exists():
+            raise UsageError(f"a worker cannot see {self.root}; use a shared volume or a bucket")
+
+    def fill(self, sink: Sink, values: Iterable[Any], batched: bool) -> Receipt:
+        """Write elements or batches to a sink, which still owns the shards afterwards."""
+        intake = Intake(sink, self.spec, self.enforced, 0, self.compression)
+        write, rest = partial(write_batch, intake) if batched else intake.write, iter(values)
+        specs = []
+        for value in islice(rest, 1):
+            write(value)
+            specs.append(intake.spec)
+        for value in rest:
+            write(value)
+        intake.drain()
+        if specs and specs != [intake.spec]:
+            # Arrow input can make a column start over in pages.
+            specs = [*specs, intake.spec] if _fit(specs, intake.spec) else [intake.spec]
+        return Receipt(specs, sink.flush())
+
+    def write(self, values: Iterable[Any], batched: bool) -> Receipt:
+        """Write shards for a later commit."""
+        with closing(Sink(self.root, self.shard_size)) as sink:
+            receipt = self.fill(sink, values, batched)
+            if receipt.shards:
+                (self.root / "shards").sync()  # a receipt must not outlast its shards' names
+            sink.release()
+            return receipt
+
+
+class Misfit(SpecError):
+    """The specs of two tasks cannot be joined."""
+
+
+def join(
+    spec: Any, receipts: Sequence[Receipt], first: int, title: Callable[[int], str]
+) -> Receipt:
+    """Receipts end to end, from element `first` on, under a spec that holds `spec` and them all.
+
+    Raises:
+        Misfit: two of them do not fit each other. `title` names each by its position.
+    """
+    inputs: dict[str, str] = {}
+    for number, receipt in enumerate(receipts):
+        for name, stamp in receipt.inputs.items():
+            inputs[name] = stamp if inputs.get(name, stamp) == stamp else "changed meanwhile"
+        for own in receipt.specs:
+            try:
+                spec = _widened(spec, own, first)
+            except SpecError as error:
+                rivals = (n for n in range(number) if not _fit(receipts[n].specs[-1:], own))
+                rival = next(map(title, rivals), "the dataset")
+                raise Misfit(f"{title(number)} does not fit {rival}: {error}") from None
+        first += receipt.count
+    shards = [shard for receipt in receipts for shard in receipt.shards]
+    return Receipt([] if spec is None else [spec], shards, inputs)
+
+
+def commit(root: Location, operation: str, whole: Receipt, change: Join) -> Manifest:
+    """Publish `change(newest version, spec, shards)`, unless a twin of this job has done so."""
+
+    def once(base: Manifest | None) -> Manifest:
+        if base and not base.shard_names.isdisjoint(whole.names):
+            raise ConflictError(f"another build has committed some of these splits to {root}")
+        return change(base, whole.spec, whole.shards)
+
+    try:
+        return versions.commit(root, operation, once, whole.names)
+    except ConflictError:
+        if manifest := landed(root, whole):
+            return manifest
+        raise
+
+
+def landed(root: Location, whole: Receipt) -> Manifest | None:
+    """The newest version, if it has these shards."""
+    newest = versions.latest(root) if whole.shards else None
+    return newest if newest and newest.shard_names.issuperset(whole.names) else None
+
+
+def _fit(specs: list[Any], other: Any) -> bool:
+    with suppress(SpecError):
+        return all(nest.join_specs(spec, other) is not None for spec in specs)
+    return False
+
+
+def _widened(spec: Any, other: Any, first: int) -> Any:
+    """Join in the spec of a task, whose element 0 is element `first` of the dataset."""
+
+    if other == spec and nest.flatten(other) == nest.flatten(spec):  # a tuple ignores its names
+        return spec
+
+    def settle(was: Column | None, theirs: Column, now: Column) -> Column:
+        widened = {
+            "variable_since": was and was.dtype is not None and was.shape != now.shape,
+            "optional_since": was and was.optional != now.optional,
+        }
+        causes: dict[str, Any] = {}
+        for cause, is_wider in widened.items():
+            causes[cause] = getattr(was, cause, None)
+            if causes[cause] is None and (was is None or was != now):
+                own = getattr(theirs, cause)
+                causes[cause] = first + own if own is not None else first if is_wider else None
+        return replace(now, **causes)
+
+    joined = other if spec is None else nest.join_specs(spec, other)
+    after = list(nest.flatten(joined).values())
+    before = [None] * len(after) if spec is None else nest.match(joined, spec)
+    return nest.unflatten(joined, map(settle, before, nest.match(joined, other), after))

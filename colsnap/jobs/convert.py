@@ -1,0 +1,120 @@
+"""Brings data in from other formats."""
+
+from __future__ import annotations
+
+import logging
+import operator
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from tqdm import tqdm
+
+from colsnap.dataset import Dataset
+from colsnap.engine.read.reader import Reader
+from colsnap.engine.storage import Location, PathLike, StorageOptions, locate
+from colsnap.engine.write.writer import Writer
+from colsnap.errors import SplitError, UsageError
+from colsnap.formats.foreign import Foreign, Restart
+from colsnap.formats.recognise import open_foreign
+
+if TYPE_CHECKING:
+    from colsnap.jobs.workers import Workers
+
+
+def progress_bar(action: str, total: int | None, wanted: bool) -> tqdm[Any]:
+    """A count of elements on stderr, shown only on a terminal."""
+    disable = None if wanted else True
+    return tqdm(desc=action, total=total, unit=" elements", disable=disable, leave=False)
+
+
+def convert(
+    source: Any,
+    path: PathLike,
+    *,
+    columns: Any = None,
+    spec: Any = None,
+    metadata: Mapping[str, Any] | None = None,
+    progress: bool = True,
+    workers: int | None = None,
+    executor: Any = None,
+    storage_options: StorageOptions = None,
+    **options: Any,
+) -> Dataset:
+    """Copy data in another format to a dataset at `path`, in one commit, and return the dataset.
+
+    Args:
+        source: an Arrow table, stream or data frame; the folder of a tf.data snapshot or of a
+            Hugging Face dataset; or Parquet, Arrow IPC, .npy, TFRecord or BlockFormat files: one,
+            a folder of them, a pattern or a list. The format is told from the contents.
+        path: the dataset's folder.
+        columns: the columns to copy, by default all: top-level keys, or names such as `"a/b"`.
+        spec: a spec that takes the place of the one that the source stores or implies.
+        metadata: added to what the source says about itself.
+        progress: whether to show progress, if stderr is a terminal.
+        workers: convert the files with `build`, on this many processes and resumably.
+        executor: the same, on `"ray"` or a `concurrent.futures` executor.
+        storage_options: for the source and the dataset, where they are in a bucket.
+        options: `Writer`'s `mode`, `compression` and `shard_size`.
+    """
+    if metadata is not None and not isinstance(metadata, Mapping):
+        raise UsageError(f"metadata must be a dict, found a {type(metadata).__name__}")
+    root = locate(path, storage_options)
+    for given in source if isinstance(source, list | tuple) else [source]:
+        if isinstance(given, str | os.PathLike) and locate(given, storage_options) == root:
+            raise UsageError(f"{root} is the source; the dataset needs a path of its own")
+    found = open_foreign(source, spec, columns, storage_options)
+    metadata = {**found.metadata, **(metadata or {})}
+    if workers is not None or executor is not None:
+        from colsnap.jobs.workers import Workers
+
+        pool, settings = Workers(workers, executor), {"spec": found.spec, "metadata": metadata}
+        done = _in_parts(found, root, pool, progress, settings | options) if found.parts else None
+        if done is not None:
+            return done
+    while True:
+        with (
+            suppress(Restart),
+            progress_bar("convert", found.count, progress) as bar,
+            Writer(root, spec=found.spec, metadata=metadata, **options) as writer,
+        ):
+            for batch in found.batches():
+                before = len(writer)
+                writer.write_batch(batch)
+                bar.update(len(writer) - before)
+        if writer.manifest is not None:
+            return Dataset(Reader(writer.root, writer.manifest))
+
+
+def _in_parts(
+    found: Foreign, root: Location, workers: Workers, progress: bool, options: dict[str, Any]
+) -> Dataset | None:
+    """Convert each file as a split of a build. None if only one writer can make them fit."""
+    from colsnap.engine.write import receipts
+    from colsnap.jobs.build import Job
+    from colsnap.jobs.fingerprint.walk import Fingerprint
+
+    def map_files(task: Any, files: Any) -> list[Any]:
+        with workers.run(task, files, Fingerprint()) as results:
+            return [result() for _, result in results]
+
+    assert found.parts
+    must_learn = bool(receipts.files(root))  # an earlier run may have had to, so its keys differ
+    while True:
+        if must_learn and found.learn:
+            found.learn(map_files)
+        files, reads = zip(*found.parts(), strict=True)
+        job = Job(root, operator.call, reads, options, batched=True, titles=files)
+        try:
+            return Dataset(Reader(root, job.write(workers, progress)))
+        except SplitError as error:
+            if not isinstance(error.__cause__, Restart):
+                raise
+            must_learn = True
+            job.discard()
+        except receipts.Misfit as error:
+            # A null struct in one file changes how the others are stored.
+            logging.getLogger("colsnap").warning("starting over in one process, since %s", error)
+            job.discard()
+            return None

@@ -1,0 +1,204 @@
+"""Changes to a stored dataset that are not writes of elements."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import closing, suppress
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import Any, NamedTuple
+
+from colsnap.codecs import nest
+from colsnap.dataset import Dataset
+from colsnap.engine.catalog import versions as folder
+from colsnap.engine.catalog.manifest import Manifest, WrittenShard
+from colsnap.engine.read.reader import Reader
+from colsnap.engine.storage import PathLike, StorageOptions, locate
+from colsnap.engine.write import cleaning, compaction
+from colsnap.engine.write.receipts import Receipt, Recipe
+from colsnap.engine.write.sink import SHARD_SIZE, Sink
+from colsnap.engine.write.writer import Compression
+from colsnap.errors import ConflictError, ExistsError, SpecError, UsageError
+from colsnap.index.cursor import whole
+
+GRACE = timedelta(days=7)
+
+
+class Version(NamedTuple):
+    """One version of a dataset. `nbytes` counts shards that it shares with others too."""
+
+    version: int
+    time: datetime
+    operation: str
+    elements: int
+    nbytes: int
+
+
+def versions(path: PathLike, *, storage_options: StorageOptions = None) -> list[Version]:
+    """The versions that can be opened, oldest first."""
+    root = locate(path, storage_options)
+    folder.load(root)
+    found = filter(None, (folder.read(root, number) for number in folder.numbers(root)))
+    return [
+        Version(m.version, datetime.fromtimestamp(m.time, UTC), m.operation, m.count, m.size)
+        for m in found
+    ]
+
+
+def add_columns(
+    path: PathLike,
+    new: Mapping[Any, Any] | Callable[[Any], Mapping[Any, Any]],
+    *,
+    replace: bool = False,
+    columns: Any = None,
+    batch_size: int | None = None,
+    spec: Any = None,
+    compression: Compression = None,
+    shard_size: int = SHARD_SIZE,
+    workers: int | None = None,
+    executor: Any = None,
+    storage_options: StorageOptions = None,
+) -> Dataset:
+    """Commit a version whose elements, which must be dicts, have more keys. Nothing is rewritten.
+
+    Args:
+        path: the dataset's folder.
+        new: a batch with a row for every element, or a function from an element to a dict.
+        replace: whether a key that is there already may be replaced.
+        columns: the columns that the function needs, by default all.
+        batch_size: if given, the function takes and returns batches of this many elements.
+        spec: a spec to enforce on what is added.
+        compression: as for `Writer`.
+        shard_size: as for `Writer`.
+        workers: as for `build`: compute in parallel, and resume after a failure.
+        executor: as for `build`.
+        storage_options: for a path in a bucket.
+    """
+    root = locate(path, storage_options)
+    start = folder.load(root)
+    if not isinstance(start.spec, dict):
+        raise UsageError(f"columns can be added only to elements that are dicts, unlike {root}'s")
+    given = None if spec is None else nest.as_spec(spec)
+    recipe = Recipe(root, given, spec is not None, compression, shard_size)
+    ds, batched = Dataset(Reader(root, start, columns)), batch_size is not None
+    make = partial(_computed, new, batch_size, () if replace else tuple(start.spec))
+
+    def change(base: Manifest | None, found: Any, written: list[WrittenShard]) -> Manifest:
+        found, count = given if found is None else found, Receipt([], written).count
+        if base is None or (base.lineage, base.count) != (start.lineage, start.count):
+            raise ConflictError(f"the elements of {root} changed while columns were computed")
+        _check_keys(() if replace else base.spec, found)
+        used = {*ds.source.readers()[0].stored_names} if callable(new) else set()
+        used |= nest.flatten({key: start.spec[key] for key in found if key in start.spec}).keys()
+        if base.fingerprint != start.fingerprint and _files(base, used) != _files(start, used):
+            raise ConflictError(f"another writer replaced columns of {root} that were in use here")
+        if count != start.count:
+            raise SpecError(f"the new columns have {count} rows, not {start.count}")
+        return _with_columns(base, found, written)
+
+    if workers is None and executor is None:
+        with closing(Sink(root, shard_size)) as sink:
+            added = recipe.fill(sink, *((make(ds), batched) if callable(new) else ([new], True)))
+            manifest = sink.commit("add_columns", lambda base, done: change(base, added.spec, done))
+        return Dataset(Reader(root, manifest))
+    if not callable(new):
+        raise UsageError("workers need a function that computes the columns, not their values")
+    from colsnap.jobs.build import Job, ranges
+    from colsnap.jobs.workers import Workers
+
+    pool, step = Workers(workers, executor), whole("batch_size", batch_size or 1, 1)
+    splits = list(map(ds.select, ranges(len(ds), ds.nbytes, step)))
+    options = {"mode": "add_columns", "compression": compression, "shard_size": shard_size}
+    job = Job(root, make, splits, options, batched, None, storage_options, home=new, merge=True)
+    manifest = job.finished_earlier() or job.run(recipe, pool, True, 0, change)
+    return Dataset(Reader(root, manifest))
+
+
+def _files(manifest: Manifest, names: set[str]) -> dict[str, list[str]]:
+    return {
+        n: group.shards["name"] for group in manifest.groups for n in names & group.sizes.keys()
+    }
+
+
+def _computed(
+    function: Any, batch_size: int | None, taken: tuple[Any, ...], ds: Dataset
+) -> Iterator[Any]:
+    """What `function` gives for each element or batch of `ds`."""
+    for number, value in enumerate(ds.iterate(batch_size)):
+        result = function(value)
+        if not number and isinstance(result, Mapping):  # before hours are spent on the rest
+            _check_keys(taken, dict(result))
+        if batch_size is not None:
+            expected = min(batch_size, len(ds) - number * batch_size)
+            if (found := _rows(result)) not in (None, expected):
+                raise SpecError(f"the function gave {found} rows for {expected} elements")
+        yield result
+
+
+def _rows(batch: Any) -> int | None:
+    """How many rows a batch has. None if it is malformed, which the writer will explain."""
+    with suppress(TypeError, StopIteration):
+        return len(next(iter(nest.flatten(batch).values())))
+    return None
+
+
+def _check_keys(taken: Container[Any], added: Any) -> None:
+    if not isinstance(added, dict):
+        raise SpecError("new columns must come as a dict, with at least one row or a spec")
+    if clashes := [key for key in added if key in taken]:
+        raise ExistsError(
+            f"there is a column {clashes[0]!r} already; pass replace=True to replace it"
+        )
+
+
+def _with_columns(base: Manifest, added: dict[Any, Any], written: list[WrittenShard]) -> Manifest:
+    """`base` with the keys of the spec `added`, whose rows are in `written`."""
+    spec = {**base.spec, **added}
+    replaced = nest.flatten({key: base.spec[key] for key in added if key in base.spec})
+    nest.flatten(spec)  # refuses 1 beside "1"
+    groups = [rest for group in base.groups if (rest := group.without(replaced)).sizes]
+    groups += Manifest.empty(added, "").appended(written, added).groups
+    fingerprint = base.fingerprint_with(written, spec)
+    return dataclasses.replace(base, spec=spec, groups=groups, fingerprint=fingerprint)
+
+
+def compact(
+    path: PathLike,
+    *,
+    shard_size: int = SHARD_SIZE,
+    compression: Compression = None,
+    storage_options: StorageOptions = None,
+) -> Dataset:
+    """Merge neighbouring shards that are under half of `shard_size`, as a new version.
+
+    The elements and their order stay, so saved iterator states still load. Appends may go on
+    meanwhile. By default each column keeps its codec. `clean` frees the small files afterwards.
+    """
+    root = locate(path, storage_options)
+    return Dataset(Reader(root, compaction.compact(root, shard_size, compression)))
+
+
+def clean(
+    path: PathLike,
+    *,
+    keep: int = 1,
+    grace: float | timedelta = GRACE,
+    dry_run: bool = False,
+    storage_options: StorageOptions = None,
+) -> cleaning.Cleaned:
+    """Remove old versions and what dead writers left, and say what went.
+
+    Args:
+        path: the dataset's folder.
+        keep: how many of the newest versions stay, however old they are.
+        grace: how long, in seconds or as a timedelta, a version stays after the next one is
+            committed, and a dead writer's files stay after its last write.
+        dry_run: only say what would go.
+    """
+    seconds = grace.total_seconds() if isinstance(grace, timedelta) else grace
+    if not isinstance(seconds, int | float) or not seconds >= 0:
+        raise UsageError(f"grace must be a timedelta or seconds, and not negative; found {grace!r}")
+    if not isinstance(keep, int) or keep < 1:
+        raise UsageError(f"keep must be 1 or more, found {keep!r}")
+    return cleaning.clean(locate(path, storage_options), keep, seconds, dry_run)

@@ -1,0 +1,1 @@
+"""Datasets for people: as text, and as a page."""

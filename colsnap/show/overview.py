@@ -1,0 +1,185 @@
+"""A first look at a dataset, or at data in another format without converting it."""
+
+from __future__ import annotations
+
+import base64
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice, repeat
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from colsnap.codecs import nest
+from colsnap.codecs.column import UNTYPED
+from colsnap.codecs.tensors import Ragged, Sparse, Variant
+from colsnap.engine.catalog import versions
+from colsnap.engine.catalog.manifest import Manifest
+from colsnap.engine.storage import Location, locate
+from colsnap.show.display import counted, printable, size
+
+if TYPE_CHECKING:
+    from colsnap.engine.read.source import Source
+    from colsnap.formats.foreign import Foreign
+
+KIND = "colsnap dataset"
+_SHOWN_ITEMS = 8
+_NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+
+
+class Overview(NamedTuple):
+    """What `info`, `head` and `preview` show.
+
+    Attributes:
+        total: the number of elements, if that is known.
+        elements: the first few, to be read once.
+        guessed_from: how many elements the spec was told from, if the data states none.
+    """
+
+    kind: str
+    total: int | None
+    spec: Any
+    metadata: dict[str, Any]
+    elements: Iterable[Any]
+    guessed_from: int | None = None
+
+
+def stored(path: str, version: int | None) -> tuple[Location, Manifest | None]:
+    """A path's place, and its manifest unless it may hold data in another format."""
+    root = locate(path)
+    if version is None and (newest := versions.latest(root)):
+        return root, newest
+    if version is not None or not root.can_list or (root / "shards").is_folder():
+        return root, versions.load(root, version)
+    return root, None
+
+
+def of_path(path: str, count: int, columns: Any = None, version: int | None = None) -> Overview:
+    """A dataset or anything that `convert` reads, with its first `count` elements."""
+    from colsnap.engine.read.reader import Reader
+
+    root, manifest = stored(path, version)
+    if manifest is None:
+        return of_foreign(root, count, columns)
+    return of_source(Reader(root, manifest, columns), count)
+
+
+def of_source(source: Source, count: int) -> Overview:
+    """An open dataset or view."""
+    elements = (source[index] for index in range(min(count, source.count)))
+    return Overview(KIND, source.count, source.spec, source.metadata, elements)
+
+
+def of_foreign(root: Location, count: int, columns: Any = None, scan: bool = False) -> Overview:
+    """Data in another format, read only as far as needed, or with `scan` to its end."""
+    from colsnap.formats.foreign import Restart
+    from colsnap.formats.recognise import open_foreign
+
+    foreign = open_foreign(root, None, columns)
+    with suppress(Restart):
+        return _read(foreign, count, scan)
+    return _read(foreign, count, scan)
+
+
+def _read(foreign: Foreign, count: int, scan: bool) -> Overview:
+    from colsnap.codecs.forms import rows
+
+    spec, total, seen = foreign.spec, foreign.count, 0
+    elements: list[Any] = []
+    for batch in foreign.batches():
+        known = {} if spec is None else nest.flatten(spec)
+        nested = _chunks(batch, foreign.spec, spec if seen else None, seen)
+        chunks = nest.flatten(nested)
+        joined = (known.get(name, UNTYPED).join(c.column) or c.column for name, c in chunks.items())
+        spec = nest.unflatten(nested, joined)
+        length = len(next(iter(chunks.values())))
+        if shown := min(length, count - len(elements)):
+            leaves = [rows.decode(chunk.slice(0, shown)) for chunk in chunks.values()]
+            elements += map(nest.builder(spec), zip(*leaves, strict=True))
+        if (seen := seen + length) >= count and not scan:
+            break
+    else:
+        total = seen
+    guessed = seen if foreign.spec is None and seen != total else None
+    spec = () if spec is None else spec
+    return Overview(foreign.kind, total, spec, foreign.metadata, elements, guessed)
+
+
+def _chunks(batch: Any, spec: Any, so_far: Any, first: int) -> Any:
+    from colsnap.codecs.forms.fit import fit
+    from colsnap.engine.write.intake import speaks_arrow
+
+    if speaks_arrow(batch):
+        from colsnap.codecs.arrow import batches as arrow_batches
+        from colsnap.codecs.arrow import inward as arrow_in
+
+        return arrow_in.chunks_of(next(arrow_batches.open_stream(batch)[1]), so_far, False)
+    spec = nest.map_leaves(lambda _: UNTYPED, batch) if spec is None else spec
+    pairs = zip(nest.flatten(spec).items(), nest.match(spec, batch), strict=True)
+    chunks = [fit(name, leaf, column, first, False) for (name, column), leaf in pairs]
+    return nest.unflatten(spec, chunks)
+
+
+def brief(value: Any, limit: int) -> str:
+    """A value in about `limit` characters. Only what is shown is looked at."""
+    if isinstance(value, str):
+        rest = f"... ({counted(len(value), 'character')})" if len(value) > limit else ""
+        return printable(repr(value[:limit])) + rest
+    if isinstance(value, bytes):
+        shown = repr(value[:limit])
+        whole = len(value) <= limit and len(shown) <= limit + 3
+        return shown if whole else f"{shown[: max(16, limit // 2)]}... ({size(len(value))})"
+    if isinstance(value, Variant):
+        return f"Variant ({size(len(value.proto))})"
+    if isinstance(value, Ragged):
+        return f"Ragged of {counted(len(value), 'row')}: {brief(value.values, limit)}"
+    if isinstance(value, Sparse):
+        return f"Sparse of shape {list(value.shape)}: {brief(value.values, limit)}"
+    if isinstance(value, np.ndarray):
+        items = _items(repeat(""), value.flat, value.size, limit)
+        whole = value.ndim == 1 and not items.endswith("...")
+        return f"[{items}]" if whole else f"[{items}] shape {list(value.shape)}"
+    if isinstance(value, dict):
+        keys = (f"{printable(str(key), 40)}: " for key in value)
+        return f"{{{_items(keys, value.values(), len(value), limit)}}}"
+    if isinstance(value, list | tuple):
+        return f"[{_items(repeat(''), value, len(value), limit)}]"
+    return printable(str(value), limit)
+
+
+def _items(labels: Iterable[str], items: Iterable[Any], count: int, limit: int) -> str:
+    shown = []
+    for label, item in islice(zip(labels, items, strict=False), max(_SHOWN_ITEMS, limit // 8)):
+        if limit <= 0:
+            break
+        shown.append(label + brief(item, max(limit, 24)))
+        limit -= len(shown[-1]) + 2
+    return ", ".join([*shown, "..."] if len(shown) < count else shown)
+
+
+def to_json(value: Any) -> Any:
+    """A value in full, as strict JSON can hold it."""
+    if value is None or type(value) in (bool, int, str):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        array = np.asarray(value)
+        if array.dtype.kind in "biu" or (array.dtype.char in "efd" and np.isfinite(array).all()):
+            return array.tolist()
+        return to_json((array.astype(str) if array.dtype.kind in "mM" else array).tolist())
+    if isinstance(value, float):
+        return value if math.isfinite(value) else _NOT_FINITE[str(value)]
+    if isinstance(value, complex):
+        return {"real": to_json(value.real), "imag": to_json(value.imag)}
+    if isinstance(value, bytes):
+        return {"base64": base64.b64encode(value).decode()}
+    if isinstance(value, Variant):
+        return to_json(value.proto)
+    if isinstance(value, Ragged | Sparse):
+        return {name: to_json(getattr(value, name)) for name in value.__slots__}
+    if isinstance(value, dict):
+        return {str(key): to_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        fields, items = getattr(value, "_fields", None), list(map(to_json, value))
+        return dict(zip(fields, items, strict=True)) if fields else items
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)

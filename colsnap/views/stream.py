@@ -1,0 +1,135 @@
+"""What an iterator yields from any position on. Nothing here keeps a position of its own.
+
+A read and a shuffle each have a fixed cost that dwarfs a small batch, so both are done for many
+steps at once. The first read is of one step and later ones grow, which keeps a restore cheap.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from colsnap.engine.read import elements
+from colsnap.engine.read.source import Source
+from colsnap.errors import Error
+from colsnap.index.cursor import Run, Schedule
+from colsnap.index.picks import Picks
+from colsnap.index.shuffle import Order
+from colsnap.views.announcing import Plan, announce
+from colsnap.views.padding import Padder
+
+_READ_BYTES = 1 << 20  # small enough to be in the processor's cache still when it is used
+_ROW_BYTES = 128  # the least that a row counts for, since each may become a Python object
+_MAX_FAN_OUT = 8  # a source that splits a read into many gets up to this many times as much
+_PLANNED_ROWS = 1 << 17
+_GROWTH = 8
+_WORTH_A_TREE = 16  # steps; a tree nests quicker, but takes a while to build
+
+
+class Read(NamedTuple):
+    """The elements of some steps, as one flat batch."""
+
+    run: Run
+    flat: list[Any]
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A source in an order, cut into steps. `first` is the position to begin at."""
+
+    source: Source
+    order: Order
+    schedule: Schedule
+    first: int
+    batched: bool
+    padders: dict[int, Padder]
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a saved state must agree on."""
+        return {"data": self.source.fingerprint, **self.order.identity}
+
+    def plan(self, position: int, size: int | None = None) -> Plan:
+        """The steps from `position` on, about `size` bytes at a time, with their elements."""
+        if size is None:
+            size = _READ_BYTES * min(_MAX_FAN_OUT, self.source.fan_out())
+        rows = min(size // _ROW_BYTES, self.source.step(size))
+        plan = self._cut(position, max(1, rows // self.schedule.batch_size))
+        return announce(plan, self.source, self.order, self.schedule)
+
+    def _cut(self, position: int, per_read: int) -> Plan:
+        schedule, in_order = self.schedule, type(self.order) is Order
+        schedule.check(position)
+        per_plan, most = max(1, _PLANNED_ROWS // schedule.batch_size), 1
+        while run := schedule.run(position, most):
+            picks: Picks
+            if in_order and (run.steps == 1 or run.stride == run.size):
+                picks = range(run.offset, run.offset + run.steps * run.size)
+            else:
+                picks = self.order.indices(run.epoch, self.order.deal(run))
+            for step in range(0, run.steps, per_read):
+                part = picks[step * run.size : (step + per_read) * run.size]
+                if len(part) == 1 or (in_order and per_read == 1):  # these can be read in place
+                    part = range(int(part[0]), int(part[-1]) + 1)
+                yield run.part(step, per_read), part
+            position, most = run.end, min(per_plan, most * _GROWTH)
+
+    def reads(self, position: int, size: int | None = None) -> Iterator[Read]:
+        """The steps from `position` on, read as `plan` cuts them."""
+        for run, picks in self.plan(position, size):
+            yield from self.reads_of(run, picks)
+
+    def reads_of(self, run: Run, picks: Picks) -> Iterator[Read]:
+        """One read of some steps. If that fails, the steps before the one at fault still come."""
+        try:
+            flat = self.source.read(picks)
+        except Error:
+            if run.steps == 1:
+                raise
+            for step in range(run.steps):
+                part = picks[step * run.size : (step + 1) * run.size]
+                yield Read(run.part(step, 1), self.source.read(part))
+        else:
+            yield Read(run, flat)
+
+    def columns(self, read: Read) -> list[Any]:
+        """For each column, what has its value in each step of a read."""
+        steps, size = read.run.steps, read.run.size
+        if not self.batched:
+            for batch in read.flat:
+                if isinstance(batch, np.ndarray):
+                    batch.setflags(write=False)  # as `ds[i]` is
+            return read.flat
+        columns = [
+            batch.reshape((steps, size, *batch.shape[1:]))
+            if isinstance(batch, np.ndarray)
+            else [batch[at : at + size] for at in range(0, steps * size, size)]
+            for batch in read.flat
+        ]
+        for place, padder in self.padders.items():
+            columns[place] = list(map(padder, columns[place]))
+        return columns
+
+    def values(self, read: Read) -> elements.Rows:
+        """What each step of a read yields."""
+        if read.run.steps == 1 and self.batched and not self.padders:
+            return [self.source.nest(read.flat)]
+        return self.nested(self.columns(read), read.run.steps)
+
+    def nested(self, columns: list[Any], steps: int) -> elements.Rows:
+        """Each step's value, from what each column has at that step's number."""
+        if steps >= _WORTH_A_TREE:
+            return elements.tree(self.source.spec, iter(columns))
+        return [self.source.nest(map(itemgetter(step), columns)) for step in range(steps)]
+
+    def __iter__(self) -> Iterator[Any]:
+        """Every value, for a caller that needs no cursor."""
+        return chain.from_iterable(
+            map(self.values(read).__getitem__, range(read.run.steps))
+            for read in self.reads(self.first)
+        )

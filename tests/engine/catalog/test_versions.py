@@ -1,0 +1,372 @@
+"""Versions, appends, added columns, compaction and cleaning."""
+
+import datetime
+import os
+import pickle
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from samples import assert_holds, every_kind
+
+import colsnap
+from colsnap.engine import storage
+from colsnap.engine.catalog import versions
+from colsnap.engine.write import cleaning
+
+
+def shards(path):
+    return {file.name: file.read_bytes() for file in (path / "shards").glob("*.shard")}
+
+
+def ids(start, stop):
+    return [{"id": i} for i in range(start, stop)]
+
+
+def test_open_readers_keep_their_version(tmp_path):
+    first = colsnap.write(tmp_path, [1], metadata={"a": 1, "b": 1})
+    second = colsnap.write(tmp_path, [2], mode="append", metadata={"b": 2})
+    third = colsnap.write(tmp_path, ["other"], mode="overwrite")
+    assert [list(ds) for ds in (first, second, third)] == [[1], [1, 2], ["other"]]
+    assert (second.metadata, third.metadata) == ({"a": 1, "b": 2}, {})
+    assert list(colsnap.open(tmp_path, version=2)) == [1, 2]
+    listed = [(v.version, v.operation, v.elements) for v in colsnap.versions(tmp_path)]
+    assert listed == [(1, "create", 1), (2, "append", 2), (3, "overwrite", 1)]
+    with pytest.raises(colsnap.NotFoundError, match="no version 4; the newest is 3"):
+        colsnap.open(tmp_path, version=4)
+
+
+def test_an_append_reads_no_shard_and_must_fit(tmp_path):
+    colsnap.write(tmp_path, ids(0, 2))
+    for file in (tmp_path / "shards").iterdir():
+        file.write_bytes(b"")
+    assert colsnap.write(tmp_path, ids(2, 3), mode="append")[2] == {"id": 2}
+    with pytest.raises(colsnap.SpecError, match="element 3, column 'id': expected int64"):
+        colsnap.write(tmp_path, [{"id": "x"}], mode="append")
+
+
+def test_a_checkpoint_survives_a_later_exception(tmp_path):
+    with pytest.raises(RuntimeError), colsnap.Writer(tmp_path, shard_size=8) as writer:
+        writer.write_all(range(3))
+        writer.commit()
+        writer.write_all(range(3, 9))
+        raise RuntimeError
+    assert list(colsnap.open(tmp_path)) == [0, 1, 2] and len(shards(tmp_path)) == 3
+
+
+def test_appends_that_widen_differently_both_land(tmp_path):
+    colsnap.write(tmp_path, [[1, 2]])
+    with colsnap.Writer(tmp_path, mode="append") as slow:
+        slow.write(None)
+        colsnap.write(tmp_path, [[3]], mode="append")
+    assert_holds(colsnap.open(tmp_path), [np.array([1, 2]), np.array([3]), None])
+
+
+@pytest.mark.parametrize(
+    "interfere",
+    [
+        lambda path: colsnap.write(path, ids(5, 6), mode="overwrite"),
+        lambda path: colsnap.add_columns(path, {"more": [1]}),
+    ],
+)
+def test_an_append_to_what_has_changed_shape_is_a_conflict(tmp_path, interfere):
+    colsnap.write(tmp_path, ids(0, 1))
+    with pytest.raises(colsnap.ConflictError), colsnap.Writer(tmp_path, mode="append") as slow:
+        slow.write({"id": 1})
+        expected = list(interfere(tmp_path))
+    assert list(colsnap.open(tmp_path)) == expected and len(shards(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("mmap", [True, False])
+def test_added_columns_rewrite_nothing_and_read_like_the_rest(tmp_path, mmap):
+    elements = every_kind(30)
+    names = list(elements[0])
+    colsnap.write(
+        tmp_path, ({k: row[k] for k in names[:9]} for row in elements[:20]), shard_size=9000
+    )
+    before = shards(tmp_path)
+    more = {name: [row[name] for row in elements[:20]] for name in names[9:]}
+    colsnap.add_columns(tmp_path, more, shard_size=5000, compression="zstd")
+    assert before.items() < shards(tmp_path).items()
+    colsnap.write(tmp_path, elements[20:], mode="append")
+    assert_holds(colsnap.open(tmp_path, mmap=mmap), elements)
+    colsnap.compact(tmp_path)
+    colsnap.clean(tmp_path, grace=0)
+    assert len(shards(tmp_path)) == 2
+    assert_holds(colsnap.open(tmp_path, mmap=mmap), elements)
+    picked = colsnap.open(tmp_path, columns=["text", "scalar"], mmap=mmap)
+    assert_holds(picked, [{"scalar": row["scalar"], "text": row["text"]} for row in elements])
+
+
+def test_a_function_adds_columns_and_replaces_only_when_asked(tmp_path):
+    colsnap.write(tmp_path, ({"id": i, "meta": {"a": 1, "b": 2}} for i in range(5)))
+    colsnap.add_columns(tmp_path, lambda batch: {"half": batch["id"] / 2}, batch_size=2)
+    calls = []
+
+    def describe(element):
+        calls.append(list(element))
+        return {"meta": str(element["id"])}
+
+    with pytest.raises(colsnap.ExistsError, match="replace=True"):
+        colsnap.add_columns(tmp_path, describe, columns=["id"])
+    assert calls == [["id"]]
+    ds = colsnap.add_columns(tmp_path, describe, replace=True)
+    assert list(ds) == [{"id": i, "meta": str(i), "half": i / 2} for i in range(5)]
+    ds.verify()
+
+
+@pytest.mark.parametrize(
+    ("new", "options", "message"),
+    [
+        ({"x": [1, 2]}, {}, "2 rows, not 3"),
+        (lambda batch: {"x": [1]}, {"batch_size": 2}, "1 rows for 2"),
+        (lambda element: 5, {}, "as a dict"),
+    ],
+)
+def test_columns_that_do_not_line_up_are_refused(tmp_path, new, options, message):
+    colsnap.write(tmp_path, ids(0, 3))
+    with pytest.raises(colsnap.SpecError, match=message):
+        colsnap.add_columns(tmp_path, new, **options)
+    assert colsnap.open(tmp_path).version == 1 and len(shards(tmp_path)) == 1
+
+
+def test_columns_computed_across_an_append_are_a_conflict(tmp_path):
+    def interfere(element):
+        colsnap.write(tmp_path, ids(1, 2), mode="append")
+        return {"x": 0}
+
+    colsnap.write(tmp_path, ids(0, 1))
+    with pytest.raises(colsnap.ConflictError):
+        colsnap.add_columns(tmp_path, interfere)
+    assert list(colsnap.open(tmp_path)) == ids(0, 2)
+
+
+def test_two_replacements_of_one_column_are_a_conflict_and_other_columns_are_not(tmp_path):
+    def plus_one(element, meanwhile):
+        colsnap.add_columns(tmp_path, meanwhile, replace=True)
+        return {"id": element["id"] + 1}
+
+    colsnap.write(tmp_path, ids(0, 1))
+    colsnap.add_columns(tmp_path, lambda element: plus_one(element, {"x": [7]}), replace=True)
+    with pytest.raises(colsnap.ConflictError, match="replaced columns"):
+        colsnap.add_columns(tmp_path, lambda element: plus_one(element, {"id": [5]}), replace=True)
+    assert list(colsnap.open(tmp_path)) == [{"id": 5, "x": 7}]
+
+
+def test_compaction_leaves_full_shards_that_only_look_small(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = [bytes(1000)] * 80 + [rng.bytes(1000) for _ in range(400)]
+    colsnap.write(tmp_path, rows, compression="zstd", shard_size=20_200)
+    before = shards(tmp_path)
+    assert colsnap.compact(tmp_path, shard_size=20_200).version == 1 and shards(tmp_path) == before
+
+
+def before_next_commit(monkeypatch, action):
+    """Run `action` once, as if a writer had stalled just before publishing its manifest."""
+
+    def publish(self, data, real=storage.Location.publish):
+        monkeypatch.setattr(storage.Location, "publish", real)
+        action()
+        real(self, data)
+
+    monkeypatch.setattr(storage.Location, "publish", publish)
+
+
+def test_compaction_keeps_full_shards_codecs_states_and_concurrent_appends(tmp_path, monkeypatch):
+    texts = [f"{i} " * 200 for i in range(70)]
+    options = {"mode": "append", "compression": "snappy", "shard_size": 20_000}
+    for part in (texts[:2], texts[2:4], texts[4:40], texts[40:41], texts[41:43]):
+        ds = colsnap.write(tmp_path, part, **options)
+    iterator = ds.iterate(shuffle=True)
+    next(iterator)
+    state, full = iterator.state_dict(), ds.source.manifest.groups[0].shards["name"][2]
+    compacted = colsnap.compact(tmp_path, shard_size=12_000)
+    assert compacted.source.manifest.groups[0].shards["name"][1:2] == [full]
+    assert compacted.source.manifest.size < ds.source.manifest.size < ds.nbytes / 2
+    resumed = compacted.iterate(shuffle=True)
+    resumed.load_state_dict(state)
+    assert list(resumed) == list(iterator)
+    assert colsnap.compact(tmp_path, shard_size=12_000).version == compacted.version
+    before_next_commit(monkeypatch, lambda: colsnap.write(tmp_path, texts[43:], **options))
+    assert list(colsnap.compact(tmp_path)) == texts
+
+
+def test_clean_waits_for_the_grace_period_and_spares_what_is_not_colsnaps(tmp_path):
+    for value in range(3):
+        colsnap.write(tmp_path, [value], mode="overwrite")
+    foreign = [tmp_path / name for name in ("a.txt", "shards/my.shard", "versions/notes.json")]
+    for file in [*foreign, dead := tmp_path / "shards" / f"{'d' * 20}-0.shard"]:
+        file.write_text("x")
+    assert colsnap.clean(tmp_path) == ([], 0, 0)
+    os.utime(dead, (0, 0))
+    assert colsnap.clean(tmp_path, grace=datetime.timedelta(hours=1)) == ([], 1, 1)
+    planned = colsnap.clean(tmp_path, grace=0, keep=3, dry_run=True)
+    assert planned.versions == [1] and list(colsnap.open(tmp_path, version=1)) == [0]
+    assert colsnap.clean(tmp_path, grace=0, keep=3) == planned
+    assert [entry.version for entry in colsnap.versions(tmp_path)] == [2, 3, 4]
+    assert all(file.exists() for file in foreign) and list(colsnap.open(tmp_path)) == [2]
+
+
+@pytest.mark.parametrize("mmap", [True, False])
+def test_a_reader_of_a_cleaned_version_is_told_so(tmp_path, mmap):
+    colsnap.write(tmp_path, [1, 2])
+    old = colsnap.open(tmp_path, mmap=mmap)
+    colsnap.write(tmp_path, [3], mode="overwrite")
+    colsnap.clean(tmp_path, grace=0)
+    for read in (
+        *[lambda: old[0], lambda: old[[0]], lambda: old[:], old.verify],
+        *[lambda: colsnap.open(tmp_path, version=1), lambda: pickle.loads(pickle.dumps(old))],
+    ):
+        with pytest.raises(colsnap.NotFoundError, match=r"version 1 .* was cleaned away"):
+            read()
+
+
+def test_clean_spares_a_live_writer_however_long_it_stalls(tmp_path, monkeypatch):
+    def others_go_on():
+        for _ in range(2):
+            colsnap.write(tmp_path, [1], mode="append")
+        colsnap.clean(tmp_path, grace=0)
+
+    colsnap.write(tmp_path, [0])
+    before_next_commit(monkeypatch, others_go_on)
+    ds = colsnap.write(tmp_path, [2], mode="append")
+    assert (ds.version, list(ds)) == (4, [0, 1, 1, 2])
+
+
+@pytest.mark.parametrize("clean_finishes", [True, False])
+def test_a_writer_taken_for_dead_never_names_a_lost_shard(tmp_path, monkeypatch, clean_finishes):
+    def clean():
+        with monkeypatch.context() as patch:
+            patch.setattr(storage.Location, "is_held", lambda self: False)  # as without locks
+            if not clean_finishes:
+                patch.setattr(storage.Location, "delete", lambda self: None)
+            colsnap.clean(tmp_path, grace=0)
+        colsnap.write(tmp_path, [1], mode="append")
+
+    colsnap.write(tmp_path, [0])
+    before_next_commit(monkeypatch, clean)
+    with pytest.raises(colsnap.ConflictError, match="took this write for dead"):
+        colsnap.write(tmp_path, [2], mode="append")
+    assert list(colsnap.open(tmp_path)) == [0, 1]
+
+
+def test_a_writer_that_commits_while_a_clean_decides_keeps_its_shards(tmp_path, monkeypatch):
+    colsnap.write(tmp_path, [0])
+    writer = colsnap.Writer(tmp_path, mode="append", shard_size=8)
+    writer.write_batch(np.arange(1, 5))
+    monkeypatch.setattr(storage.Location, "is_held", lambda self: False)
+    before_next_commit(monkeypatch, writer.close)
+    colsnap.clean(tmp_path, grace=0)
+    assert list(colsnap.open(tmp_path)) == [0, 1, 2, 3, 4]
+
+
+def test_a_clean_whose_own_version_is_cleaned_away_keeps_what_was_committed(tmp_path, monkeypatch):
+    def condemn(*args, real=cleaning._condemn):
+        monkeypatch.setattr(cleaning, "_condemn", real)
+        writer.close()
+        fence = real(*args)
+        colsnap.write(tmp_path, [5], mode="append")
+        colsnap.clean(tmp_path, grace=0)
+        return fence
+
+    colsnap.write(tmp_path, [0])
+    writer = colsnap.Writer(tmp_path, mode="append", shard_size=8)
+    writer.write_batch(np.arange(1, 5))
+    monkeypatch.setattr(storage.Location, "is_held", lambda self: False)
+    monkeypatch.setattr(cleaning, "_condemn", condemn)
+    colsnap.clean(tmp_path, grace=0)
+    assert list(colsnap.open(tmp_path)) == [0, 1, 2, 3, 4, 5]
+
+
+def test_repeated_overwrites_say_what_can_be_won_back(tmp_path, caplog):
+    for _ in range(2):
+        ds = colsnap.write(tmp_path, range(1000), mode="overwrite")
+    assert not caplog.text
+    colsnap.write(tmp_path, range(1000), mode="overwrite")
+    assert f"take {2 * ds.source.manifest.size:,} bytes" in caplog.text and "clean" in caplog.text
+
+
+def test_a_damaged_newest_manifest_is_an_error_and_not_an_older_version(tmp_path):
+    for value in range(2):
+        ds = colsnap.write(tmp_path, [value], mode="append")
+    Path(versions.version_file(ds.source.root, 2).path).write_bytes(b"{")
+    for call in (colsnap.open, lambda path: colsnap.clean(path, grace=0)):
+        with pytest.raises(colsnap.CorruptError, match=r"00000002\.json"):
+            call(tmp_path)
+    assert list(colsnap.open(tmp_path, version=1)) == [0] and len(shards(tmp_path)) == 2
+
+
+CELLS = st.none() | st.lists(st.integers(-300, 300), min_size=1, max_size=40)
+OPTIONS = st.fixed_dictionaries(
+    {"shard_size": st.sampled_from([1, 200, 10**6]), "compression": st.sampled_from([None, "zstd"])}
+)
+
+
+class History(RuleBasedStateMachine):
+    """Any history of operations gives, in every version, what a list would."""
+
+    def __init__(self):
+        super().__init__()
+        self.path = tempfile.mkdtemp()
+        self.rows = [{"a": [0]}]
+        self.expected = {colsnap.write(self.path, self.rows).version: self.rows}
+
+    def note(self, rows):
+        self.rows = self.expected[colsnap.open(self.path).version] = rows
+
+    @rule(cells=st.lists(CELLS, max_size=6), options=OPTIONS)
+    def append(self, cells, options):
+        rows = [dict.fromkeys(self.rows[0], cell) for cell in cells]
+        colsnap.write(self.path, rows, mode="append", **options)
+        self.note(self.rows + rows)
+
+    @rule(cells=st.lists(CELLS, min_size=1, max_size=6), options=OPTIONS)
+    def overwrite(self, cells, options):
+        rows = [{"a": cell} for cell in cells]
+        colsnap.write(self.path, rows, mode="overwrite", **options)
+        self.note(rows)
+
+    @rule(options=OPTIONS)
+    def abandon_an_append(self, options):
+        writer = colsnap.Writer(self.path, mode="append", **options)
+        writer.write_all(self.rows)
+        writer.abort()
+
+    @rule(name=st.sampled_from("abc"), data=st.data(), options=OPTIONS)
+    def add_column(self, name, data, options):
+        cells = [data.draw(CELLS) for _ in self.rows]
+        colsnap.add_columns(self.path, {name: cells}, replace=True, **options)
+        self.note([{**row, name: cell} for row, cell in zip(self.rows, cells, strict=True)])
+
+    @rule(options=OPTIONS)
+    def compact(self, options):
+        colsnap.compact(self.path, **options)
+        self.note(self.rows)
+
+    @precondition(lambda self: len(self.expected) > 2)
+    @rule(keep=st.integers(1, 2))
+    def clean(self, keep):
+        colsnap.clean(self.path, keep=keep, grace=0)
+        self.expected = dict(list(self.expected.items())[-keep:])
+
+    @invariant()
+    def every_version_reads(self):
+        assert [entry.version for entry in colsnap.versions(self.path)] == list(self.expected)
+        for version, rows in self.expected.items():
+            arrays = [{k: v and np.array(v) for k, v in row.items()} for row in rows]
+            assert_holds(colsnap.open(self.path, version=version), arrays)
+
+    def teardown(self):
+        colsnap.open(self.path).verify()
+        shutil.rmtree(self.path)
+
+
+TestHistory = History.TestCase
+TestHistory.settings = settings(
+    max_examples=25 * int(os.environ.get("COLSNAP_PROOF_SCALE", "1")), stateful_step_count=10
+)
