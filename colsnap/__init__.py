@@ -35,8 +35,8 @@ if TYPE_CHECKING:
     from colsnap.jobs.upkeep import clean as clean
     from colsnap.jobs.upkeep import compact as compact
     from colsnap.jobs.upkeep import versions as versions
-    from colsnap.views.mix import Mix as Mix
-    from colsnap.views.mix import mix as mix
+    from colsnap.mixture import Mix as Mix
+    from colsnap.mixture import mix as mix
     from colsnap.views.padding import Padded as Padded
 
 # Each name is imported on first use, so that a program pays only for what it calls.
@@ -66,7 +66,7 @@ _NAMES = {
     ],
     "jobs.export": ["export"],
     "jobs.upkeep": ["add_columns", "clean", "compact", "versions"],
-    "views.mix": ["Mix", "mix"],
+    "mixture": ["Mix", "mix"],
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}
 

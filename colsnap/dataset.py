@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
-import copy
-import sys
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 
 from colsnap.codecs import nest
-from colsnap.codecs.chunk import Chunk
-from colsnap.codecs.forms.rows import writable
+from colsnap.codecs.aliases import Batch, ColumnBatch, ColumnNames, Element, Key, Spec
+from colsnap.codecs.tensors import Array
 from colsnap.engine.catalog import versions
-from colsnap.engine.read.elements import Rows, tree
+from colsnap.engine.read.elements import tree
 from colsnap.engine.read.reader import Reader
-from colsnap.engine.read.source import Source
+from colsnap.engine.read.source import KnownRuns, Source
 from colsnap.engine.storage import PathLike, StorageOptions, locate
 from colsnap.errors import CorruptError, NotFoundError, UsageError
 from colsnap.index import keys
 from colsnap.index.cursor import Schedule, Splits, whole
+from colsnap.lazy import IMPORTING
 from colsnap.views import iterator
+from colsnap.views.concat import Concat
 from colsnap.views.padding import padders
+from colsnap.views.select import Select
 from colsnap.views.stream import Stream
+from colsnap.views.windows import Windows
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import tensorflow as tf
+
+Indices: TypeAlias = "slice | Sequence[int] | Sequence[bool] | Array"
 
 
 class Dataset:
@@ -36,53 +45,38 @@ class Dataset:
 
     def __init__(self, source: Source) -> None:
         self._source: Source | None = source
-        self._count, self._ends = source.count, source.ends
-        self._known: dict[int, tuple[int, Rows]] = {}
+        self._count, self._ends, self._known = source.count, source.ends, KnownRuns()
 
     @property
-    def source(self) -> Source:
-        """What the dataset reads from. For colsnap's own modules."""
-        if self._source is None:
-            raise UsageError("this dataset is closed")
-        return self._source
-
-    @property
-    def spec(self) -> Any:
+    def spec(self) -> Spec:
         """The nesting of an element, with a `Column` at each leaf."""
-        return nest.map_leaves(lambda column: column, self.source.spec)
+        fresh: Spec = nest.map_leaves(lambda column: column, source_of(self).spec)
+        return fresh
 
     @property
     def metadata(self) -> dict[str, Any]:
         """A copy of what the writers recorded."""
-        return copy.deepcopy(self.source.metadata)
+        return deepcopy(source_of(self).metadata)
 
     @property
     def version(self) -> int | None:
         """The version that is open, from 1. None for a view."""
-        return self.source.manifest.version if isinstance(self.source, Reader) else None
+        source = source_of(self)
+        return source.manifest.version if isinstance(source, Reader) else None
 
     @property
     def nbytes(self) -> int:
         """About how large the elements are in all, without compression."""
-        return self.source.nbytes
+        return source_of(self).nbytes
 
     def __len__(self) -> int:
-        # DataLoader(batch_size=None) makes tensors of what `ds[i]` gives, without a copy, and an
-        # edit to one in a read-only mapping kills the process. Its samplers come here first.
-        caller = sys._getframe().f_back
-        if caller and caller.f_globals.get("__name__", "").startswith("torch.utils.data"):
-            self._copy_elements()
         return self._count
 
-    def _copy_elements(self) -> None:
-        if self._source is not None and not isinstance(self._known, _Copies):
-            self._known = _Copies(Dataset(self._source))
-
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: SupportsIndex | Indices) -> Element | Batch:
         """One element for an integer. A batch for a slice, integers or a boolean mask.
 
-        A batch is nested as an element is, with one array or list for each column. Arrays may be
-        read-only views of the files, and stay valid after `close`.
+        A batch is nested as an element is, with one array or list for each column. Arrays are the
+        caller's own, unless the dataset was opened with `copy=False`.
         """
         if type(key) is not int:
             if not isinstance(key, np.integer):
@@ -92,34 +86,33 @@ class Dataset:
             if not -self._count <= key < 0:
                 raise keys.out_of_range(key, self._count)
             key += self._count
+        # This is `Elements.__getitem__`, written out because a call would add a fifth to the time.
         run = bisect_right(self._ends, key)
-        start, rows = self._known.get(run) or self.source.elements(run, self._known)
+        start, rows = self._known.get(run) or source_of(self).elements(run, self._known)
         try:
             return rows[key - start]
         except (CorruptError, NotFoundError):
             self._known.clear()
-        return self.source[key]  # the general path mends a cached copy, or names the cause
+        return source_of(self)[key]  # the general path mends a cached copy, or names the cause
 
-    def _batch(self, key: Any) -> Any:
-        source = self.source
-        if type(key) is slice and (picked := keys.as_range(key, self._count)).step == 1:
-            return source.nest(source.range(picked.start, picked.stop) if picked else source.none())
+    def _batch(self, key: object) -> Batch:
+        source = source_of(self)
+        if type(key) is slice:
+            return source.nest(source.read(keys.as_range(key, self._count)))
         indices = keys.as_indices(key, self._count)
         if indices.ndim == 1:
-            return source.nest(source.take(indices) if len(indices) else source.none())
+            return source.nest(source.read(indices))
         if not indices.ndim:
             return self[int(indices)]
-        batches = source.take(indices.ravel()) if indices.size else source.none()
-        return source.nest(_reshape(batch, indices.shape) for batch in batches)
+        return source.nest(_reshape(batch, indices.shape) for batch in source.read(indices.ravel()))
 
-    def __getitems__(self, indices: Any) -> list[Any]:
-        """Elements in one read, for torch's `DataLoader`, which wants arrays it may write to."""
-        source, picked = self.source, keys.as_indices(indices, self._count).ravel()
-        flat = source.take(picked) if len(picked) else source.none()
-        found = tree(source.spec, map(writable, flat))
+    def __getitems__(self, indices: Indices) -> list[Element]:
+        """Elements in one read, for torch's `DataLoader`. They are copies, as torch needs."""
+        source, picked = source_of(self), keys.as_indices(indices, self._count).ravel()
+        found = tree(source.spec, iter(source.read(picked, copy=True)))
         return [found[row] for row in range(len(picked))]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Element]:
         return iter(self.iterate().rest)
 
     def iterate(
@@ -135,7 +128,7 @@ class Dataset:
         drop_last: bool = False,
         uneven: str = "error",
         *,
-        pad: Any = None,
+        pad: bool | complex | Mapping[Key, complex] | None = None,
         pad_multiple: int = 1,
         prefetch: int = 0,
     ) -> iterator.Iterator:
@@ -158,13 +151,14 @@ class Dataset:
             pad_multiple: round padded sizes up to a multiple of this.
             prefetch: how many steps a thread keeps ready.
         """
-        source, batched = self.source, batch_size is not None
+        source, batched = source_of(self), batch_size is not None
         order, size = source.order(shuffle, seed), 1 if batch_size is None else batch_size
         first = whole("epoch", epoch) * order.count
         stop = None if epochs is None else first + whole("epochs", epochs) * order.count
         schedule = Schedule(order.count, stop, size, rank, world_size, bool(drop_last), uneven)
         padding = padders(source.spec, pad, pad_multiple, batched)
-        stream = Stream(source, order, schedule, first + whole("start", start), batched, padding)
+        first += whole("start", start)
+        stream = Stream(source, order, schedule, first, batched, padding, frozenset(padding))
         return iterator.Iterator(stream, prefetch)
 
     def splits(self, size: int, *, rank: int = 0, world_size: int = 1) -> Splits:
@@ -175,62 +169,63 @@ class Dataset:
 
     def to_tf(
         self, *args: Any, state: Mapping[str, Any] | None = None, prefetch: int = 0, **options: Any
-    ) -> Any:
+    ) -> tf.data.Dataset:
         """A `tf.data.Dataset` of what `iterate` would yield with these options, from `state` on."""
-        from colsnap.tf import from_iterator
+        with IMPORTING:
+            from colsnap.tf import from_iterator
 
         steps = self.iterate(*args, prefetch=prefetch, **options)
         if state is not None:
             steps.load_state_dict(state)
         return from_iterator(steps).prefetch(prefetch) if prefetch else from_iterator(steps)
 
-    def to_arrow(self, columns: Any = None, *, extension_types: bool = True) -> Any:
+    def to_arrow(
+        self, columns: ColumnNames | None = None, *, extension_types: bool = True
+    ) -> pa.Table:
         """A `pyarrow.Table` whose buffers are the checked shards, wherever the layouts agree.
 
         `columns` is as for `open`. Without `extension_types`, tensors are plain lists and structs.
         """
-        from colsnap.views import arrow
+        with IMPORTING:
+            from colsnap.views import arrow
 
-        return arrow.table(self.source, columns, extension_types)
+        return arrow.table(source_of(self), columns, extension_types)
 
     def to_arrow_reader(
-        self, columns: Any = None, batch_size: int | None = None, *, extension_types: bool = True
-    ) -> Any:
+        self,
+        columns: ColumnNames | None = None,
+        batch_size: int | None = None,
+        *,
+        extension_types: bool = True,
+    ) -> pa.RecordBatchReader:
         """`to_arrow` as a lazy `pyarrow.RecordBatchReader`, of at most `batch_size` rows a step."""
-        from colsnap.views import arrow
+        with IMPORTING:
+            from colsnap.views import arrow
 
-        return arrow.reader(self.source, columns, batch_size, extension_types)
+        return arrow.reader(source_of(self), columns, batch_size, extension_types)
 
-    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return self.to_arrow_reader().__arrow_c_stream__(requested_schema)
 
-    def __arrow_c_schema__(self) -> Any:
+    def __arrow_c_schema__(self) -> object:
         return self.to_arrow_reader().schema.__arrow_c_schema__()
 
     def _repr_html_(self) -> str | None:
-        from colsnap.show import preview
+        with IMPORTING:
+            from colsnap.show import preview
 
         return None if self._source is None else preview.of_source(self._source)
 
-    def select(self, indices: Any) -> Dataset:
+    def select(self, indices: Indices) -> Dataset:
         """A view of the elements that a slice, integers or a boolean mask pick, in that order."""
-        from colsnap.views.select import Select
+        return Dataset(Select.of(source_of(self), indices))
 
-        return Dataset(Select.of(self.source, indices))
-
-    def windows(self, column: Any, length: int, stride: int | None = None) -> Dataset:
+    def windows(self, column: Key | None, length: int, stride: int | None = None) -> Dataset:
         """A view of one column's rows, laid end to end and cut into windows of `length` items.
 
         A window starts every `stride` items, by default `length`. A short last one is left out.
         """
-        from colsnap.views.windows import Windows
-
-        return Dataset(Windows(self.source, column, length, stride))
-
-    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[list[Chunk]]:
-        """Consecutive elements as a chunk for each column. For colsnap's own modules."""
-        picked = keys.as_range(slice(start, stop), self._count)
-        return self.source.chunks(picked.start, picked.stop)
+        return Dataset(Windows(source_of(self), column, length, stride))
 
     def verify(self) -> None:
         """Read every byte from the disk and check it.
@@ -238,18 +233,15 @@ class Dataset:
         Raises:
             CorruptError: its `damage` lists each damaged file, column and range of elements.
         """
-        from colsnap.engine.read.verify import verify
+        with IMPORTING:
+            from colsnap.engine.read.verify import verify
 
-        verify(self.source.readers())
+        verify(source_of(self).origins())
 
     def close(self) -> None:
         """Let go of the files. Arrays, views and iterators that came from here stay valid."""
         self._source = None
-        self._known.clear()
-        self._known = {}
-
-    def __del__(self) -> None:
-        self._known.clear()  # a cycle, which would hold the mappings until a collection
+        self._known = KnownRuns()
 
     def __enter__(self) -> Self:
         return self
@@ -258,10 +250,7 @@ class Dataset:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (self.source,), isinstance(self._known, _Copies) or None
-
-    def __setstate__(self, _: bool) -> None:
-        self._copy_elements()
+        return Dataset, (source_of(self),)
 
     def __repr__(self) -> str:
         # Grain compares this when it restores, so it names the data and not where that lies.
@@ -273,20 +262,14 @@ class Dataset:
         )
 
 
-class _Copies(dict[int, Any]):
-    """Takes the place of a dataset's known runs, and gives elements that may be written to."""
-
-    def __init__(self, dataset: Dataset) -> None:
-        self._dataset = dataset
-
-    def get(self, run: int, default: Any = None) -> tuple[int, Rows]:
-        return 0, self
-
-    def __getitem__(self, index: int) -> Any:
-        return nest.map_leaves(writable, self._dataset[index])
+def source_of(dataset: Dataset) -> Source:
+    """What a dataset reads from. For colsnap's own modules."""
+    if dataset._source is None:
+        raise UsageError("this dataset is closed")
+    return dataset._source
 
 
-def _reshape(batch: Any, shape: tuple[int, ...]) -> Any:
+def _reshape(batch: ColumnBatch, shape: tuple[int, ...]) -> Any:
     if isinstance(batch, np.ndarray):
         return batch.reshape(shape + batch.shape[1:])
     return np.fromiter(batch, object, len(batch)).reshape(shape).tolist()
@@ -298,22 +281,21 @@ def sources_of(datasets: Iterable[Dataset]) -> list[Source]:
     found = list(datasets) if listed else []
     if not found or not all(isinstance(dataset, Dataset) for dataset in found):
         raise UsageError(f"expected a list of one or more datasets, found {datasets!r:.200}")
-    return [dataset.source for dataset in found]
+    return list(map(source_of, found))
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
     """A view of datasets end to end. Their specs may differ as far as a spec can widen."""
-    from colsnap.views.select import Concat
-
     return Dataset(Concat(sources_of(datasets)))
 
 
 def open(
     path: PathLike,
-    columns: Any = None,
+    columns: ColumnNames | None = None,
     version: int | None = None,
     *,
     mmap: bool = True,
+    copy: bool = True,
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """Open a dataset. This reads its manifest and nothing else.
@@ -323,17 +305,20 @@ def open(
         columns: the columns to read, by default all: top-level keys, or names such as `"a/b"`.
         version: an earlier version to read, by default the newest.
         mmap: False reads with `pread`, for file systems where a file can vanish or shrink.
+        copy: False gives read-only views of the files where it can. They stay valid after `close`,
+            but writing to one through torch or C kills the process.
         storage_options: the endpoint, credentials and other settings for a bucket.
     """
     if version is not None and (not isinstance(version, int | np.integer) or version < 1):
         raise UsageError(f"versions are numbered from 1, found {version!r}")
     root = locate(path, storage_options)
-    return Dataset(Reader(root, versions.load(root, version), columns, mmap))
+    return Dataset(Reader(root, versions.load(root, version), columns, mmap, copy))
 
 
-def write(path: PathLike, elements: Iterable[Any], **options: Any) -> Dataset:
+def write(path: PathLike, elements: Iterable[Element], **options: Any) -> Dataset:
     """Write `elements` in one commit, and return the dataset. The options are `Writer`'s."""
-    from colsnap.engine.write.writer import Writer, elements_of
+    with IMPORTING:
+        from colsnap.engine.write.writer import Writer, elements_of
 
     elements = elements_of(elements, "write takes an iterable of elements, found")
     with Writer(path, **options) as writer:

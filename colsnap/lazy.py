@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["IMPORTING", "cached_property"]
+__all__ = ["IMPORTING", "cached_property", "is_instance", "module"]
 
 IMPORTING = threading.RLock()
 """Held around an import that a read may make. A fork waits for it, since a module that another
@@ -16,6 +18,30 @@ thread was importing would stay locked and half made in the child."""
 os.register_at_fork(
     before=IMPORTING.acquire, after_in_parent=IMPORTING.release, after_in_child=IMPORTING.release
 )
+
+
+class _Module:
+    def __init__(self, name: str) -> None:
+        self.__name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("__"):  # tools probe for these, and should not cause the import
+            raise AttributeError(attribute)
+        with IMPORTING:
+            found = getattr(import_module(self.__name), attribute)
+        setattr(self, attribute, found)
+        return found
+
+
+def module(name: str) -> Any:
+    """Stands for a module that is slow to import, until one of its names is used."""
+    return _Module(name)
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` for a class of a module that may be missing, or only half imported."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
 
 if TYPE_CHECKING:
     from functools import cached_property

@@ -20,7 +20,7 @@ except ImportError as error:
 from colsnap import dataset
 from colsnap.codecs import arrow_types, nest
 from colsnap.codecs.arrow import inward as arrow_in
-from colsnap.dataset import Dataset
+from colsnap.dataset import Dataset, source_of
 from colsnap.engine.storage import PathLike, StorageOptions
 from colsnap.engine.write import receipts
 from colsnap.engine.write.receipts import Receipt, Recipe
@@ -171,7 +171,7 @@ def read(
     The `options` go to `ray.data.read_datasource`, and the other arguments are `colsnap.open`'s.
     """
     if isinstance(path, Dataset):
-        ds = Dataset(arrow.narrowed(path.source, columns))
+        ds = Dataset(arrow.narrowed(source_of(path), columns))
     else:
         ds = dataset.open(path, columns, version, storage_options=storage_options)
     return ray.data.read_datasource(_Source(ds), **options)

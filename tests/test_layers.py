@@ -17,7 +17,7 @@ LAYERS = [
     *["errors", "lazy"],
     *["codecs", "codecs.protobuf", "codecs.forms", "codecs.arrow", "index"],
     *["engine", "engine.storage", "engine.catalog", "engine.read", "engine.write"],
-    *["views", "formats", "show", "tf", "dataset", "jobs", "__init__"],
+    *["views", "formats", "show", "tf", "dataset", "mixture", "jobs", "__init__"],
     *["torch", "ray", "cli", "__main__"],
 ]
 READ_PATH = ("codecs", "index", "engine.catalog", "engine.read", "views", "dataset")
@@ -88,7 +88,7 @@ def test_an_import_that_a_read_puts_off_holds_back_forks(module):
         return {found.lineno for node in nodes for found in import_statements(node)}
 
     deferred = inside(lambda node: isinstance(node, ast.FunctionDef))
-    held = inside(lambda n: isinstance(n, ast.With) and ast.unparse(n.items[0]) == "IMPORTING")
+    held = inside(lambda n: isinstance(n, ast.With) and "IMPORTING" in ast.unparse(n.items[0]))
     assert deferred <= held
 
 

@@ -45,7 +45,9 @@ def compact(path: str, as_json: bool, **options: Any) -> None:
     """Merge the small shards of a dataset. That makes a new version, and clean frees the old."""
 
     def shards(ds: colsnap.Dataset) -> int:
-        return len(ds.source.readers()[0].manifest.shard_names)
+        from colsnap.dataset import source_of
+
+        return len(source_of(ds).origins()[0].manifest.shard_names)
 
     before = shards(colsnap.open(path))
     after = shards(ds := colsnap.compact(path, **options))

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from colsnap import lazy
 from colsnap.codecs.arrow_types import item_type, plain_type
 from colsnap.codecs.chunk import offsets_of
 from colsnap.codecs.column import numpy_dtype
@@ -108,7 +109,8 @@ def plain(array: Any) -> Any:
     if types.is_dictionary(type):
         return plain(array.dictionary).cast(target).take(array.indices)
     if types.is_run_end_encoded(type):
-        from pyarrow import compute
+        with lazy.IMPORTING:
+            from pyarrow import compute
 
         runs = pa.RunEndEncodedArray.from_arrays(array.run_ends, plain(array.values).cast(target))
         return compute.run_end_decode(runs.slice(array.offset, count))

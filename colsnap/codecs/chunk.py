@@ -5,12 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from colsnap import lazy
 from colsnap.codecs.column import Column
 from colsnap.codecs.tensors import Array
+
+if TYPE_CHECKING:
+    from colsnap.codecs import pages
+else:
+    pages = lazy.module("colsnap.codecs.pages")
 
 
 @dataclass(slots=True)
@@ -69,8 +75,6 @@ class Chunk:
     def copy(self) -> Chunk:
         """The same rows in memory of their own."""
         if self.column.form == "arrow":
-            from colsnap.codecs import pages
-
             values = pages.join([self.values], self.column.dtype)
         else:
             values = self.values.copy()
@@ -117,3 +121,8 @@ def split(values: Any, offsets: Array) -> list[Any]:
     """The slices of `values` between neighbouring offsets."""
     empty = values[:0]
     return [values[a:b] if a != b else empty for a, b in pairwise(offsets.tolist())]
+
+
+def end_to_end(pieces: Sequence[Any], dtype: np.dtype[Any]) -> Array:
+    """Contiguous arrays or buffers as one flat, writable array. Quicker than `np.concatenate`."""
+    return np.frombuffer(bytearray().join(pieces), dtype)

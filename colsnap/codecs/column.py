@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import math
 import operator
-import sys
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cache, lru_cache
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
+from colsnap import lazy
 from colsnap.errors import FormatError, SpecError
 from colsnap.lazy import cached_property
 
+if TYPE_CHECKING:
+    from colsnap.codecs import pages
+else:
+    pages = lazy.module("colsnap.codecs.pages")
+
 Shape: TypeAlias = "tuple[int | None, ...] | None"
-Form: TypeAlias = Literal["untyped", "numbers", "bytes", "str", "blob", "arrow"]
+Storage: TypeAlias = Literal["untyped", "numbers", "bytes", "str", "blob", "arrow"]
 
 QUANTIZED = {
     "qint8": "int8",
@@ -26,14 +31,16 @@ QUANTIZED = {
 }
 # These come from ml_dtypes, which is imported only when one is used.
 _ML_PREFIXES = ("bfloat16", "float8_", "float6_", "float4_", "int4", "uint4", "int2", "uint2")
-_NOT_NUMBERS = ("bytes", "str", "variant")
+# Each dtype that is no number, and how a column with one such value in each row is stored.
+_NOT_NUMBERS: dict[str, Storage] = {"bytes": "bytes", "str": "str", "variant": "blob"}
 
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """The NumPy type that holds numbers of the dtype called `name`."""
     if name.startswith(_ML_PREFIXES):
-        import ml_dtypes
+        with lazy.IMPORTING:
+            import ml_dtypes
 
         return np.dtype(getattr(ml_dtypes, name, name))
     return np.dtype(QUANTIZED.get(name, name))
@@ -86,8 +93,7 @@ class Column:
 
     def __post_init__(self) -> None:
         settled: dict[str, Any] = vars(self)
-        pyarrow = sys.modules.get("pyarrow")
-        if pyarrow and isinstance(self.dtype, pyarrow.DataType):
+        if hasattr(self.dtype, "__arrow_c_schema__") and pages.is_type(self.dtype):
             settled.update(kind="arrow", shape=())
         elif self.kind not in ("dense", "ragged", "sparse"):
             raise SpecError(f"kind must be 'dense', 'ragged' or 'sparse', found {self.kind!r}")
@@ -104,16 +110,16 @@ class Column:
                 raise SpecError(f"splits_dtype must be int32 or int64, found {self.splits_dtype}")
 
     @cached_property
-    def form(self) -> Form:
-        """How rows are stored."""
+    def form(self) -> Storage:
+        """What the stored rows are, as other formats see them. `forms.form_of` gives the code."""
         if self.kind == "arrow":
             return "arrow"
         if self.dtype is None:
             return "untyped"
-        if self.kind != "dense" or self.shape is None or self.dtype == "variant":
+        if self.kind != "dense" or self.shape is None:
             return "blob"
         if self.dtype in _NOT_NUMBERS:
-            return "blob" if self.shape else "str" if self.dtype == "str" else "bytes"
+            return "blob" if self.shape else _NOT_NUMBERS[self.dtype]
         return "numbers"
 
     @cached_property
@@ -142,7 +148,7 @@ class Column:
 
     @cached_property
     def stores_shapes(self) -> bool:
-        """Whether a row's length is too little to tell its shape."""
+        """Whether each row's shape is stored: rows vary, and have more than one dimension."""
         return self.form == "numbers" and self.row_items is None and len(self.dims) > 1
 
     @cached_property
@@ -157,6 +163,14 @@ class Column:
         if shape is None or len(shape) != len(self.shape):
             return False
         return all(mine in (None, size) for mine, size in zip(self.shape, shape, strict=True))
+
+    def check_shapes(self, shapes: np.ndarray[Any, Any]) -> None:
+        """Raise ValueError unless it `allows` the shape in every row of an array."""
+        fixed = [axis for axis, size in enumerate(self.dims) if size is not None]
+        if np.count_nonzero(shapes < 0) or (
+            fixed and np.count_nonzero(shapes[:, fixed] != [self.dims[axis] for axis in fixed])
+        ):
+            raise ValueError(f"a row's shape is impossible for {self}")
 
     def is_stacked_in(self, array: np.ndarray[Any, Any]) -> bool:
         """Whether an array is rows of this column of numbers as it stands, one after another."""
@@ -181,8 +195,6 @@ class Column:
                 elif not (typed.holds_lists or (typed.kind == "dense" and shape is None)):
                     return None
         elif typed.kind == rest.kind == "arrow":
-            from colsnap.codecs import pages
-
             if (unified := pages.unify(typed.dtype, rest.dtype)) is None:
                 return None
             typed = replace(typed, dtype=unified)
@@ -212,8 +224,6 @@ class Column:
         """The column as manifests and footers record it."""
         stored = {f.name: v for f in fields(self) if (v := getattr(self, f.name)) != f.default}
         if self.kind == "arrow":
-            from colsnap.codecs import pages
-
             stored["dtype"] = pages.type_to_text(self.dtype)
         return stored
 
@@ -221,8 +231,6 @@ class Column:
     def from_json(cls, stored: dict[str, Any]) -> Column:
         """The inverse of `to_json`."""
         if stored.get("kind") == "arrow":
-            from colsnap.codecs import pages
-
             stored = {**stored, "dtype": pages.type_from_text(stored["dtype"])}
         elif isinstance(name := stored["dtype"], str):
             try:

@@ -7,14 +7,21 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from colsnap import lazy
 from colsnap.codecs import nest
 from colsnap.codecs.chunk import offsets_of, split
 from colsnap.codecs.tensors import Array
 from colsnap.errors import UsageError
+
+if TYPE_CHECKING:
+    import cramjam
+    import zstandard
+else:
+    cramjam, zstandard = lazy.module("cramjam"), lazy.module("zstandard")
 
 CODECS = ("zstd", "snappy")
 
@@ -102,8 +109,6 @@ class Compressor:
         return pieces, [index], [np.frombuffer(self._dictionary, np.uint8)]
 
     def _train(self, sample: list[memoryview], mean: int) -> None:
-        import zstandard
-
         self._trained = True
         if mean > _DICTIONARY_MAX_ROW:
             return
@@ -127,11 +132,7 @@ class Compressor:
 
     def _pack(self, rows: list[Any]) -> Any:
         if self.codec == "snappy":
-            from cramjam import snappy
-
-            return [bytes(snappy.compress_raw(row)) for row in rows]
-        import zstandard
-
+            return [bytes(cramjam.snappy.compress_raw(row)) for row in rows]
         dictionary = zstandard.ZstdCompressionDict(self._dictionary) if self._dictionary else None
         if dictionary:
             dictionary.precompute_compress(level=self._level)
@@ -150,8 +151,6 @@ class Decompressor(threading.local):
         self._context: Any = None
         self._errors: tuple[type[Exception], ...]
         if codec == "zstd":
-            import zstandard
-
             shared = zstandard.ZstdCompressionDict(dictionary) if dictionary else None
             self._errors = (zstandard.ZstdError,)
             try:
@@ -161,8 +160,6 @@ class Decompressor(threading.local):
             self._declared: Any = zstandard.frame_content_size
             self._unpack: Any = self._context.decompress
         else:
-            import cramjam
-
             self._errors = (cramjam.DecompressionError,)
             self._declared = cramjam.snappy.decompress_raw_len
             self._unpack = lambda frame: bytes(cramjam.snappy.decompress_raw(frame))

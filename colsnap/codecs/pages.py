@@ -25,6 +25,11 @@ def _schema(type: Any) -> Any:
     return pa.schema([("", type)])
 
 
+def is_type(value: object) -> bool:
+    """Whether this is one of pyarrow's types."""
+    return isinstance(value, pa.DataType)
+
+
 def type_to_text(type: Any) -> str:
     """An Arrow type as the base64 of an IPC schema with one field."""
     return base64.b64encode(_schema(type).serialize()).decode()
@@ -111,7 +116,7 @@ def _same(given: Any, kept: Any) -> bool:
     return bool(given == kept) and isinstance(given, bool) == isinstance(kept, bool)
 
 
-def putter(
+def put_plain(
     type_: Any, append: Callable[[Any], None], general: Callable[[Any], int]
 ) -> Callable[[Any], int]:
     """A function that appends a copy of a plain list or dict, and gives its size.
@@ -185,7 +190,7 @@ def _copier(field: Any, size: list[int]) -> Callable[[Any], Any]:
 
 
 def from_rows(rows: list[Any], type: Any) -> Any:
-    """One array from `putter`'s copies, Nones, and the arrays that `from_python` gave."""
+    """One array from `put_plain`'s copies, Nones, and the arrays that `from_python` gave."""
     arrays = []
     for converted, same in groupby(rows, lambda row: isinstance(row, pa.Array | pa.ChunkedArray)):
         run = list(same)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from colsnap import lazy
 from colsnap.codecs.column import (
     EMPTY,
     NONE,
@@ -18,6 +19,11 @@ from colsnap.codecs.column import (
 )
 from colsnap.codecs.tensors import Array, Ragged, Sparse, Variant
 from colsnap.errors import SpecError
+
+if TYPE_CHECKING:
+    from colsnap.codecs import pages
+else:
+    pages = lazy.module("colsnap.codecs.pages")
 
 MAX_RANK = 32
 
@@ -59,11 +65,12 @@ def to_array(value: Any) -> Array:
     """A NumPy, torch, JAX or TensorFlow value as a NumPy array of the same dtype and bits."""
     if type(value) is np.ndarray:
         return value
-    masked, torch = sys.modules.get("numpy.ma"), sys.modules.get("torch")
-    if (masked and masked.is_masked(value)) or getattr(value, "null_count", 0) not in (0, None):
+    masked = isinstance(value, np.ndarray) and np.ma.is_masked(value)
+    if masked or getattr(value, "null_count", 0) not in (0, None):
         raise SpecError(f"a {type(value).__name__} with missing values would lose them")
     try:
-        if torch and isinstance(value, torch.Tensor):
+        if lazy.is_instance(value, "torch", "Tensor"):
+            torch = sys.modules["torch"]
             name = str(value.dtype).removeprefix("torch.")
             if not name.startswith(("bfloat", "float8")):
                 return np.asarray(value.numpy(force=True))
@@ -213,8 +220,6 @@ def _accepted(dtype: str) -> tuple[type, ...]:
 
 
 def _describe_arrow(value: Any, column: Column) -> tuple[Column, Any]:
-    from colsnap.codecs import pages
-
     if column.dtype is not None and column.kind != "arrow":
         hint = _NEEDS_RAGGED if _is_nested(value) else ""
         raise SpecError(f"a {type(value).__name__} ({value!r:.60}){hint}")

@@ -78,7 +78,7 @@ def _dealt(source: Source, rows: range, cuts: list[int]) -> Iterator[list[Chunk]
     """Every few elements, again a few megabytes at a time. `cuts` are the edges of all `_runs`."""
     for start, stop in pairwise([*cuts[: -1 : rows.step], cuts[-1]]):
         if len(picks := np.arange(start + (rows.start - start) % rows.step, stop, rows.step)):
-            yield source.as_chunks(source.take(picks), int(picks[0]))
+            yield source.as_chunks(source.read(picks, copy=False), int(picks[0]))
 
 
 def part_names(shards: int, suffix: str) -> list[str]:

@@ -21,27 +21,30 @@ def out_of_range(index: int, count: int) -> RangeError:
 def as_range(key: slice, count: int) -> range:
     """The elements that a slice picks."""
     try:
-        return range(*key.indices(count))
+        picked = range(*key.indices(count))
     except (TypeError, ValueError) as error:
         raise RangeError(f"{key} is no index: {error}") from None
+    if len(picked) > 1:
+        return picked
+    return range(picked.start, picked.start + 1) if picked else range(0)  # its step may be huge
 
 
 def as_indices(key: Any, count: int) -> Array:
     """The elements that integers or a boolean mask pick, as int64 from 0, in the key's shape.
 
-    The result may be `key` itself.
+    It checks and returns a copy, since another thread could change `key` after the check.
     """
     if type(key) is np.ndarray and key.dtype is _INT64 and key.ndim == 1 and len(key):
-        unsigned = key.view(np.uint64)
+        unsigned = key.astype(np.uint64)  # a negative index becomes a huge one
         if unsigned.item(unsigned.argmax()) < count:  # argmax is several times quicker than max
-            return key
+            return unsigned.view(_INT64)
     if isinstance(key, slice):
         key = as_range(key, count)
-        return np.arange(key.start, key.stop, key.step) if len(key) > 1 else np.array(key, _INT64)
+        return np.arange(key.start, key.stop, key.step)
     if isinstance(key, str):
         raise RangeError(f"{key!r} is no index; pick columns with open(path, columns=[{key!r}])")
     try:
-        indices = np.asarray(None if isinstance(key, tuple) else key)
+        indices = np.asarray(None if isinstance(key, tuple) else key).copy()
     except (TypeError, ValueError, RuntimeError):
         indices = np.asarray(None)
     if indices.dtype.kind == "b" and indices.ndim:

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from colsnap.codecs.chunk import offsets_of
+from colsnap.codecs.chunk import expand, offsets_of
 from colsnap.codecs.tensors import Array
 from colsnap.lazy import cached_property
 
@@ -48,6 +48,17 @@ class Runs:
         if crowded and np.count_nonzero(missed := numbers >= self.ends[runs]):
             runs[missed] = self.ends.searchsorted(numbers[missed], "right")
         return runs
+
+    def split(self, starts: Array, sizes: Array) -> tuple[Array, Array, Array]:
+        """Ranges, none empty, cut where runs end: each piece's run, its start there, its size."""
+        runs, stops = self.which(starts), starts + sizes
+        if np.count_nonzero(stops > self.ends[runs]):
+            counts = self.which(stops - 1) - runs + 1
+            runs = expand(runs, counts)
+            starts = np.maximum(starts.repeat(counts), self.starts[runs])
+            sizes = np.minimum(stops.repeat(counts), self.ends[runs]) - starts
+            runs, starts, sizes = runs[sizes > 0], starts[sizes > 0], sizes[sizes > 0]
+        return runs, starts - self.starts[runs], sizes
 
     def cover(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         """Each run that holds some of a range, with where the range starts and stops in it."""

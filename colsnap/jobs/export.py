@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from colsnap import dataset
-from colsnap.dataset import Dataset
+from colsnap.dataset import Dataset, source_of
 from colsnap.engine.catalog import versions
 from colsnap.engine.read.source import Source
 from colsnap.engine.storage import Location, PathLike, StorageOptions, locate
@@ -69,7 +69,7 @@ def export(
     place = locate(target, storage_options)
     if format is None and not (format := _SUFFIXES.get(place.name.rpartition(".")[2].lower())):
         raise UsageError(f"the name of {place} implies no format; give one of {', '.join(FORMATS)}")
-    plan = _plan(ds.source, format, compression, shards, float32)
+    plan = _plan(source_of(ds), format, compression, shards, float32)
     _check_place(ds, place, format, overwrite)
     with (
         progress_bar("export", len(ds), progress) as bar,
@@ -113,7 +113,7 @@ def _check_place(ds: Dataset, place: Location, format: str, overwrite: bool) -> 
             f"TensorFlow takes the {special[0]!r} in {place} as a pattern, and would load no "
             "elements; export to another path"
         )
-    for reader in ds.source.readers():
+    for reader in source_of(ds).origins():
         paths = sorted((f"{reader.root.path}/", f"{place.path}/"), key=len)
         if paths[1].startswith(paths[0]):
             raise UsageError(f"{place} overlaps the dataset that is exported, {reader.root}")

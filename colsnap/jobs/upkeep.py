@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from colsnap.codecs import nest
-from colsnap.dataset import Dataset
+from colsnap.dataset import Dataset, source_of
 from colsnap.engine.catalog import versions as folder
 from colsnap.engine.catalog.manifest import Manifest, WrittenShard
 from colsnap.engine.read.reader import Reader
@@ -89,7 +89,7 @@ def add_columns(
         if base is None or (base.lineage, base.count) != (start.lineage, start.count):
             raise ConflictError(f"the elements of {root} changed while columns were computed")
         _check_keys(() if replace else base.spec, found)
-        used = {*ds.source.readers()[0].stored_names} if callable(new) else set()
+        used = {*source_of(ds).origins()[0].stored_names} if callable(new) else set()
         used |= nest.flatten({key: start.spec[key] for key in found if key in start.spec}).keys()
         if base.fingerprint != start.fingerprint and _files(base, used) != _files(start, used):
             raise ConflictError(f"another writer replaced columns of {root} that were in use here")

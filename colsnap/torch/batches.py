@@ -7,6 +7,7 @@ import random
 import struct
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -76,13 +77,18 @@ class Batches:
         transform: Callable[[Any], Any] | None,
         seed: int,
     ) -> None:
-        self._stream, self._seed, self._sender = stream, seed, Sender()
+        if stream.batched and collate is None:  # joining rows of different lengths copies them
+            varying = enumerate(map(varies_in_length, stream.source.columns.values()))
+            joined = {place for place, varies in varying if varies}
+            stream = replace(stream, copied_later=stream.copied_later | joined)
+        self.stream = stream
+        self._seed, self._sender = seed, Sender()
         self._collates = collate is not None
         self._functions = [function for function in (collate, transform) if function is not None]
         self.custom = bool(self._functions)  # whether a user's code makes the values
 
     def _columns(self, read: Read) -> list[Any]:
-        stream = self._stream
+        stream = self.stream
         columns = stream.columns(read)
         for place, column in enumerate(stream.source.columns.values()):
             if place in stream.padders or not _has_arrays(column):
@@ -96,12 +102,12 @@ class Batches:
     def _as_tensors(self, run: Run, columns: list[Any]) -> Iterator[Any]:
         leaves = [
             _Converted(values, column) if _has_arrays(column) else values
-            for values, column in zip(columns, self._stream.source.columns.values(), strict=True)
+            for values, column in zip(columns, self.stream.source.columns.values(), strict=True)
         ]
-        return map(self._stream.nested(leaves, run.steps).__getitem__, range(run.steps))
+        return map(self.stream.nested(leaves, run.steps).__getitem__, range(run.steps))
 
     def _as_elements(self, read: Read) -> Iterator[list[Any]]:
-        found, size = tree(self._stream.source.spec, map(writable, read.flat)), read.run.size
+        found, size = tree(self.stream.source.spec, map(writable, read.flat)), read.run.size
         for first in range(0, read.run.steps * size, size):
             yield [found[row] for row in range(first, first + size)]
 
@@ -123,7 +129,7 @@ class Batches:
         """In a worker: the steps and a message for `received`, or the task if it cannot be read."""
         run, picks = task
         try:
-            read = Read(run, self._stream.source.read(picks))
+            read = Read(run, self.stream.read(picks))
         except Error:
             return task, None
         content = list(self.values(read)) if self.custom else self._columns(read)

@@ -16,8 +16,8 @@ import torch.distributed
 from colsnap.dataset import Dataset
 from colsnap.errors import UsageError
 from colsnap.index.cursor import TRAINER_KEY, Cursor, whole
+from colsnap.mixture import Mix
 from colsnap.torch.tally import Resume, Tally
-from colsnap.views.mix import Mix
 from colsnap.views.stream import Stream
 
 

@@ -12,11 +12,11 @@ import torch.utils.data
 from colsnap.dataset import Dataset
 from colsnap.errors import UsageError
 from colsnap.index.cursor import Run, whole
+from colsnap.mixture import Mix
 from colsnap.torch.batches import Batches, pinned
 from colsnap.torch.epochs import Epochs, distributed_place
 from colsnap.torch.nesting import NumberedSteps, StepNumbers, refuse_nesting
 from colsnap.torch.transfer import Receiver
-from colsnap.views.mix import Mix
 from colsnap.views.stream import Read, Stream
 
 _TASK_BYTES = 1 << 21  # enough to drown the cost of a message between processes
@@ -60,6 +60,7 @@ class Loader(Epochs):
         if collate is not None and (self._stream.padders or batch_size is None):
             raise UsageError("collate= needs a batch_size, and does its own padding")
         self._batches = Batches(self._stream, collate, transform, int(options.get("seed", 0)))
+        self._stream = self._batches.stream
         self._workers, self._context = whole("num_workers", num_workers), multiprocessing_context
         # A transform's cost and output are unknown, so workers then take one step at a time.
         self._task_bytes = 0 if self._batches.custom else _TASK_BYTES

@@ -16,9 +16,9 @@ from colsnap.dataset import Dataset
 from colsnap.errors import UsageError
 from colsnap.index.cursor import whole
 from colsnap.index.picks import as_array
+from colsnap.mixture import Mix
 from colsnap.torch.epochs import Epochs, TrainerHook, distributed_place
 from colsnap.torch.nesting import ranks_sharing, running_prepared_loader
-from colsnap.views.mix import Mix
 from colsnap.views.stream import Stream
 
 _ASK_FOR_STEPS = (

@@ -16,8 +16,8 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from colsnap.dataset import Dataset
 from colsnap.errors import UsageError
+from colsnap.mixture import Mix
 from colsnap.torch.loader import Loader
-from colsnap.views.mix import Mix
 
 _STATE_FILE = "trainer_state.json"
 _KEY = "colsnap"

@@ -42,7 +42,7 @@ def _one_read_ahead(plan: Plan, source: Source) -> Plan:
 
 
 def _blocks_ahead(plan: Plan, source: Source, order: Order, schedule: Schedule) -> Plan:
-    remote = any(reader.root.is_remote for reader in source.readers())
+    remote = any(origin.root.is_remote for origin in source.origins())
     # A block is forgotten once it is out of use, since a cache may drop it before the next epoch.
     recent, earlier, renewal = set[range](), set[range](), 0
     for number, (run, picks) in enumerate(plan):

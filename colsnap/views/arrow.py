@@ -18,7 +18,8 @@ from colsnap.errors import CorruptError, SpecError
 from colsnap.index.cursor import whole
 from colsnap.index.picks import as_array, consecutive, within
 from colsnap.index.runs import group
-from colsnap.views.select import Concat, Select
+from colsnap.views.concat import Concat
+from colsnap.views.select import Select
 
 _TABLE_STEP = 1 << 30  # some Arrow types count a batch's items in 32 bits
 _SCAN_STEP = 1 << 25

@@ -8,8 +8,8 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
-from colsnap.codecs.forms.sizes import size_of_rows
-from colsnap.engine.read.elements import Rows
+from colsnap.codecs.aliases import Rows
+from colsnap.codecs.forms.rows import size_of_rows
 from colsnap.errors import UsageError
 from colsnap.index.cursor import Cursor, whole
 from colsnap.views.prefetch import Prefetcher

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from colsnap.codecs import nest
+from colsnap.codecs.chunk import end_to_end
 from colsnap.codecs.column import Column
 from colsnap.codecs.forms import fit
-from colsnap.codecs.forms.rows import end_to_end
 from colsnap.codecs.tensors import Array
 from colsnap.errors import SpecError, UsageError
 from colsnap.index.cursor import whole

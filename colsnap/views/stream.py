@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from colsnap.codecs.aliases import FlatBatch, Rows
+from colsnap.codecs.forms.rows import writable
 from colsnap.engine.read import elements
 from colsnap.engine.read.source import Source
 from colsnap.errors import Error
@@ -35,7 +37,7 @@ class Read(NamedTuple):
     """The elements of some steps, as one flat batch."""
 
     run: Run
-    flat: list[Any]
+    flat: FlatBatch
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Stream:
     first: int
     batched: bool
     padders: dict[int, Padder]
+    copied_later: frozenset[int] = frozenset()  # the places of columns that padding or torch copies
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -84,16 +87,24 @@ class Stream:
         for run, picks in self.plan(position, size):
             yield from self.reads_of(run, picks)
 
+    def read(self, picks: Picks) -> FlatBatch:
+        """Some elements. Columns that are `copied_later` may be views whatever the user wants."""
+        source = self.source
+        if not (source.copy and self.copied_later):
+            return source.read(picks)
+        flat = enumerate(source.read(picks, copy=False))
+        return [batch if place in self.copied_later else writable(batch) for place, batch in flat]
+
     def reads_of(self, run: Run, picks: Picks) -> Iterator[Read]:
         """One read of some steps. If that fails, the steps before the one at fault still come."""
         try:
-            flat = self.source.read(picks)
+            flat = self.read(picks)
         except Error:
             if run.steps == 1:
                 raise
             for step in range(run.steps):
                 part = picks[step * run.size : (step + 1) * run.size]
-                yield Read(run.part(step, 1), self.source.read(part))
+                yield Read(run.part(step, 1), self.read(part))
         else:
             yield Read(run, flat)
 
@@ -101,11 +112,8 @@ class Stream:
         """For each column, what has its value in each step of a read."""
         steps, size = read.run.steps, read.run.size
         if not self.batched:
-            for batch in read.flat:
-                if isinstance(batch, np.ndarray):
-                    batch.setflags(write=False)  # as `ds[i]` is
             return read.flat
-        columns = [
+        columns: list[Any] = [
             batch.reshape((steps, size, *batch.shape[1:]))
             if isinstance(batch, np.ndarray)
             else [batch[at : at + size] for at in range(0, steps * size, size)]
@@ -115,13 +123,13 @@ class Stream:
             columns[place] = list(map(padder, columns[place]))
         return columns
 
-    def values(self, read: Read) -> elements.Rows:
+    def values(self, read: Read) -> Rows:
         """What each step of a read yields."""
         if read.run.steps == 1 and self.batched and not self.padders:
             return [self.source.nest(read.flat)]
         return self.nested(self.columns(read), read.run.steps)
 
-    def nested(self, columns: list[Any], steps: int) -> elements.Rows:
+    def nested(self, columns: list[Any], steps: int) -> Rows:
         """Each step's value, from what each column has at that step's number."""
         if steps >= _WORTH_A_TREE:
             return elements.tree(self.source.spec, iter(columns))

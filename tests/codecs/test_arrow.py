@@ -21,6 +21,7 @@ import colsnap
 from colsnap import Column
 from colsnap.codecs.arrow import batches as arrow_batches
 from colsnap.codecs.protobuf import blobs
+from colsnap.dataset import source_of
 
 WAYS = ["table", "stream", "storage", "parquet", "arrow"]
 pytestmark = pytest.mark.usefixtures("in_a_folder")
@@ -239,7 +240,7 @@ def test_complex_tensors_survive_in_any_slice(tmp_path_factory, drawn):
 
 def stored(ds):
     """The bytes of each row of the only column."""
-    chunks = (chunk for (chunk,) in ds.source.chunks(0, len(ds)))
+    chunks = (chunk for (chunk,) in source_of(ds).chunks(0, len(ds)))
     return [bytes(c.values[a:b]) for c in chunks for a, b in pairwise(c.offsets)]
 
 
@@ -468,7 +469,7 @@ def test_late_nulls_widen_columns_structs_and_lists(how, unjoined, tmp_path):
     assert listed(ds) == pa.Table.from_batches(batches).to_pylist()
     assert ds.spec["n"].optional_since == 3
     stored = {file.stem for file in tmp_path.glob("ds/shards/*")}
-    assert stored == ds.source.manifest.shard_names
+    assert stored == source_of(ds).manifest.shard_names
 
 
 def test_a_null_struct_after_a_commit_says_what_to_do():

@@ -9,10 +9,11 @@ from samples import assert_holds
 
 import colsnap
 from colsnap.codecs.compression import Decompressor
+from colsnap.dataset import source_of
 
 
 def layouts(ds, shard=0):
-    return ds.source.tables[0].shards.shard(shard).layouts
+    return source_of(ds).tables[0].shards.shard(shard).layouts
 
 
 def sentences(count, seed=0):
@@ -45,7 +46,7 @@ def test_compression_is_chosen_by_column_and_level(tmp_path):
         ds = colsnap.write(tmp_path, elements, mode="overwrite", compression=choice)
         assert [layout.codec for layout in layouts(ds).values()] == ["zstd", "snappy", None]
         assert list(ds) == elements
-        sizes.append(ds.source.manifest.size)
+        sizes.append(source_of(ds).manifest.size)
     assert sizes[1] < sizes[0]
 
 
@@ -74,7 +75,7 @@ def test_short_rows_use_a_dictionary_and_batches_may_mix_several(tmp_path, mmap)
     parts = [sentences(4000, seed) for seed in range(2)]
     for part in parts:
         ds = colsnap.write(tmp_path, part, mode="append", compression="zstd")
-    assert ds.source.manifest.size < 0.7 * ds.nbytes
+    assert source_of(ds).manifest.size < 0.7 * ds.nbytes
     assert_holds(colsnap.open(tmp_path, mmap=mmap), parts[0] + parts[1])
 
 

@@ -13,8 +13,9 @@ from samples import DTYPES, KINDS, Box, assert_holds, every_kind, exact, random_
 
 import colsnap
 from colsnap import Column
-from colsnap.codecs.forms import usual_rows
+from colsnap.codecs.forms import form_of
 from colsnap.codecs.protobuf import blobs
+from colsnap.dataset import source_of
 
 
 @pytest.mark.parametrize("mmap", [True, False])
@@ -36,7 +37,7 @@ def test_a_batch_that_was_read_can_be_written(tmp_path, kind, optional):
     with colsnap.Writer(tmp_path / "b") as by_batch, colsnap.Writer(tmp_path / "c") as by_chunk:
         for start in range(0, 30, 7):
             by_batch.write_batch(first[start : start + 7])
-        for (chunk,) in first.chunks():
+        for (chunk,) in source_of(first).chunks(0, len(first)):
             by_chunk.write_batch(chunk)
     for name in "abc":
         assert colsnap.open(tmp_path / name).spec == first.spec
@@ -110,7 +111,7 @@ def test_fixed_columns_read_the_same_once_every_block_is_checked(
     for _ in range(12):
         picks = rng.permutation(12)
         assert exact(ds[picks]) == exact(tuple(column[picks] for column in columns))
-    assert ds.source.tables[0]._settled
+    assert source_of(ds).tables[0].settled
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
@@ -127,7 +128,7 @@ def test_each_kind_reads_the_same_once_every_block_is_checked(tmp_path, kind, co
     )
     for seed in range(4):
         assert_holds(ds, elements, seed)
-    assert compression or kind == "records" or ds.source.tables[0]._settled
+    assert compression or kind == "records" or source_of(ds).tables[0].settled
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
@@ -140,7 +141,7 @@ def test_pages_of_one_row_read_the_same_once_every_block_is_checked(tmp_path, co
     ds = colsnap.open(tmp_path / "a")
     for _ in range(12):
         assert ds[[8, 3, 2, 0, 1, 4, 5, 6, 7]] == [elements[i] for i in (8, 3, 2, 0, 1, 4, 5, 6, 7)]
-    assert ds.source.tables[0]._settled
+    assert source_of(ds).tables[0].settled
     assert [ds[i] for i in range(9)] == elements
 
 
@@ -438,9 +439,9 @@ def test_a_long_list_of_complex_tensors_is_stored_as_its_rows_are(tmp_path, make
     each, whole = colsnap.write(tmp_path / "a", elements), write_list(tmp_path / "b", elements)
     assert whole.spec == each.spec
     assert exact(whole[:]) == exact(each[:])
-    ((expected,),) = each.source.chunks(0, len(each))
+    ((expected,),) = source_of(each).chunks(0, len(each))
     present = [row for row in elements if row is not None]
-    assert bytes(usual_rows.all_at_once(present, each.spec).values) == bytes(expected.values)
+    assert bytes(form_of(each.spec).whole_batch(present).values) == bytes(expected.values)
 
 
 def changed(value, **parts):

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from programs import finish, lines, run, save, start, wait_for
 
 import colsnap
+from colsnap.dataset import source_of
 from colsnap.engine.storage import Location
 from colsnap.engine.write import receipts
 
@@ -49,7 +50,7 @@ def stopped(path, splits=range(4), **options):
 
 
 def stray_files(path):
-    named = {f"{name}.shard" for name in colsnap.open(path).source.manifest.shard_names}
+    named = {f"{name}.shard" for name in source_of(colsnap.open(path)).manifest.shard_names}
     files = {file.name for file in path.rglob("*") if file.parent.name != "versions"}
     return files - named - {"shards", "versions"}
 
@@ -85,7 +86,7 @@ def test_a_build_is_what_a_writer_makes_of_the_splits_in_order(splits):
         assert built.spec == written.spec
         merged = colsnap.cache(folder, workers=0, compression="zstd")(lambda some: some[0])(splits)
         np.testing.assert_equal(list(merged), list(written))
-        assert merged.spec == written.spec and len(merged.source.manifest.shard_names) <= 1
+        assert merged.spec == written.spec and len(source_of(merged).manifest.shard_names) <= 1
         if len(written):
             for ours, theirs in zip(built.spec, written.spec, strict=True):
                 assert ours.to_json() == theirs.to_json()  # with the elements that widened it

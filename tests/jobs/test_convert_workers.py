@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 import colsnap
 from colsnap.cli import main
+from colsnap.dataset import source_of
 
 
 @pytest.fixture(autouse=True)
@@ -22,8 +23,8 @@ def assert_as_in_one_process(tmp_path, workers, **options):
     expected = colsnap.convert("in", "one", **options)
     assert (ds.spec, ds.metadata) == (expected.spec, expected.metadata) and len(ds)
     np.testing.assert_equal(list(ds), list(expected))
-    assert len(list(tmp_path.glob("many/shards/*"))) == len(ds.source.manifest.shard_names)
-    return len(ds.source.manifest.shard_names)
+    assert len(list(tmp_path.glob("many/shards/*"))) == len(source_of(ds).manifest.shard_names)
+    return len(source_of(ds).manifest.shard_names)
 
 
 def export(format, *files):

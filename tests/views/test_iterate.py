@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from samples import every_kind, exact, unbatch
 
 import colsnap
+from colsnap.dataset import source_of
 from colsnap.engine.read.source import Source
 
 ORDERS = [False, True, "blocks"]
@@ -33,7 +34,7 @@ class Numbers(Source):
         self.gate, self.entered = threading.Event(), threading.Event()
         self.gate.set()
 
-    def take(self, indices):
+    def take(self, indices, copy):
         self.entered.set()
         assert self.gate.wait(30)
         self.log.append(("take", indices.tolist()))
@@ -45,7 +46,7 @@ class Numbers(Source):
     def is_cold(self):
         return self.cold
 
-    def readers(self):
+    def origins(self):
         return []
 
 
@@ -140,9 +141,9 @@ def test_restoring_near_the_end_of_ten_billion_reads_no_skipped_row(shuffle):
     ds = numbers(10**10)
     resumed = ds.iterate(8, shuffle, epochs=None)
     resumed.load_state_dict(ds.iterate(8, shuffle, epoch=9).skip(10**10 - 20).state_dict())
-    assert ds.source.log == []
+    assert source_of(ds).log == []
     batches = [batch.tolist() for batch in islice(resumed, 3)]
-    assert ds.source.log == [("take", batch) for batch in batches]
+    assert source_of(ds).log == [("take", batch) for batch in batches]
     assert list(map(len, batches)) == [8, 8, 4] and resumed.epoch == 10
 
 
@@ -220,15 +221,15 @@ def test_threads_share_an_iterator(prefetch):
 
 def test_close_wakes_a_waiting_caller_and_ends_the_thread():
     ds = numbers(100)
-    ds.source.gate.clear()
+    source_of(ds).gate.clear()
     steps = ds.iterate(4, prefetch=2)
     with ThreadPoolExecutor(2) as pool:
         waiting = pool.submit(next, steps)
-        assert ds.source.entered.wait(30) and steps.state_dict()["position"] == 0
+        assert source_of(ds).entered.wait(30) and steps.state_dict()["position"] == 0
         threads, closing = prefetching(), pool.submit(steps.close)
         with pytest.raises(colsnap.UsageError, match="closed"):
             waiting.result(30)  # while the read is still stuck
-        ds.source.gate.set()
+        source_of(ds).gate.set()
         closing.result(30)
     assert not any(thread.is_alive() for thread in threads) and steps.position == 0
 
@@ -242,7 +243,7 @@ def test_prefetching_is_bounded_and_ends_with_a_dropped_iterator():
     gc.collect()
     for thread in threads:
         thread.join(30)
-    assert threads and not prefetching() and len(ds.source.log) <= 4
+    assert threads and not prefetching() and len(source_of(ds).log) <= 4
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
@@ -292,8 +293,8 @@ def test_damage_stops_an_iterator_at_the_batch_that_has_it(tmp_path, prefetch):
 def test_a_cold_source_hears_of_each_batch_before_the_last_is_read():
     warm, cold = (numbers(100, row_bytes=10**6, cold=cold) for cold in (False, True))
     assert flat(warm.iterate(10, True)) == flat(cold.iterate(10, True))
-    assert {kind for kind, _ in warm.source.log} == {"take"}
-    batches, log = [indices for _, indices in warm.source.log], cold.source.log
+    assert {kind for kind, _ in source_of(warm).log} == {"take"}
+    batches, log = [indices for _, indices in source_of(warm).log], source_of(cold).log
     for before, batch in pairwise(batches[1:]):
         assert log.index(("announce", batch)) < log.index(("take", before))
 
@@ -301,17 +302,17 @@ def test_a_cold_source_hears_of_each_batch_before_the_last_is_read():
 def test_a_cold_block_shuffle_announces_whole_blocks_once():
     ds = numbers(20_000, row_bytes=1 << 14, cold=True)
     assert sorted(flat(ds.iterate(64, "blocks"))) == list(range(20_000))
-    blocks = sorted(indices for kind, indices in ds.source.log if kind == "announce")
+    blocks = sorted(indices for kind, indices in source_of(ds).log if kind == "announce")
     assert blocks == [list(range(at, min(at + 256, 20_000))) for at in range(0, 20_000, 256)]
 
 
 def test_blocks_are_announced_before_their_turn_and_again_in_each_epoch():
     ds = numbers(20_000, row_bytes=1 << 14, cold=True)
     list(islice(ds.iterate(64, "blocks"), 60))  # most of the first 16 blocks
-    assert sum(kind == "announce" for kind, _ in ds.source.log) >= 31
-    ds.source.log.clear()
+    assert sum(kind == "announce" for kind, _ in source_of(ds).log) >= 31
+    source_of(ds).log.clear()
     list(ds.iterate(64, "blocks", epochs=2))
-    assert sum(kind == "announce" for kind, _ in ds.source.log) > 1.7 * 20_000 / 256
+    assert sum(kind == "announce" for kind, _ in source_of(ds).log) > 1.7 * 20_000 / 256
 
 
 def test_ranks_share_out_the_blocks_that_they_ask_for_early():
@@ -319,14 +320,14 @@ def test_ranks_share_out_the_blocks_that_they_ask_for_early():
     for rank in range(2):
         ds = numbers(20_480, row_bytes=1 << 14, cold=True)
         list(islice(ds.iterate(32, "blocks", rank=rank, world_size=2), 60))
-        asked.append({indices[0] for kind, indices in ds.source.log if kind == "announce"})
+        asked.append({indices[0] for kind, indices in source_of(ds).log if kind == "announce"})
     assert len(asked[0] & asked[1]) == 16 and len(asked[0] | asked[1]) == 32
 
 
 def test_one_of_very_many_ranks_asks_for_its_own_elements_and_not_for_blocks():
     ds = numbers(20_000, row_bytes=1 << 16, cold=True)
     own = flat(ds.iterate(4, "blocks", rank=3, world_size=100))
-    announced = flat(indices for kind, indices in ds.source.log if kind == "announce")
+    announced = flat(indices for kind, indices in source_of(ds).log if kind == "announce")
     assert announced and set(announced) <= set(own)
 
 
@@ -404,7 +405,7 @@ def test_splits_go_out_once_over_ranks_and_threads():
     with ThreadPoolExecutor(8) as pool:
         ranges = [split for some in pool.map(list, providers * 2) for split in some]
     assert sorted(i for split in ranges for i in split) == list(range(1003))
-    assert all(0 < len(split) <= 10 for split in ranges) and ds.source.log == []
+    assert all(0 < len(split) <= 10 for split in ranges) and source_of(ds).log == []
 
 
 def test_splits_reset_save_and_restore_on_the_iterators_cursor():

@@ -12,8 +12,9 @@ from samples import assert_holds, every_kind, exact, unbatch
 from test_iterate import flat, numbers
 
 import colsnap
+from colsnap.dataset import source_of
 from colsnap.engine.read import memory
-from colsnap.engine.read.readahead import ReadAhead
+from colsnap.engine.read.paging import DiskAdvice
 
 
 @pytest.fixture(scope="module")
@@ -88,8 +89,8 @@ def test_views_hold_every_kind_and_can_be_written_out(tmp_path):
         assert_holds(view, expected)
         assert [exact(view[i]) for i in range(len(view))] == list(map(exact, expected))
         with colsnap.Writer(tmp_path / f"copy{number}", spec=view.spec) as writer:
-            for chunks in view.chunks():
-                writer.write_batch(view.source.nest(iter(chunks)))
+            for chunks in source_of(view).chunks(0, len(view)):
+                writer.write_batch(source_of(view).nest(iter(chunks)))
         assert_holds(colsnap.open(tmp_path / f"copy{number}"), expected)
     joined.verify()
 
@@ -105,7 +106,7 @@ def test_a_column_of_empty_lists_takes_its_type_from_the_other_dataset(tmp_path)
 def test_stored_parts_and_selections_of_them_are_read_in_one_gather(corpora):
     parts = [ds for ds, _ in corpora] + [corpora[0][0].select([7, 2, 3])]
     joined = colsnap.concat(parts)
-    assert joined.source.fan_out() == joined.windows("tokens", 8).source.fan_out() == 1
+    assert source_of(joined).fan_out() == source_of(joined.windows("tokens", 8)).fan_out() == 1
 
 
 def test_parts_whose_columns_are_stored_differently_still_join(tmp_path):
@@ -142,7 +143,7 @@ def test_a_selection_is_its_own_copy_and_collapses():
     view = ds.select(picks)
     picks[:] = 0
     inner = view.select([True, False, True, True])
-    assert flat(inner) == [5, 2, 7] and inner.source.source is ds.source
+    assert flat(inner) == [5, 2, 7] and source_of(inner).source is source_of(ds)
     assert repr(inner) == repr(ds.select([5, 2, 7])) != repr(ds.select([5, 7, 2]))
     assert repr(ds.select([2, 4, 6])) == repr(ds.select(slice(2, 7, 2)))
     assert ds.select(range(10**9, 10**10)).select(slice(None, None, -2))[1] == 10**10 - 3
@@ -163,10 +164,13 @@ def test_a_view_shuffles_and_resumes(corpora, shuffle):
 
 def test_views_pass_announcements_on():
     first, second = numbers(10, cold=True), numbers(10, cold=True)
-    view = colsnap.concat([first, second.select([9, 3, 4])]).select([11, 2, 0]).source
+    view = source_of(colsnap.concat([first, second.select([9, 3, 4])]).select([11, 2, 0]))
     view.announce(np.array([0, 1]))
     assert view.is_cold()
-    assert (first.source.log, second.source.log) == ([("announce", [2])], [("announce", [3])])
+    assert (source_of(first).log, source_of(second).log) == (
+        [("announce", [2])],
+        [("announce", [3])],
+    )
 
 
 @pytest.mark.parametrize("key", [slice(2, None), [8, 1, 5, 3]])
@@ -174,8 +178,8 @@ def test_windows_announce_their_items(tmp_path, monkeypatch, key):
     ds = colsnap.write(tmp_path / "d", (np.full(5000 + i, i, "u1") for i in range(9)))
     windows, heard = ds.select(key).windows(None, 100), []
     expected = windows[60].tobytes()
-    monkeypatch.setattr(ReadAhead, "announce_all", lambda _, *spans: heard.append(spans))
-    windows.source.announce(np.array([60]))
+    monkeypatch.setattr(DiskAdvice, "announce_all", lambda _, *spans: heard.append(spans))
+    source_of(windows).announce(np.array([60]))
     assert any(expected in data for spans in heard for data in memory.copies(*spans))
 
 
@@ -280,4 +284,4 @@ def test_a_concat_shares_the_shards_that_its_parts_have_mapped_and_checked(tmp_p
         batch = both[picks]
         assert np.array_equal(batch["x"], picks) and np.array_equal(batch["y"], -picks)
     assert both[3999]["x"] == 3999
-    assert both.source.route.targets[0].tables[0]._settled
+    assert source_of(both).route.targets[0].tables[0].settled

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import datetime
 import json
-import sys
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from colsnap import lazy
 from colsnap.codecs import arrow_arrays, arrow_types
 from colsnap.errors import SpecError
 
@@ -37,16 +37,12 @@ def batch_bytes(columns: Sized) -> int:
     return min(max(_BATCH_BYTES, _COLUMN_BYTES * len(columns)), 16 * _BATCH_BYTES)
 
 
-def _is_instance(data: Any, module: str, name: str) -> bool:
-    return module in sys.modules and isinstance(data, getattr(sys.modules[module], name, ()))
-
-
 def open_stream(data: Any) -> tuple[Any, Iterator[Any], int | None]:
     """The schema, the batches and, if it is known, the number of rows."""
     if isinstance(data, Owned):
         return data.batch.schema, iter([data.batch]), len(data.batch)
     try:
-        if _is_instance(data, "datasets", "Dataset"):
+        if lazy.is_instance(data, "datasets", "Dataset"):
             rows = 1 + _BATCH_BYTES * len(data.data) // max(
                 1, data.data.table.get_total_buffer_size()
             )
@@ -71,14 +67,14 @@ def _as_pyarrow(data: Any) -> Any:
         return data
     if isinstance(data, pa.RecordBatch):
         return pa.Table.from_batches([data])
-    if _is_instance(data, "pandas", "DataFrame"):
+    if lazy.is_instance(data, "pandas", "DataFrame"):
         return _from_pandas(data)
-    if _is_instance(data, "pandas", "Series"):
+    if lazy.is_instance(data, "pandas", "Series"):
         frame = data.reset_index(drop=True).to_frame(arrow_types.LONE_NAME)
         return arrow_types.lone_table(_from_pandas(frame).column(0))
-    if _is_instance(data, "polars", "DataFrame"):
+    if lazy.is_instance(data, "polars", "DataFrame"):
         return pa.table(_polars_mended(data))
-    if _is_instance(data, "polars", "LazyFrame"):
+    if lazy.is_instance(data, "polars", "LazyFrame"):
         return _polars_query(data)
     if not hasattr(data, "__arrow_c_stream__"):
         return arrow_types.lone_table(one_array(data))
@@ -91,7 +87,8 @@ def _as_pyarrow(data: Any) -> Any:
 
 def _polars_query(query: Any) -> Any:
     """A reader of a lazy frame's result. The query may fail as it is planned, or as it runs."""
-    import polars
+    with lazy.IMPORTING:
+        import polars
 
     @contextmanager
     def reported() -> Iterator[None]:
@@ -111,7 +108,8 @@ def _polars_query(query: Any) -> Any:
 
 def _polars_mended(frame: Any) -> Any:
     """A frame, lazy or not, whose tensors of variable shape have a name that pyarrow lets in."""
-    import polars
+    with lazy.IMPORTING:
+        import polars
 
     def renamed(column: Any, dtype: Any) -> Any:
         if isinstance(dtype, polars.Struct) and arrow_types.VARIABLE_TENSOR in str(dtype):

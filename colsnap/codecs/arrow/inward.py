@@ -16,7 +16,7 @@ from colsnap.codecs.arrow_arrays import from_numbers, has_nulls, to_lists, to_nu
 from colsnap.codecs.arrow_types import FIXED_TENSOR, VARIABLE_TENSOR, alike, mark_of, storage_type
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import EMPTY, NONE, UNTYPED, Column, cached_column
-from colsnap.codecs.forms import fit, rows
+from colsnap.codecs.forms import fit
 from colsnap.codecs.protobuf import arrays
 from colsnap.codecs.tensors import Array
 from colsnap.errors import SpecError
@@ -213,7 +213,7 @@ def _variable_tensors(
     shapes = to_numbers(sizes.flatten()).reshape(len(present), rank)
     dims = marked.dims if marked else tuple(options.get("uniform_shape") or [None] * rank)
     column = Column(dtype, dims)
-    rows.check_shapes(column, shapes)
+    column.check_shapes(shapes)
     if not np.array_equal(arrays.counts_of(shapes), np.diff(offsets)):
         raise SpecError("a tensor's shape disagrees with the number of its items")
     return _tensors(column, items, shapes, valid)

@@ -10,6 +10,9 @@ import numpy as np
 from colsnap.codecs import compression
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import Column
+from colsnap.codecs.forms import form_of
+from colsnap.codecs.forms.base import Form
+from colsnap.codecs.forms.paged import Paged
 from colsnap.codecs.tensors import Array
 from colsnap.lazy import cached_property
 
@@ -35,6 +38,11 @@ class Layout:
     page_shift: int = 0
 
     @cached_property
+    def form(self) -> Form:
+        """What rebuilds the rows."""
+        return form_of(self.column)
+
+    @cached_property
     def dtype(self) -> np.dtype[Any]:
         """The type of the stored items."""
         return np.dtype(self.narrowed) if self.narrowed else self.column.item_dtype
@@ -56,7 +64,7 @@ class Layout:
             strides.update(frames=8, dictionary=1)
         if column.stores_shapes:
             strides["shapes"] = 8 * len(column.dims)
-        if column.optional and column.form != "arrow":
+        if column.optional and not isinstance(self.form, Paged):
             strides["valid"] = 1
         return strides
 
@@ -91,7 +99,7 @@ class Layout:
         if (
             layout.codec not in (None, *compression.CODECS)
             or (layout.narrowed and layout.dtype not in _narrower(column))
-            or layout.page_shift not in range(32 if column.form == "arrow" else 1)
+            or layout.page_shift not in range(32 if isinstance(layout.form, Paged) else 1)
             or (layout.row_bytes or 0) >> 62
         ):
             raise ValueError(f"impossible layout {stored}")
@@ -128,14 +136,15 @@ class Encoder:
         column, shift = chunks[0].column, 0
         pieces = [chunk.values for chunk in chunks]
         parts: dict[str, list[Array]] = {}
-        if column.form == "arrow":
-            pieces, shift = self._pages(pieces, column)
+        if isinstance(form := form_of(column), Paged):
+            pieces, shift = form.paginate(pieces, self._page_shift)
+            self._page_shift = shift
             parts["offsets"] = [offsets_of([len(page) for page in pieces])]
         elif column.row_items is None:
             parts["offsets"] = [_joined_offsets(chunks)]
         if column.stores_shapes:
             parts["shapes"] = [np.asarray(chunk.shapes, np.int64) for chunk in chunks]
-        if column.optional and column.form != "arrow":
+        if column.optional and not isinstance(form, Paged):
             valid = [np.ones(c.count, bool) if c.valid is None else c.valid for c in chunks]
             parts["valid"] = [np.packbits(np.concatenate(valid), bitorder="little")]
         layout = Layout(column, page_shift=shift)
@@ -152,16 +161,6 @@ class Encoder:
                 pieces, parts["frames"], parts["dictionary"] = packed
         parts["values"] = pieces
         return layout, {role: list(map(as_bytes, parts[role])) for role in layout.strides}
-
-    def _pages(self, arrays: list[Any], column: Column) -> tuple[list[Array], int]:
-        from colsnap.codecs import pages
-
-        rows = pages.join(arrays, column.dtype)
-        shift = pages.page_shift(rows)
-        if self._page_shift is None or abs(shift - self._page_shift) > 1:
-            self._page_shift = shift
-        encoded = pages.encode(rows, self._page_shift)
-        return [np.frombuffer(page, np.uint8) for page in encoded], self._page_shift
 
     def _narrowed(self, pieces: list[Array], column: Column) -> str | None:
         if not (options := _narrower(column)):

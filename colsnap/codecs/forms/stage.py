@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from itertools import compress, repeat
-from operator import is_not
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from colsnap.codecs import values
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import EMPTY, NONE, Column
-from colsnap.codecs.forms import usual_rows
-from colsnap.codecs.forms.rows import empty_value
-from colsnap.codecs.forms.usual_rows import Put
-from colsnap.codecs.tensors import Array
+from colsnap.codecs.forms import form_of
+from colsnap.codecs.forms.base import Put, without_nones
+from colsnap.codecs.forms.numbers import Fixed
 from colsnap.errors import SpecError
 
 _SMALL_BYTES = 1 << 16
@@ -39,25 +36,30 @@ class Stage:
     """
 
     def __init__(self, column: Column) -> None:
-        self.column = column
+        self.column, self.form = column, form_of(column)
         self.rows: list[Any] = []
         self._shapes: list[tuple[int, ...]] = []
         self.slot = (column.row_items or 0) * column.item_dtype.itemsize
-        self.put = usual_rows.putter(column, self.rows.append, self._shapes.append, self._put)
+        self.put = self.form.put_exact(self.rows.append, self._shapes.append, self._put)
 
     def _put(self, value: Any) -> int:
         column = self.column
         if value is None and column.optional and not column.stores_shapes:
             self.rows.append(None)
             return self.slot
-        found, value = values.describe(value, column)
+        found, value = self.form.describe(value)
         if found is NONE or found is EMPTY:
             if column.join(found) != column:
                 raise Misfit(found)
-            value = None if found is NONE else empty_value(column)
+            value = None if found is NONE else self.form.empty()
         elif found.base != column.base or not column.allows(found.shape):
             raise Misfit(found)
-        row = None if value is None else _encode(value, column)
+        try:
+            row = None if value is None else self.form.encode(value)
+        except UnicodeError as error:
+            raise SpecError(
+                f"text that is not valid Unicode ({error}); store it as bytes"
+            ) from None
         if column.stores_shapes:
             self._shapes.append((0,) * len(column.dims) if value is None else value.shape)
         self.rows.append(row)
@@ -88,7 +90,7 @@ class Stage:
 
     def drain(self) -> Chunk:
         """The rows so far. The stage is empty afterwards."""
-        chunk = _chunk(self.column, self.rows)
+        chunk = self.form.chunk(self.rows)
         if self.column.stores_shapes:
             chunk.shapes = np.array(self._shapes, np.int64).reshape(-1, len(self.column.dims))
         self.truncate(0)
@@ -107,11 +109,11 @@ def putter(
     for key, stage in stages.items():
         if not isinstance(stage, Stage):
             others.append((key, stage))
-        elif stage.column.form != "numbers" or stage.column.row_items is None:
+        elif not isinstance(stage.form, Fixed):
             others.append((key, stage.put))
         else:
             dtype, shape, fixed = stage.column.item_dtype, stage.column.shape, fixed + stage.slot
-            if not shape and (packing := usual_rows.packing(stage.column)):
+            if not shape and (packing := stage.form.packing()):
                 slower = (packing[0], struct.Struct("".join(packing[1:])).pack, stage.put)
                 scalars.append((key, dtype.type, stage.rows.append, slower))
             else:
@@ -155,45 +157,12 @@ def lone_putter(stage: Stage) -> Put:
     return lambda value: put((value,))
 
 
-def _encode(value: Any, column: Column) -> Any:
-    if column.form == "numbers":
-        return value.tobytes()
-    if column.form == "arrow":
-        return values.describe(value, column)[1] if isinstance(value, list) else value
-    if column.form == "untyped":
-        return b""
-    try:
-        if column.form == "blob":
-            from colsnap.codecs.protobuf import blobs
-
-            return blobs.encode(value, column)
-        return value.encode() if column.form == "str" else value
-    except UnicodeError as error:
-        raise SpecError(f"text that is not valid Unicode ({error}); store it as bytes") from None
-
-
-def _chunk(column: Column, rows: list[Any]) -> Chunk:
-    if column.form == "arrow":
-        from colsnap.codecs import pages
-
-        return Chunk(column, len(rows), pages.from_rows(rows, column.dtype))
-    if not column.optional:
-        return usual_rows.joined(rows, column)
-    valid, present = _present(rows)
-    return usual_rows.joined(present, column).spread(valid)
-
-
-def _present(rows: list[Any]) -> tuple[Array, list[Any]]:
-    """Whether each row is more than None, and those that are."""
-    flags = bytes(map(is_not, rows, repeat(None)))
-    return np.frombuffer(flags, bool), list(compress(rows, flags))
-
-
 def encode_rows(rows: list[Any], column: Column) -> Chunk:
     """A chunk of `column` with a copy of `rows`. Raises `Misfit` for a bad row."""
-    valid, present = _present(rows) if column.optional else (None, rows)
-    if chunk := usual_rows.all_at_once(present, column):
-        return chunk.spread(valid)
+    valid, present = without_nones(rows) if column.optional else (None, rows)
+    with suppress(TypeError, ValueError):
+        if chunk := form_of(column).whole_batch(present):
+            return chunk.spread(valid)
     stage = Stage(column)
     put = stage.put if column.row_items is None else lone_putter(stage)
     try:

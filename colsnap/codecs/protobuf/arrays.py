@@ -13,7 +13,7 @@ import numpy as np
 
 from colsnap.codecs.chunk import Chunk, expand, offsets_of
 from colsnap.codecs.column import Column, numpy_dtype
-from colsnap.codecs.protobuf import wire
+from colsnap.codecs.protobuf import blobs, wire
 from colsnap.codecs.protobuf.wire import Parts, Spans, Strings, require
 from colsnap.codecs.tensors import Array
 
@@ -201,8 +201,6 @@ def to_chunk(column: Column, tensors: list[Arrays], owned: bool = False) -> Chun
         stored = shapes if column.stores_shapes else None
         return Chunk(column, count, items, index, stored, owned=owned)
     if column.form == "blob":
-        from colsnap.codecs.protobuf import blobs
-
         parts = [part for tensor in tensors for part in _blob(tensor)]
         blobs.check_size(np.max(wire.size_of(parts), initial=0))
         items, owned = wire.join(parts, count), True
@@ -268,8 +266,6 @@ def _unpacked(dtype: str, tensors: Spans) -> Arrays:
 
 def _strings(dtype: str, fields: Spans, counts: Array) -> tuple[Spans, Array]:
     """`Spans.repeated`, but quick for a few long rows too."""
-    from colsnap.codecs.protobuf import blobs
-
     if counts.sum() >= _MANY_ROWS * counts.max(initial=0) or len(fields.data) > blobs.MAX_BLOB:
         return fields.repeated(_STRINGS[dtype])
     rows = fields.copy()

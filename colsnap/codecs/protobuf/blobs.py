@@ -103,7 +103,7 @@ def decode(blob: Any, column: Column) -> Any:
 
 def _array(tensor: Any, dtype: str) -> Any:
     if dtype not in ("bytes", "str"):
-        return np.ndarray(tensor.shape[:], numpy_dtype(dtype), tensor.numbers)
+        return np.ndarray(tensor.shape[:], numpy_dtype(dtype), bytearray(tensor.numbers))
     flat = np.array(tensor.texts[:] if dtype == "str" else tensor.byte_strings[:], object)
     return flat.reshape(tensor.shape[:])
 
@@ -158,7 +158,7 @@ def _numbers(found: list[bytes], shapes: list[list[Any]], dtypes: list[Any]) -> 
         in_order = (shape for row in zip(*shapes[:step], strict=True) for shape in row)
         found = [b"" if 0 in shape else next(given, b"") for shape in in_order]
     return [
-        list(map(view, shapes[place], repeat(dtype), found[place::step]))
+        list(map(view, shapes[place], repeat(dtype), map(bytearray, found[place::step])))
         for place, dtype in enumerate(dtypes)
     ]
 

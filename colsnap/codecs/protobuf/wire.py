@@ -15,6 +15,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from colsnap import lazy
 from colsnap.codecs.arrow_arrays import build, from_numbers, to_lists, to_numbers
 from colsnap.codecs.arrow_types import item_type
 from colsnap.codecs.chunk import offsets_of
@@ -327,7 +328,8 @@ def repeated(tag: int, parts: Parts, offsets: Array) -> Strings:
 
 def join(parts: Parts, count: int) -> Strings:
     """The `count` whole messages, in a new, writable buffer."""
-    from pyarrow import compute
+    with lazy.IMPORTING:
+        from pyarrow import compute
 
     columns, constant = [], b""
     for part in parts:

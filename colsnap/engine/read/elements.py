@@ -1,31 +1,30 @@
 """One element at a time from a mapped shard.
 
-The spec becomes a tree of objects that take `[row]`. A column of fixed shape is a plain array in
-it, so reading one costs what NumPy's own indexing does.
+The spec becomes a tree of objects that take `[row]`. A column of scalars is a plain array in it, so
+reading one costs what NumPy's own indexing does. The tree trusts the mapped bytes, so a `Guard`
+stands before it until every block of the shard has been checked.
 """
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator
-from functools import lru_cache
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
 
 from colsnap.codecs import nest
-from colsnap.codecs.forms.layout import BLOCK_BYTES
-from colsnap.engine.read.segment import Segment, impossible
-from colsnap.engine.read.shard import Part, Shard
-
-_OFFSETS = BLOCK_BYTES // 8  # in a block
-
-
-class Rows(Protocol):
-    """Whatever gives a value for a row's number."""
-
-    def __getitem__(self, row: int, /) -> Any: ...
+from colsnap.codecs.aliases import Element, Rows, Spec
+from colsnap.codecs.column import Column
+from colsnap.codecs.forms import rows as batches
+from colsnap.codecs.forms.numbers import Variable
+from colsnap.codecs.forms.paged import Paged
+from colsnap.codecs.tensors import Array
+from colsnap.engine.read.checked import Shard
+from colsnap.engine.read.segment import Segment
 
 
-def tree(spec: Any, leaves: Iterator[Rows]) -> Rows:
+def tree(spec: Spec, leaves: Iterator[Rows]) -> Rows:
     """Elements nested as `spec` is, from its columns in order."""
     children = nest.children(spec)
     if children is None:
@@ -37,15 +36,20 @@ def tree(spec: Any, leaves: Iterator[Rows]) -> Rows:
 
 
 class _Dict:
-    __slots__ = ("_blank", "_parts")
+    __slots__ = ("_blank", "_copied", "_parts")
 
     def __init__(self, parts: dict[Any, Rows]) -> None:
-        self._parts, self._blank = tuple(parts.items()), dict.fromkeys(parts)
+        self._blank = dict.fromkeys(parts)
+        # Copies are made here, since a call for each would cost half as much again.
+        self._copied = [(key, part.rows) for key, part in parts.items() if type(part) is _Copied]
+        self._parts = [(key, part) for key, part in parts.items() if type(part) is not _Copied]
 
-    def __getitem__(self, row: int) -> Any:
+    def __getitem__(self, row: int) -> Element:
         element = self._blank.copy()  # quicker than growing a new dict
         for key, part in self._parts:
             element[key] = part[row]
+        for key, rows in self._copied:
+            element[key] = rows[row].copy()
         return element
 
 
@@ -55,22 +59,25 @@ class _Tuple:
     def __init__(self, parts: list[Rows], make: Callable[[list[Any]], Any]) -> None:
         self._parts, self._make = parts, make
 
-    def __getitem__(self, row: int) -> Any:
+    def __getitem__(self, row: int) -> Element:
         items = []
         for part in self._parts:
             items.append(part[row])
         return self._make(items)
 
 
-def leaf(segment: Segment) -> Rows:
-    """The rows of a mapped segment. Where they are `segment.stacked`, they need a `Guard`."""
-    own = segment.layout.column
-    if own.form in ("untyped", "arrow"):
-        return _Paged(segment) if own.form == "arrow" else segment
+def leaf(segment: Segment, column: Column, copy: bool) -> Rows:
+    """The rows of a mapped segment, as values of `column`."""
+    own = segment.column
+    if isinstance(segment.form, Paged):
+        return _FromPages(segment)
+    if own.dtype is None:
+        return OneRowBatches(segment, column, copy)
+    present: Rows
     if segment.stacked is not None:
-        present: Rows = segment.stacked
+        present = _Copied(segment.stacked) if copy and own.dims else segment.stacked
     elif segment.items is not None:
-        present = _Spans(segment)
+        present = _Indexed(segment, copy)
     else:
         present = _Decoded(segment)
     if own.stores_shapes:
@@ -79,165 +86,165 @@ def leaf(segment: Segment) -> Rows:
 
 
 class Guard:
-    """Checks the blocks under a row of each plain array, until the shard has none left to check."""
+    """Checks the blocks that a tree reads in place for a row. Calls `on_clean` after the last."""
 
-    __slots__ = ("_arrays", "_on_clean", "_rows", "_seen", "_shard")
+    __slots__ = ("_by_offset", "_by_row", "_on_clean", "_rows", "_shard")
 
-    def __init__(self, rows: Rows, segments: list[Segment], on_clean: Callable[[], object]) -> None:
-        self._rows, self._on_clean, self._shard = rows, on_clean, segments[0].shard
-        self._seen = self._shard.seen
-        self._arrays = [
-            (part.first_block, (part.block // size).bit_length() - 1, part)
-            for segment in segments
-            if segment.stacked is not None and (size := segment.layout.row_bytes)
-            for part in [segment.parts["values"]]
-        ]
+    def __init__(
+        self, rows: Rows, shard: Shard, segments: Iterable[Segment], on_clean: Callable[[], object]
+    ) -> None:
+        self._rows, self._shard, self._on_clean = rows, shard, on_clean
+        self._by_row: list[Any] = []  # parts whose blocks each hold `1 << shift` rows
+        self._by_offset: list[Any] = []
+        for segment in segments:
+            layout, parts = segment.layout, segment.parts
+            roles = ["valid", "shapes"]
+            if segment.stacked is not None:
+                roles += ["values"] if layout.row_bytes else []
+            elif segment.items is not None and "offsets" in parts and not layout.page_shift:
+                index, values = parts["offsets"], parts["values"]
+                offsets, unit = _mapped(segment, "offsets").cast("q"), layout.dtype.itemsize
+                self._by_offset.append((index, offsets, values, unit))
+            for role in filter(parts.__contains__, roles):
+                rows_in_block = (
+                    parts[role].block // layout.strides[role] * (8 if role == "valid" else 1)
+                )
+                shift = rows_in_block.bit_length() - 1
+                self._by_row.append((parts[role].first_block, shift, parts[role]))
 
-    def __getitem__(self, row: int) -> Any:
-        seen = self._seen
-        for first, shift, part in self._arrays:
+    def __getitem__(self, row: int) -> Element:
+        shard = self._shard
+        seen = shard.seen
+        for first, shift, part in self._by_row:
             if not seen[first + (row >> shift)]:
                 start = (row >> shift) * part.block
-                self._shard.check(part, start, start + 1)
-        if self._shard.clean:
+                shard.check(part, start, start + 1)
+        for index, offsets, values, unit in self._by_offset:
+            shard.check(index, 8 * row, 8 * row + 16)
+            start, stop = offsets[row] * unit, offsets[row + 1] * unit
+            if 0 <= start <= stop <= values.size:  # the tree reports any other
+                shard.check(values, start, stop)
+        if shard.clean:
             self._on_clean()
         return self._rows[row]
 
 
-def _unchecked(shard: Shard, part: Part, code: Any) -> Any:
-    assert shard.data is not None
-    return shard.data.data[part.offset : part.offset + part.size].cast(code)
+def _mapped(segment: Segment, role: str) -> memoryview:
+    part, data = segment.parts[role], segment.shard.data
+    assert data is not None
+    return data.data[part.offset : part.offset + part.size]
 
 
-def _finisher(segment: Segment) -> Callable[[Any], Any] | None:
-    """What makes a row's value from a buffer of its bytes. None for numbers."""
-    own = segment.layout.column
-    if own.form == "blob":
-        from colsnap.codecs.protobuf import blobs
+class OneRowBatches:
+    """Any rows at all, each read as a batch of one."""
 
-        return lambda row: blobs.decode(bytes(row), own)
-    if own.form == "str":
-        return lambda row: str(row, "utf-8")
-    return bytes if own.form == "bytes" else None
-
-
-class _Spans:
-    """Rows of different lengths, stored as they are read."""
-
-    __slots__ = (
-        "_finish",
-        "_index",
-        "_items",
-        "_offsets",
-        "_per_block",
-        "_shard",
-        "_total",
-        "_values",
-    )
-
-    def __init__(self, segment: Segment) -> None:
-        assert segment.items is not None
-        self._shard, self._finish = segment.shard, _finisher(segment)
-        self._index, self._values = segment.parts["offsets"], segment.parts["values"]
-        self._offsets = _unchecked(self._shard, self._index, "q")
-        self._items: Any = segment.items.data if self._finish else segment.items
-        self._per_block, self._total = BLOCK_BYTES // segment.items.itemsize, len(segment.items)
+    def __init__(self, segment: Segment, column: Column, copy: bool) -> None:
+        self._segment, self._column, self._copy = segment, column, copy
 
     def __getitem__(self, row: int) -> Any:
-        shard, offsets = self._shard, self._offsets
-        clean = shard.clean
-        if not clean:
-            seen, first = shard.seen, self._index.first_block
-            if not (seen[first + row // _OFFSETS] and seen[first + (row + 1) // _OFFSETS]):
-                shard.check(self._index, 8 * row, 8 * row + 16)
+        batch = self._segment.batch(row, row + 1, self._copy)
+        return batches.widen(batch, self._segment.column, self._column)[0]
+
+
+class _Copied:
+    """Copies of the rows of an array."""
+
+    __slots__ = ("rows",)
+
+    def __init__(self, rows: Array) -> None:
+        self.rows = rows
+
+    def __getitem__(self, row: int) -> Any:
+        return self.rows[row].copy()
+
+
+class _Indexed:
+    """Rows of different lengths, stored as they are read."""
+
+    __slots__ = ("_items", "_make", "_offsets", "_segment", "_total")
+
+    def __init__(self, segment: Segment, copy: bool) -> None:
+        assert segment.items is not None
+        self._segment, self._total = segment, len(segment.items)
+        self._offsets = _mapped(segment, "offsets").cast("q")
+        self._items: Any = segment.items
+        self._make: Callable[[Any], Any] | None = np.ndarray.copy if copy else None
+        if not segment.form.gives_views:
+            self._items, self._make = segment.items.data, segment.form.row
+
+    def __getitem__(self, row: int) -> Any:
+        offsets = self._offsets
         start, stop = offsets[row], offsets[row + 1]
         try:
             if not 0 <= start <= stop <= self._total:
                 raise ValueError("an offset lies outside the values")
-            if not clean:
-                first, per = self._values.first_block, self._per_block
-                if seen.find(0, first + start // per, first + (stop - 1) // per + 1) >= 0:
-                    shard.check(
-                        self._values, start * self._items.itemsize, stop * self._items.itemsize
-                    )
-            if self._finish is None:
+            if (make := self._make) is None:
                 return self._items[start:stop]
-            return self._finish(self._items[start:stop])
+            return make(self._items[start:stop])
         except ValueError as error:
-            raise impossible(shard.file, self._values.column, error) from None
+            raise self._segment.impossible(error) from None
 
 
 class _Decoded:
-    """Rows that are compressed or narrowed."""
+    """Rows that are compressed or narrowed, and so always copies."""
 
-    __slots__ = ("_finish", "_segment", "_shape")
-
-    def __init__(self, segment: Segment) -> None:
-        own = segment.layout.column
-        self._segment, self._finish = segment, _finisher(segment)
-        self._shape = None if own.row_items is None else own.dims
-
-    def __getitem__(self, row: int) -> Any:
-        segment, shape = self._segment, self._shape
-        try:
-            data = segment.row_bytes(row)
-            if self._finish is not None:
-                return self._finish(data)
-            items = segment.as_items(data)
-            return items if shape is None else items.reshape(shape) if shape else items[0]
-        except ValueError as error:
-            raise impossible(segment.shard.file, segment.name, error) from None
-
-
-class _Paged:
-    """Rows of an Arrow type."""
-
-    __slots__ = ("_segment", "_size")
+    __slots__ = ("_segment",)
 
     def __init__(self, segment: Segment) -> None:
-        self._segment, self._size = segment, 1 << segment.layout.page_shift
+        self._segment = segment
 
     def __getitem__(self, row: int) -> Any:
         segment = self._segment
         try:
-            return segment.page(row // self._size)[row % self._size].as_py()
+            stored = segment.entry(row)
+            if segment.form.gives_views:
+                stored = np.frombuffer(stored, segment.layout.dtype).astype(
+                    segment.column.item_dtype
+                )
+            return segment.form.row(stored)
         except ValueError as error:
-            raise impossible(segment.shard.file, segment.name, error) from None
+            raise segment.impossible(error) from None
+
+
+class _FromPages:
+    __slots__ = ("_segment",)
+
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
+
+    def __getitem__(self, row: int) -> Any:
+        try:
+            return self._segment.paged_row(row)
+        except ValueError as error:
+            raise self._segment.impossible(error) from None
 
 
 class _Shaped:
-    """Rows whose length is too little to tell their shape."""
+    """Gives flat rows their stored shapes."""
 
-    __slots__ = ("_allows", "_flat", "_part", "_shapes", "_shard", "_unpack")
+    __slots__ = ("_flat", "_form", "_segment", "_shapes", "_unpack")
 
     def __init__(self, segment: Segment, flat: Rows) -> None:
-        own = segment.layout.column
-        self._shard, self._part, self._flat = segment.shard, segment.parts["shapes"], flat
-        self._shapes = _unchecked(self._shard, self._part, "B")
-        self._unpack = struct.Struct(f"<{len(own.dims)}Q")
-        self._allows = lru_cache(1024)(own.allows)
+        assert isinstance(segment.form, Variable)
+        self._segment, self._form, self._flat = segment, segment.form, flat
+        self._shapes = _mapped(segment, "shapes")
+        self._unpack = struct.Struct(f"<{len(segment.column.dims)}Q")
 
     def __getitem__(self, row: int) -> Any:
-        start = row * self._unpack.size
-        if not self._shard.clean:
-            self._shard.check(self._part, start, start + self._unpack.size)
-        shape, flat = self._unpack.unpack_from(self._shapes, start), self._flat[row]
+        shape = self._unpack.unpack_from(self._shapes, row * self._unpack.size)
         try:
-            if not self._allows(shape):
-                raise ValueError(f"a row has the shape {shape}")
-            return flat.reshape(shape)
+            return self._form.shaped(self._flat[row], shape)
         except ValueError as error:
-            raise impossible(self._shard.file, self._part.column, error) from None
+            raise self._segment.impossible(error) from None
 
 
 class _Optional:
-    __slots__ = ("_bits", "_part", "_present", "_shard")
+    """Gives None for the rows that are not valid."""
+
+    __slots__ = ("_bits", "_present")
 
     def __init__(self, segment: Segment, present: Rows) -> None:
-        self._shard, self._part, self._present = segment.shard, segment.parts["valid"], present
-        self._bits = _unchecked(self._shard, self._part, "B")
+        self._bits, self._present = _mapped(segment, "valid"), present
 
     def __getitem__(self, row: int) -> Any:
-        if not self._shard.clean:
-            self._shard.check(self._part, row >> 3, (row >> 3) + 1)
         return self._present[row] if self._bits[row >> 3] >> (row & 7) & 1 else None

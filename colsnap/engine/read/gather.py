@@ -1,141 +1,199 @@
 """Random batches from shards that share their layouts.
 
-There are two rounds, each over all columns at once. The first fetches what a row's number
-addresses: values of fixed size, and indexes. The second fetches what those indexes point to.
+There are two rounds, each over all columns at once:
+
+    element 7031 --> shard 2, row 31
+                          |
+       round 1, at        |  fixed values    [ . . x . . ]  ------------------>  the batch
+       start + row*stride |  valid, shapes   [ . . x . . ]  ----------------.
+                          '  offset index    [ . . a b . ]                  |
+                                                   | |                      v
+       round 2, at           values      [ . . . . a---b . . ]  --> decompress --> form.rebuild
+       start + a
+
+Each round asks `Ranges` for the addresses of checked bytes, and `memory` copies from them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import repeat
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from colsnap.codecs.chunk import expand, offsets_of, split
+from colsnap.codecs.aliases import ColumnBatch, FlatBatch
+from colsnap.codecs.chunk import expand
 from colsnap.codecs.column import Column
-from colsnap.codecs.forms import rows
+from colsnap.codecs.forms import rows as batches
 from colsnap.codecs.forms.layout import Layout
+from colsnap.codecs.forms.paged import Paged
+from colsnap.codecs.forms.stored import Contiguous, Scattered, short_strings, short_width
 from colsnap.codecs.tensors import Array
+from colsnap.engine.catalog.shard import ALIGNMENT
 from colsnap.engine.read import memory
-from colsnap.engine.read.blocks import Parts, Pick
+from colsnap.engine.read.ranges import Ranges, Request
 from colsnap.engine.read.segment import Segment, impossible
-from colsnap.engine.read.shortcut import Lookup, Shortcut
+from colsnap.engine.read.shards import OpenShard
 from colsnap.index.runs import group
 
 _INT64, _BYTE = np.dtype(np.int64), np.dtype(np.uint8)
 _BITS = np.array([1 << bit for bit in range(8)], _BYTE)
 _LINE_SHIFT = 6  # a cache line is 64 bytes
-_NO_SPANS = repeat(None)
 
 
-class _Gatherer:
-    """Makes one column's batch from what the two rounds found."""
+class _Lookup(NamedTuple):
+    """What a row has in a part of round 1: an array at byte `(row >> shift) * stride`."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    stride: int
+    shift: int = 0
+
+    @classmethod
+    def of(cls, layout: Layout, role: str) -> _Lookup | None:
+        stride = layout.strides[role]
+        if role == "values" and layout.row_bytes and not layout.codec:
+            return cls(layout.dtype, layout.column.dims, stride)
+        if role in ("offsets", "frames"):
+            return cls(_INT64, (2,), stride, layout.page_shift)
+        if role == "shapes":
+            return cls(_INT64, (len(layout.column.dims),), stride)
+        return cls(_BYTE, (), stride, 3) if role == "valid" else None
+
+    @property
+    def size(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape)
+
+    def reader(self) -> tuple[Callable[[Array], Array], int]:
+        """What copies rows, and how far to shift their addresses down for it."""
+        if self.size == self.stride and not ALIGNMENT % self.size:
+            return memory.taker(self.dtype, self.shape), self.size.bit_length() - 1
+        return memory.gatherer(self.dtype, self.shape), 0
+
+
+class _AtAddresses(Scattered):
+    """Rows that are read straight from their checked addresses."""
+
+    def __init__(self, addresses: Array, sizes: Array, layout: Layout) -> None:
+        super().__init__(None, sizes, layout.dtype, layout.column.item_dtype)
+        self._addresses = addresses
+
+    def _touch(self) -> None:
+        """Have the processor fetch small rows all at once, and not one after another."""
+        sizes = self._sizes
+        if len(sizes) >= memory.MIN_TOUCHED and sizes.sum() < memory.MAX_TOUCHED << _LINE_SHIFT:
+            lines = (sizes + (1 << _LINE_SHIFT) - 1) >> _LINE_SHIFT
+            memory.touch(expand(self._addresses >> _LINE_SHIFT, lines) << _LINE_SHIFT)
+
+    def buffers(self) -> list[memoryview]:
+        self._touch()
+        return memory.windows(self._addresses, self._sizes)
+
+    def strings(self, text: bool) -> list[Any]:
+        if width := short_width(self._sizes):
+            memory.touch(self._addresses)
+            padded = memory.gatherer(_BYTE, (width,))(self._addresses)
+            if (found := short_strings(padded, self._sizes, text)) is not None:
+                return found
+        self._touch()
+        found = memory.copies(self._addresses, self._sizes)
+        return list(map(bytes.decode, found)) if text else found
+
+
+class _InPlace(Contiguous):
+    """Rows as read-only views of the mapped shards."""
+
+    def __init__(self, items: dict[int, Any], shards: Array, bounds: Array) -> None:
+        self._items, self._shards, self._bounds = items, shards, bounds
+
+    def arrays(self) -> list[Array]:
+        items, (starts, stops) = self._items, self._bounds.T.tolist()
+        empty = items[self._shards.item(0)][:0]
+        return [
+            items[shard][a:b] if a != b else empty
+            for shard, a, b in zip(self._shards.tolist(), starts, stops, strict=True)
+        ]
+
+
+class _ColumnGather:
+    """Makes one column's batch from what the two rounds found.
+
+    Attributes:
+        index: the role of the part that points into the values, if round 2 is needed.
+        unit: how many bytes that index counts as one.
+        slots: the place of each role in round 1.
+        direct: whether round 1 gives the batch as it is.
+        in_place: whether the rows can be had as views.
+    """
 
     def __init__(self, name: str, column: Column, layout: Layout, shards: int, mapped: bool):
-        self.name, self.column, self.layout = name, column, layout
+        self.name, self.column, self.layout, self.form = name, column, layout, layout.form
         self.index = "frames" if layout.codec else "offsets" if layout.row_bytes is None else None
-        self.unit = 1 if layout.codec else layout.dtype.itemsize  # what the index counts
-        raw = not layout.codec and not layout.narrowed
-        self.direct = bool(raw and column.stacks and layout.row_bytes)
-        self.in_place = bool(
-            raw and mapped and self.index and layout.column.form in ("numbers", "arrow")
-        )
-        self.slots: dict[str, int] = {}  # each role's place in the first round
+        self.unit = 1 if layout.codec else layout.dtype.itemsize
+        self.slots: dict[str, int] = {}
+        plain = not layout.codec and not layout.narrowed
+        self.direct = bool(plain and column.stacks and layout.row_bytes)
+        self.in_place = bool(plain and mapped and self.index and self.form.gives_views)
         self._items: dict[int, Any] = {}
-        self._empty = np.frombuffer(b"", layout.dtype)
-        self._decompressors: list[Any] = []
         self._decompressor_of = np.zeros(shards if layout.codec else 0, np.int64)
+        self._decompressors: dict[int, Any] = {}  # by id, as above
 
     def add(self, number: int, segment: Segment) -> None:
         if self.layout.codec:
-            if segment.decompressor not in self._decompressors:
-                self._decompressors.append(segment.decompressor)
-            self._decompressor_of[number] = self._decompressors.index(segment.decompressor)
+            self._decompressors[id(segment.decompressor)] = segment.decompressor
+            self._decompressor_of[number] = id(segment.decompressor)
         elif self.in_place:
             self._items[number] = segment.items
 
-    def batch(self, found: list[Array], pick: Pick, local: Array, spans: Any) -> Any:
-        """`spans` has the address and the size of each row, unless rows are read in place."""
+    def batch(
+        self, found: list[Array], request: Request, rows: Array, spans: tuple[Array, Array] | None
+    ) -> ColumnBatch:
+        """`spans` has the address and the size of each row's values. Without it, rows are views."""
         slots, own = self.slots, self.layout.column
-        if self.in_place:
-            items, empty = self._items, self._empty
-            starts, stops = found[slots["offsets"]].T.tolist()
-            raw: Any = [
-                items[shard][a:b] if a != b else empty
-                for shard, a, b in zip(pick.shards.tolist(), starts, stops, strict=True)
-            ]
+        stored: Any
+        if spans is not None:
+            stored = _AtAddresses(*spans, self.layout)
+            if self.layout.codec:
+                stored = self._decompressed(stored.buffers(), spans[1], found, request)
         elif self.index:
-            raw = self._copies(found, pick, *spans)
-        elif own.form == "untyped":
-            raw = rows.untyped_rows(len(local))
-        elif "values" in slots:
-            raw = found[slots["values"]].astype(own.item_dtype, copy=False)
+            stored = _InPlace(self._items, request.shards, found[slots["offsets"]])
         else:
-            raw = np.empty((len(local), *own.dims), own.item_dtype)
-        if own.form == "arrow":
-            return self._arrow_rows(raw, pick, local)
-        valid = (found[slots["valid"]] & _BITS[local & 7]).astype(bool) if own.optional else None
+            items = found[slots["values"]] if "values" in slots else np.empty(0, own.item_dtype)
+            stored = Contiguous(len(rows), items.astype(own.item_dtype, copy=False))
+        if isinstance(self.form, Paged):
+            return self._from_pages(stored.buffers(), request, rows)
+        valid = (found[slots["valid"]] & _BITS[rows & 7]).astype(bool) if own.optional else None
         shapes = found[slots["shapes"]] if own.stores_shapes else None
-        return rows.widen(rows.finish(own, raw, shapes, valid), own, self.column)
+        return batches.widen(self.form.rebuild(stored, shapes, valid), own, self.column)
 
-    def _copies(self, found: list[Array], pick: Pick, addresses: Array, sizes: Array) -> Any:
-        layout, own = self.layout, self.layout.column
-        if own.form != "numbers" and not layout.codec:
-            return _strings(addresses, sizes, own.form == "str")
-        _touch_whole(addresses, sizes)
-        pieces: Any = memory.windows(addresses, sizes)
-        if layout.codec:
-            if layout.row_bytes is None:
-                starts, stops = _bounded(found[self.slots["offsets"]], 1 << 58)
-                whole = (stops - starts) * layout.dtype.itemsize
-            else:
-                whole = np.full(len(sizes), layout.row_bytes)
-            pieces, sizes = self._decompress(pieces, pick, sizes, whole), whole
-        if own.form != "numbers":
-            return list(
-                map(str, pieces, repeat("utf-8")) if own.form == "str" else map(bytes, pieces)
-            )
-        flat = rows.end_to_end(pieces, layout.dtype).astype(own.item_dtype, copy=False)
-        if layout.row_bytes is not None:
-            return flat.reshape((len(sizes), *own.dims))
-        flat.flags.writeable = False
-        return split(flat, offsets_of(sizes // layout.dtype.itemsize))
-
-    def _decompress(self, frames: list[Any], pick: Pick, lengths: Array, sizes: Array) -> Any:
+    def _decompressed(
+        self, frames: list[Any], lengths: Array, found: list[Array], request: Request
+    ) -> Scattered:
+        layout, decoded = self.layout, frames
+        if layout.row_bytes is None:
+            starts, stops = _bounded(found[self.slots["offsets"]], 1 << 58)
+            sizes = (stops - starts) * layout.dtype.itemsize
+        else:
+            sizes = np.full(len(frames), layout.row_bytes)
+        which = self._decompressor_of[request.shards]
         if len(self._decompressors) == 1:
-            return self._decompressors[0].rows(frames, lengths, sizes)
-        for number, places in group(self._decompressor_of[pick.shards]):
-            chosen = [frames[place] for place in places.tolist()]
-            decoded = self._decompressors[number].rows(chosen, lengths[places], sizes[places])
-            for place, row in zip(places.tolist(), decoded, strict=True):
-                frames[place] = row
-        return frames
+            decoded = self._decompressors[which.item(0)].rows(frames, lengths, sizes)
+        else:
+            for key, places in group(which):
+                some = [frames[place] for place in places.tolist()]
+                rows = self._decompressors[key].rows(some, lengths[places], sizes[places])
+                for place, row in zip(places.tolist(), rows, strict=True):
+                    decoded[place] = row
+        return Scattered(decoded, sizes, layout.dtype, layout.column.item_dtype)
 
-    def _arrow_rows(self, raw: list[Any], pick: Pick, local: Array) -> list[Any]:
-        shift, batch = self.layout.page_shift, []
-        place = list(pick.opener.columns).index(self.name)
-        segments = {n: pick.opener.segments(n)[place] for n in set(pick.shards.tolist())}
-        for page, shard, row in zip(raw, pick.shards.tolist(), local.tolist(), strict=True):
-            batch.append(segments[shard].page(row >> shift, page)[row & (1 << shift) - 1].as_py())
-        return batch
-
-
-def _strings(addresses: Array, sizes: Array, text: bool) -> list[Any]:
-    if width := rows.width_of(sizes):
-        memory.touch(addresses)
-        padded = memory.gatherer(_BYTE, (width,))(addresses)
-        if (found := rows.short_strings(padded, sizes, text)) is not None:
-            return found
-    _touch_whole(addresses, sizes)
-    found = memory.copies(addresses, sizes)
-    return list(map(bytes.decode, found)) if text else found
-
-
-def _touch_whole(addresses: Array, sizes: Array) -> None:
-    if len(sizes) >= memory.MIN_TOUCHED and sizes.sum() < memory.MAX_TOUCHED << _LINE_SHIFT:
-        lines = (sizes + (1 << _LINE_SHIFT) - 1) >> _LINE_SHIFT
-        memory.touch(expand(addresses >> _LINE_SHIFT, lines) << _LINE_SHIFT)
+    def _from_pages(self, pages: list[Any], request: Request, rows: Array) -> list[Any]:
+        shards = request.shards.tolist()
+        segments = {n: request.source.open(n).segments[self.name] for n in set(shards)}
+        return [
+            segments[shard].paged_row(row, page)
+            for page, shard, row in zip(pages, shards, rows.tolist(), strict=True)
+        ]
 
 
 def _bounded(pairs: Array, limit: Any) -> tuple[Array, Array]:
@@ -147,130 +205,117 @@ def _bounded(pairs: Array, limit: Any) -> tuple[Array, Array]:
     return pairs[..., 0], pairs[..., 1]
 
 
-class Plan:
-    """Reads batches from those shards of a table that have the given layouts."""
+def _per_part(numbers: list[int]) -> Array:
+    return np.array(numbers, np.int64).reshape(-1, 1)
+
+
+class Gather:
+    """Reads batches from those of a table's `shards` that have the given layouts."""
 
     def __init__(
         self, columns: dict[str, Column], layouts: dict[str, Layout], shards: int, mapped: bool
     ) -> None:
-        self.mapped, self._shards, self._layouts = mapped, shards, layouts
-        self._gatherers = [_Gatherer(n, c, layouts[n], shards, mapped) for n, c in columns.items()]
-        self._indexed = [gatherer for gatherer in self._gatherers if gatherer.index]
-        roles: list[tuple[str, str]] = []
-        self._lookups: list[Lookup] = []
-        for gatherer in self._gatherers:
-            for role in gatherer.layout.strides:
-                if lookup := _lookup(gatherer.layout, role):
-                    gatherer.slots[role] = len(roles)
-                    roles.append((gatherer.name, role))
-                    self._lookups.append(lookup)
-        self._gathers = [memory.gatherer(lookup.dtype, lookup.shape) for lookup in self._lookups]
-        steps = [(lookup.stride, lookup.size, lookup.shift) for lookup in self._lookups]
-        self._strides, self._widths, shifts = np.array(steps, np.int64).reshape(-1, 3).T[:, :, None]
-        self._shifts = shifts if shifts.any() else None
-        self.direct = all(gatherer.direct for gatherer in self._gatherers)
-        self._indexed_names = " or ".join(gatherer.name for gatherer in self._indexed)
-        self._in_place = all(gatherer.in_place for gatherer in self._indexed)
-        self._index_slots = [gatherer.slots[gatherer.index or ""] for gatherer in self._indexed]
-        units = np.array([gatherer.unit for gatherer in self._indexed], np.int64)[:, None]
-        self._units = units if (units > 1).any() else None
-        self._limits = np.zeros((len(self._indexed), shards), np.uint64)
-        self._first = self._parts(roles)
-        self._second = self._parts([(gatherer.name, "values") for gatherer in self._indexed])
-        self._stretches: dict[str, Parts] = {}
+        self.mapped = mapped
+        self._columns = [
+            _ColumnGather(n, c, layouts[n], shards, mapped) for n, c in columns.items()
+        ]
+        self._direct = all(column.direct for column in self._columns)
 
-    def _parts(self, roles: list[tuple[str, str]]) -> Parts:
-        blocks = [self._layouts[name].block(role) for name, role in roles]
-        return Parts(roles, blocks, self._shards, self.mapped)
+        parts: list[tuple[str, str, int]] = []
+        lookups = []
+        for column in self._columns:
+            for role in column.layout.strides:
+                if lookup := _Lookup.of(column.layout, role):
+                    column.slots[role] = len(parts)
+                    parts.append((column.name, role, column.layout.block(role)))
+                    lookups.append(lookup)
+        self._first = Ranges(parts, shards, mapped)
+        self._strides = _per_part([lookup.stride for lookup in lookups])
+        self._widths = _per_part([lookup.size for lookup in lookups])
+        shifts = _per_part([lookup.shift for lookup in lookups])
+        self._row_shifts = shifts if shifts.any() else None
+        self._readers = [lookup.reader()[0] for lookup in lookups]
+        self._address_shifts = _per_part([lookup.reader()[1] for lookup in lookups])
 
-    def add(self, number: int, segments: list[Segment]) -> None:
-        """Take in a shard. The caller keeps it alive for as long as the plan is used."""
-        self._first.add(number, segments[0].shard)
-        self._second.add(number, segments[0].shard)
-        self._limits[:, number] = self._second.sizes[:, number] // [g.unit for g in self._indexed]
-        for gatherer, segment in zip(self._gatherers, segments, strict=True):
-            gatherer.add(number, segment)
+        self._indexed = indexed = [column for column in self._columns if column.index]
+        parts = [(column.name, "values", column.layout.block("values")) for column in indexed]
+        self._second = Ranges(parts, shards, mapped)
+        self._index_slots = [column.slots[column.index or ""] for column in indexed]
+        self._units = _per_part([column.unit for column in indexed])
+        self._limits = np.zeros((len(indexed), shards), np.uint64)  # of each index, in its units
+        self._in_place = all(column.in_place for column in indexed)
 
-    def _locate_first(self, pick: Pick, local: Array) -> tuple[Array, Any]:
-        starts = (local if self._shifts is None else local >> self._shifts) * self._strides
-        return self._first.locate(pick, starts, self._widths)
+    def add(self, number: int, opened: OpenShard) -> None:
+        """Take in a shard."""
+        self._first.add(number, opened.shard)
+        self._second.add(number, opened.shard)
+        self._limits[:, number] = self._second.sizes[:, number] // self._units[:, 0]
+        for column in self._columns:
+            column.add(number, opened.segments[column.name])
 
-    def announce(self, pick: Pick, local: Array) -> None:
-        """Have the disk start on some rows. Only their indexes are waited for."""
-        addresses, _ = self._locate_first(pick, local)
-        if self._indexed:
-            pairs = np.array([self._gathers[slot](addresses[slot]) for slot in self._index_slots])
-            spans = pairs.transpose(2, 0, 1) * (1 if self._units is None else self._units)
-            # They are unchecked, and so only a hint.
-            starts, stops = spans.clip(0, self._second.sizes.take(pick.shards, 1))
-            self._second.locate(pick, starts, np.maximum(stops - starts, 0))
+    def _first_starts(self, rows: Array) -> Array:
+        starts: Array = (
+            rows if self._row_shifts is None else rows >> self._row_shifts
+        ) * self._strides
+        return starts
 
-    def take(self, pick: Pick, local: Array) -> list[Any]:
-        """A batch for each column: row `local[i]` of shard `pick.shards[i]`, which must exist."""
-        addresses, _buffer = self._locate_first(pick, local)
+    def take(self, request: Request, rows: Array, copy: bool) -> FlatBatch:
+        """A batch for each column: row `rows[i]` of shard `request.shards[i]`, which must exist."""
+        addresses, _buffer = self._first.locate(request, self._first_starts(rows), self._widths)
         memory.touch(addresses)
-        found = [gather(at) for gather, at in zip(self._gathers, addresses, strict=True)]
-        return found if self.direct else self.finish(found, pick, local)
+        addresses >>= self._address_shifts
+        found: list[Any] = [read(addresses[at]) for at, read in enumerate(self._readers)]
+        return found if self._direct else self._second_round(found, request, rows, copy)
 
-    def finish(self, found: list[Array], pick: Pick, local: Array) -> list[Any]:
-        """The second round, after what the first has `found`."""
-        name = self._indexed_names
+    def _second_round(
+        self, found: list[Array], request: Request, rows: Array, copy: bool
+    ) -> FlatBatch:
+        name, flat, at = "", list[ColumnBatch](), 0
         try:
-            spans, _buffer = (
-                self._locate_second(found, pick) if self._indexed else (_NO_SPANS, None)
-            )
-            batches = []
-            for gatherer in self._gatherers:
-                if gatherer.direct:
-                    batches.append(found[gatherer.slots["values"]])
-                else:
-                    name = gatherer.name
-                    batches.append(
-                        gatherer.batch(found, pick, local, gatherer.index and next(spans))
-                    )
-            return batches
+            if self._indexed:
+                pairs = np.array([found[slot] for slot in self._index_slots])
+                starts, stops = _bounded(pairs, self._limits.take(request.shards, 1))
+                if copy or not self._in_place or request.unchecked or request.advice:
+                    sizes = (stops - starts) * self._units
+                    addresses, _buffer = self._second.locate(request, starts * self._units, sizes)
+            for column in self._columns:
+                if column.direct:
+                    flat.append(found[column.slots["values"]])
+                    continue
+                name, copied = column.name, column.index and (copy or not column.in_place)
+                spans = (addresses[at], sizes[at]) if copied else None
+                flat.append(column.batch(found, request, rows, spans))
+                at += bool(column.index)
+            return flat
         except ValueError as error:
-            raise impossible(pick.opener.file(pick.shards.item(0)).parent, name, error) from None
+            name = name or " or ".join(column.name for column in self._indexed)
+            raise self._impossible(request, name, error) from None
 
-    def _locate_second(self, found: list[Array], pick: Pick) -> tuple[Iterator[Any], Any]:
-        slots = self._index_slots
-        pairs = found[slots[0]][None] if len(slots) == 1 else np.array([found[s] for s in slots])
-        starts, stops = _bounded(pairs, self._limits.take(pick.shards, 1))
-        if self._in_place and not (pick.unchecked or pick.cold):
-            return _NO_SPANS, None
-        sizes = stops - starts
-        if self._units is not None:
-            starts, sizes = starts * self._units, sizes * self._units
-        addresses, buffer = self._second.locate(pick, starts, sizes)
-        return ((addresses[at], sizes[at]) for at in range(len(slots))), buffer
+    def _impossible(self, request: Request, name: str, error: Exception) -> Exception:
+        return impossible(request.source.file(request.shards.item(0)).parent, name, error)
 
-    def shortcut(self, firsts: Array) -> Shortcut:
-        """The first round, once this plan has every shard, mapped and checked."""
-        return Shortcut(self._lookups, self._first.starts, firsts, local=not self.direct)
+    def announce(self, request: Request, rows: Array) -> None:
+        """Have the disk start on some mapped rows. Only their indexes are waited for."""
+        addresses = self._first.announce(request, self._first_starts(rows), self._widths)
+        if self._indexed:
+            pairs = np.array([self._readers[slot](addresses[slot]) for slot in self._index_slots])
+            spans = pairs.transpose(2, 0, 1) * self._units
+            # They are unchecked, and so only a hint.
+            starts, stops = spans.clip(0, self._second.sizes.take(request.shards, 1))
+            self._second.announce(request, starts, np.maximum(stops - starts, 0))
 
-    def stretches(self, name: str, pick: Pick, starts: Array, length: int) -> Array | None:
-        """`length` items of a column from each of `starts`. None if it is compressed."""
-        layout = self._layouts[name]
+    def items(self, request: Request, starts: Array, counts: Array) -> Array | None:
+        """Ranges of the items of the only column, end to end. None if it is compressed."""
+        (column,) = self._columns
+        layout, values = column.layout, self._second if column.index else self._first
         if layout.codec:
             return None
-        if (parts := self._stretches.get(name)) is None:
-            parts = self._stretches.setdefault(name, self._parts([(name, "values")]))
-        for number in set(pick.shards[parts.sizes[0][pick.shards] == 0].tolist()):
-            parts.add(number, pick.opener.shard(number))
-        starts, size = starts * layout.dtype.itemsize, length * layout.dtype.itemsize
-        if np.count_nonzero(starts + size > parts.sizes[0][pick.shards]):
+        starts, sizes = starts * column.unit, counts * column.unit
+        if np.count_nonzero(starts + sizes > values.sizes[0][request.shards]):
             error = ValueError("it has fewer items than the manifest says")
-            raise impossible(pick.opener.file(pick.shards.item(0)).parent, name, error)
-        addresses, _buffer = parts.locate(pick, starts[None], np.array([[size]]))
-        return memory.gatherer(layout.dtype, (length,))(addresses[0])
-
-
-def _lookup(layout: Layout, role: str) -> Lookup | None:
-    stride = layout.strides[role]
-    if role == "values" and layout.row_bytes and not layout.codec:
-        return Lookup(layout.dtype, layout.column.dims, stride, 0)
-    if role in ("offsets", "frames"):
-        return Lookup(_INT64, (2,), stride, layout.page_shift)
-    if role == "shapes":
-        return Lookup(_INT64, (len(layout.column.dims),), stride, 0)
-    return Lookup(_BYTE, (), stride, 3) if role == "valid" else None
+            raise self._impossible(request, column.name, error)
+        (addresses,), _buffer = values.locate(request, starts[None], sizes[None])
+        if np.count_nonzero(counts != counts[0]):
+            return _AtAddresses(addresses, sizes, layout).items()
+        found = memory.gatherer(layout.dtype, (counts.item(0),))(addresses)
+        return found.ravel().astype(layout.column.item_dtype, copy=False)

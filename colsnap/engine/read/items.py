@@ -2,74 +2,79 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
+from colsnap.codecs.chunk import end_to_end
+from colsnap.codecs.forms.rows import merge_items
 from colsnap.codecs.tensors import Array
+from colsnap.engine.read.scanning import download
+from colsnap.engine.read.segment import Segment
 from colsnap.engine.read.table import Table
 from colsnap.index.runs import Runs, group
 
 
 class Items:
-    """A one-dimensional column of numbers, as the items of all its rows end to end."""
+    """A one-dimensional column of numbers, as the items of all its rows end to end.
+
+    Attributes:
+        runs: which items each shard has.
+    """
 
     def __init__(self, table: Table, name: str) -> None:
-        self._table, self._shards, self._name = table, table.shards, name
-        self._column, self._place = table.columns[name], list(table.columns).index(name)
-        self.runs = Runs(table.shards.stored.item_counts(name, self._column))
+        groups, self._name, self._column = table.shards.groups, name, table.columns[name]
+        self._table = Table(groups, {name: self._column})
+        self._shards = self._table.shards
+        counts = (one.group.item_counts(name, one.columns[name]) for one in groups)
+        self.runs = Runs(list(chain.from_iterable(counts)))
 
-    def spans(self, indices: Array) -> Array:
+    def _segment(self, shard: int) -> Segment:
+        return self._shards.open(shard).segments[self._name]
+
+    def bounds(self, indices: Array) -> Array:
         """Where each of some rows starts and stops."""
-        shards, local = self._shards.runs.find(indices)
-        spans = np.empty((len(indices), 2), np.int64)
+        shards, rows = self._shards.runs.find(indices)
+        bounds = np.empty((len(indices), 2), np.int64)
         for number, places in group(shards):
-            found = self._shards.segments(number)[self._place].item_spans(local[places])
-            spans[places] = found + self.runs.starts[number]
-        return spans
+            found = self._segment(number).item_bounds(rows[places])
+            bounds[places] = found + self.runs.starts[number]
+        return bounds
 
-    def announce(self, starts: Array, length: int, *, wait: bool = False) -> None:
-        """Have the disk, or the bucket, start on stretches."""
-        starts = np.sort(starts)
-        apart = np.flatnonzero(np.diff(starts) > length)
-        firsts, lasts = starts[np.append(0, apart + 1)], starts[np.append(apart, -1)] + length
-        wanted: dict[int, list[Any]] = {}
-        for first, last in zip(firsts.tolist(), lasts.tolist(), strict=True):
-            for number, start, stop in self.runs.cover(first, last):
-                wanted.setdefault(number, []).append((start, stop))
-        self._shards.expect(wanted)
-        remote, mapped = [], []
-        for number, stretches in wanted.items():
-            segment = self._shards.segments(number)[self._place]
-            spans = [span for stretch in stretches for span in segment.stretch_spans(*stretch)]
-            if segment.shard.data is None:
-                remote.append((segment.shard, spans))
-            else:
-                mapped += [(segment.shard.address + offset, size) for offset, size in spans]
-        self._shards.bring(remote, wait=wait)
+    def _pieces(self, *pieces: Array) -> Iterator[tuple[Segment, int, int]]:
+        for shard, start, size in zip(*(part.tolist() for part in pieces), strict=True):
+            yield self._segment(shard), start, start + size
+
+    def announce(self, starts: Array, sizes: Array, *, wait: bool = False) -> None:
+        """Have the disk, or the bucket, start on ranges of items."""
+        order = starts.argsort()
+        starts, stops = starts[order], np.maximum.accumulate((starts + sizes)[order])
+        apart = np.flatnonzero(starts[1:] > stops[:-1])
+        starts, stops = starts[np.append(0, apart + 1)], stops[np.append(apart, -1)]
+        pieces = self.runs.split(starts, stops - starts)
+        self._shards.expect(set(pieces[0].tolist()))
+        wanted = [(one.shard, one.item_spans(a, b)) for one, a, b in self._pieces(*pieces)]
+        download(wanted, wait=wait)
+        mapped = [
+            (shard.address + offset, size)
+            for shard, spans in wanted
+            for offset, size in spans
+            if shard.data is not None
+        ]
         if mapped:
-            self._shards.ahead.announce_all(*np.array(mapped).T)
+            self._shards.advice.announce_all(*np.array(mapped).T)
 
-    def stretches(self, starts: Array, length: int) -> Array:
-        """`length` items from each of `starts`."""
-        dtype = self._column.item_dtype
-        shards, local = self.runs.find(starts)
-        left = starts + length > self.runs.ends[shards]
-        inside = np.flatnonzero(~left)
-        result = np.empty((len(starts), length), dtype)
-        for plan, pick, where in self._table.picks(shards[inside]) if len(inside) else ():
-            places = inside if where is None else inside[where]
-            found = plan.stretches(self._name, pick, local[places], length)
-            if found is None:
-                left[places] = True
-            elif len(found) == len(starts):
-                return found.astype(dtype, copy=False)
-            else:
-                result[places] = found
-        if self._shards.remote and left.any():
-            self.announce(starts[left], length, wait=True)
-        for place in np.flatnonzero(left).tolist():
-            cover = self.runs.cover(starts.item(place), starts.item(place) + length)
-            pieces = [self._shards.segments(n)[self._place].stretch(a, b) for n, a, b in cover]
-            np.concatenate(pieces, out=result[place])
-        return result
+    def gather(self, starts: Array, sizes: Array) -> Array:
+        """A copy of some ranges of items, none of them empty, end to end."""
+        shards, local, counts = self.runs.split(starts, sizes)
+        requests, flats = self._table.requests(shards), []
+        for gather, request, own in requests:
+            if (flat := gather.items(request, local[own], counts[own])) is None:
+                if self._shards.remote and not gather.mapped:
+                    self.announce(starts, sizes, wait=True)
+                pieces = self._pieces(shards[own], local[own], counts[own])
+                rows = [segment.items_from_rows(a, b) for segment, a, b in pieces]
+                flat = end_to_end(rows, self._column.item_dtype)
+            flats.append(flat)
+        return merge_items(flats, [own for _, _, own in requests], counts)

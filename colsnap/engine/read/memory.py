@@ -1,6 +1,7 @@
-"""Mappings, and reads by address across many of them at once.
+"""Reads by address, which lets one NumPy call fetch rows from many mappings.
 
-The views here span the whole address space, gaps included, so they never leave this module.
+It works through read-only views of the whole address space, gaps included. Printing one would
+touch a gap and kill the process, so no variable holds one: only their bound methods are kept.
 Callers pass only addresses inside buffers that they hold a reference to.
 """
 
@@ -32,10 +33,14 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
-_bytes = np.asarray(Region(_ORIGIN, _SPAN))
-_view = _bytes.data
-_text: Any = (ctypes.c_char * _SPAN).from_address(_ORIGIN)
-_writable = np.ndarray(_SPAN, np.uint8, _text)
+def _indexer(itemtype: str) -> Callable[[Any], Array]:
+    """What gives the item of this type at each of some addresses."""
+    return np.asarray(Region(_ORIGIN, _SPAN, itemtype)).__getitem__
+
+
+_bytes_at = _indexer("|u1")
+_buffer: Any = np.asarray(Region(_ORIGIN, _SPAN)).data  # a memoryview prints only its own address
+_copy_of: Any = (ctypes.c_char * _SPAN).from_address(_ORIGIN).__getitem__
 
 
 def address_of(buffer: Array) -> int:
@@ -48,26 +53,26 @@ def gatherer(dtype: np.dtype[Any], shape: tuple[int, ...] = ()) -> Callable[[Arr
     """A function that copies an array of this dtype and shape from each address, stacked."""
     size = dtype.itemsize * math.prod(shape)
     if 0 < size <= _MAX_GATHERED:
-        items = np.asarray(Region(_ORIGIN, _SPAN, f"|V{size}"))
-        row, frombuffer = np.dtype((dtype, shape)), np.frombuffer
-        return lambda addresses: frombuffer(items[addresses], row)
+        items_at, row, frombuffer = _indexer(f"|V{size}"), np.dtype((dtype, shape)), np.frombuffer
+        return lambda addresses: frombuffer(items_at(addresses), row)
 
     def gather_large(addresses: Array) -> Array:
         rows = np.empty((len(addresses), size), np.uint8)
         for row, address in enumerate(addresses.tolist() if size else ()):
-            rows[row] = _bytes[address : address + size]
+            rows[row] = _bytes_at(slice(address, address + size))
         return np.ndarray((len(addresses), *shape), dtype, rows)
 
     return gather_large
 
 
-def taker(dtype: np.dtype[Any], shape: tuple[int, ...], skew: int) -> Callable[[Array], Array]:
-    """`gatherer` for rows that lie whole rows apart: it takes `(address - skew) // size`.
+@lru_cache(maxsize=4096)
+def taker(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Callable[[Array], Array]:
+    """`gatherer` for rows whose addresses are multiples of their size. It takes `address // size`.
 
     This view is contiguous, so NumPy's `take` reads it in place, several times quicker.
     """
-    rows = (_SPAN - skew) // (dtype.itemsize * math.prod(shape))
-    take = np.ndarray((rows, *shape), dtype, _bytes, skew).take
+    rows = _SPAN // (dtype.itemsize * math.prod(shape))
+    take = np.ndarray((rows, *shape), dtype, _buffer).take
     return lambda places: take(places, 0)
 
 
@@ -77,7 +82,7 @@ def touch(addresses: Array) -> None:
     This loop is tight enough for the processor to wait for many at once. A gather's is not.
     """
     if addresses.shape[-1] >= MIN_TOUCHED:
-        _bytes[addresses.ravel()[:MAX_TOUCHED]]
+        _bytes_at(addresses.ravel()[:MAX_TOUCHED])
 
 
 def advise(address: int, size: int, advice: int) -> None:
@@ -100,21 +105,15 @@ def advise_all(addresses: Array, sizes: Array, advice: int) -> None:
 
 def are_set(addresses: Array) -> Array:
     """The byte at each address, as a bool."""
-    return _bytes[addresses].view(bool)
-
-
-def mark(addresses: Array) -> None:
-    """Set the byte at each address."""
-    _writable[addresses] = 1
+    return _bytes_at(addresses).view(bool)
 
 
 def copies(addresses: Array, sizes: Array) -> list[bytes]:
     """A copy of each range."""
-    ends = (addresses + sizes).tolist()
-    return [_text[start:end] for start, end in zip(addresses.tolist(), ends, strict=True)]
+    return list(map(_copy_of, map(slice, addresses.tolist(), (addresses + sizes).tolist())))
 
 
 def windows(addresses: Array, sizes: Array) -> list[memoryview]:
     """Each range in place. These keep nothing alive, so use them at once and drop them."""
     ends = (addresses + sizes).tolist()
-    return [_view[start:end] for start, end in zip(addresses.tolist(), ends, strict=True)]
+    return [_buffer[start:end] for start, end in zip(addresses.tolist(), ends, strict=True)]

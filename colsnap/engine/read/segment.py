@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from colsnap.codecs.chunk import Chunk, split
-from colsnap.codecs.column import Column
+from colsnap.codecs.aliases import ColumnBatch
+from colsnap.codecs.chunk import Chunk, end_to_end, split
 from colsnap.codecs.compression import Decompressor
-from colsnap.codecs.forms import rows
+from colsnap.codecs.forms.paged import Paged
 from colsnap.codecs.tensors import Array
-from colsnap.engine.read.shard import Shard
+from colsnap.engine.read.checked import Shard
 from colsnap.engine.storage import Span
 from colsnap.errors import CorruptError
 from colsnap.lazy import cached_property
@@ -31,12 +31,19 @@ def impossible(source: object, name: str, error: Exception) -> Exception:
 
 
 class Segment:
-    """One column of one shard. `column` is the dataset's, which may be wider than the shard's."""
+    """One column of one shard, as the column stood when that was written.
 
-    def __init__(self, shard: Shard, name: str, column: Column, kept: dict[Any, Any]) -> None:
-        self._kept = kept  # decoded pages, of all the segments of a table
-        self.shard, self.name, self.column = shard, name, column
+    An entry is what the offset index finds: a row, or for the paged form a page of rows.
+    """
+
+    def __init__(self, shard: Shard, name: str, kept_pages: dict[Any, Any]) -> None:
+        self.shard, self.name, self._kept_pages = shard, name, kept_pages
         self.layout, self.parts = shard.layouts[name], shard.parts[name]
+        self.column, self.form = self.layout.column, self.layout.form
+
+    def impossible(self, error: Exception) -> Exception:
+        """The error to raise for a ValueError from this segment's content."""
+        return impossible(self.shard.file, self.name, error)
 
     @cached_property
     def items(self) -> Array | None:
@@ -47,17 +54,11 @@ class Segment:
         return self.shard.data[part.offset : part.offset + part.size].view(layout.dtype)
 
     @cached_property
-    def stacked(self) -> Any:
-        """`items` with a row for each element, if rows are numbers of one shape."""
-        own = self.layout.column
-        if self.items is None or own.form != "numbers" or own.row_items is None:
+    def stacked(self) -> Array | None:
+        """`items` with a row for each element, if rows are arrays of one shape."""
+        if self.items is None or not self.form.gives_views or self.column.row_items is None:
             return None
-        return self.items.reshape((self.shard.rows, *own.dims))
-
-    @cached_property
-    def is_plain(self) -> bool:
-        """Whether a slice of `stacked` is a batch."""
-        return self.stacked is not None and self.column.stacks
+        return self.items.reshape((self.shard.rows, *self.column.dims))
 
     @cached_property
     def decompressor(self) -> Decompressor:
@@ -71,6 +72,10 @@ class Segment:
             raise ValueError(f"the {role} do not rise")
         return index
 
+    def as_items(self, stored: Any) -> Array:
+        """Stored bytes as items of the column's own dtype."""
+        return np.frombuffer(stored, self.layout.dtype).astype(self.column.item_dtype, copy=False)
+
     def _entries(self, start: int, stop: int) -> tuple[Array, Array | None]:
         """The items of some entries, and the offsets into them if entries differ in size."""
         layout, values, offsets = self.layout, self.parts["values"], None
@@ -81,51 +86,42 @@ class Segment:
             first, last = first * layout.dtype.itemsize, last * layout.dtype.itemsize
         else:
             first, last = start * layout.row_bytes, stop * layout.row_bytes
-        if layout.codec:
-            index = self._index("frames", start, stop)
-            stored = self.shard.read(values, index.item(0), index.item(-1))
-            if offsets is None:
-                sizes = np.full(stop - start, layout.row_bytes)
-            else:
-                sizes = (offsets[1:] - offsets[:-1]) * layout.dtype.itemsize
-            frames = split(stored.data, index - index[0])
-            data: Any = b"".join(self.decompressor.rows(frames, index[1:] - index[:-1], sizes))
+        if not layout.codec:
+            return self.as_items(self.shard.read(values, first, last)), offsets
+        index = self._index("frames", start, stop)
+        frames = split(
+            self.shard.read(values, index.item(0), index.item(-1)).data, index - index[0]
+        )
+        if offsets is None:
+            sizes = np.full(stop - start, layout.row_bytes)
         else:
-            data = self.shard.read(values, first, last)
-        return self.as_items(data), offsets
+            sizes = (offsets[1:] - offsets[:-1]) * layout.dtype.itemsize
+        rows = self.decompressor.rows(frames, index[1:] - index[:-1], sizes)
+        return self.as_items(end_to_end(rows, layout.dtype)), offsets
 
-    def as_items(self, data: Any) -> Array:
-        """Stored bytes as read-only items of the column's own dtype."""
-        items = np.frombuffer(data, self.layout.dtype)
-        if self.layout.narrowed:
-            items = items.astype(self.layout.column.item_dtype)
-            items.setflags(write=False)
-        return items
-
-    def row_bytes(self, row: int) -> Any:
-        """One row's stored bytes, decompressed. Quicker for one row than `chunk`."""
+    def entry(self, number: int) -> Any:
+        """One entry's stored bytes, decompressed. Quicker for one than `chunk`."""
         layout, parts, read = self.layout, self.parts, self.shard.read
         if (size := layout.row_bytes) is None:
-            start, stop = _PAIR.unpack(read(parts["offsets"], 8 * row, 8 * row + 16))
+            start, stop = _PAIR.unpack(read(parts["offsets"], 8 * number, 8 * number + 16))
             start, stop = start * layout.dtype.itemsize, stop * layout.dtype.itemsize
         else:
-            start, stop = row * size, row * size + size
+            start, stop = number * size, number * size + size
         if not layout.codec:
             return read(parts["values"], start, stop)
-        frame = read(parts["values"], *_PAIR.unpack(read(parts["frames"], 8 * row, 8 * row + 16)))
-        return self.decompressor.row(frame.data, stop - start)
+        bounds = _PAIR.unpack(read(parts["frames"], 8 * number, 8 * number + 16))
+        return self.decompressor.row(read(parts["values"], *bounds).data, stop - start)
 
     def chunk(self, start: int, stop: int) -> Chunk:
-        """Some rows, in the shard's own column."""
-        column, parts, read = self.layout.column, self.parts, self.shard.read
+        """Some rows, in place if they are mapped and stored as they are read."""
+        column, parts, read = self.column, self.parts, self.shard.read
         try:
-            if column.form == "arrow":
-                return self._pages(start, stop)
+            if isinstance(self.form, Paged):
+                return self.form.chunk_of(self._page_slices(start, stop))
             chunk = Chunk(column, stop - start, *self._entries(start, stop))
             if "valid" in parts:
-                bits = np.unpackbits(
-                    read(parts["valid"], start // 8, -(-stop // 8)), bitorder="little"
-                )
+                packed = read(parts["valid"], start // 8, -(-stop // 8))
+                bits = np.unpackbits(packed, bitorder="little")
                 chunk.valid = bits[start % 8 :][: stop - start].view(bool)
             if "shapes" in parts:
                 stride = self.layout.strides["shapes"]
@@ -134,7 +130,49 @@ class Segment:
                 _check_shapes(chunk)
             return chunk
         except ValueError as error:
-            raise impossible(self.shard.file, self.name, error) from None
+            raise self.impossible(error) from None
+
+    def batch(self, start: int, stop: int, copy: bool) -> ColumnBatch:
+        """Some rows as the user gets them. Without `copy`, arrays may be views of the mapping."""
+        if (stacked := self.stacked) is not None and not self.column.optional:
+            if not self.shard.clean:
+                size = self.layout.row_bytes or 0
+                self.shard.check(self.parts["values"], start * size, stop * size)
+            return stacked[start:stop].copy() if copy else stacked[start:stop]
+        chunk = self.chunk(start, stop)
+        if copy and self.form.gives_views and not chunk.values.flags.writeable:
+            chunk.values = chunk.values.copy()
+        try:
+            return self.form.decode(chunk)
+        except ValueError as error:
+            raise self.impossible(error) from None
+
+    def paged_row(self, row: int, page: Any = None) -> Any:
+        """A row of the paged form, from the bytes of its `page` if the caller has read those."""
+        number, within = divmod(row, 1 << self.layout.page_shift)
+        if (found := self._kept_pages.get(key := (self.shard.address, self.name, number))) is None:
+            # Only pages that lie in a mapping are free to keep, or outlive the caller's buffer.
+            in_place = self.items is not None
+            found = self._page(self.entry(number) if in_place or page is None else page, number)
+            if in_place:
+                if len(self._kept_pages) >= _MAX_KEPT_PAGES:
+                    self._kept_pages.clear()
+                self._kept_pages[key] = found
+        return self.form.row(found[within])
+
+    def _page(self, stored: Any, number: int) -> Any:
+        assert isinstance(self.form, Paged)
+        size = 1 << self.layout.page_shift
+        return self.form.page(stored, min(size, self.shard.rows - number * size))
+
+    def _page_slices(self, start: int, stop: int) -> list[Any]:
+        shift = self.layout.page_shift
+        data, offsets = self._entries(start >> shift, self.layout.entries(stop))
+        assert offsets is not None
+        return [
+            self._page(page, number)[max(0, start - (number << shift)) : stop - (number << shift)]
+            for number, page in enumerate(split(data, offsets), start >> shift)
+        ]
 
     def spans(self, start: int, stop: int) -> list[Span]:
         """Where the blocks lie that hold the values of some rows."""
@@ -154,103 +192,45 @@ class Segment:
         start, stop = max(0, start - start % part.block), min(part.size, stop + -stop % part.block)
         return [(part.offset + start, stop - start)] if start < stop else []
 
-    def page(self, number: int, data: Any = None) -> Any:
-        """A page of an Arrow column as an array, from its `data` if the caller has read that."""
-        if (found := self._kept.get(key := (self.shard.address, self.name, number))) is None:
-            found = self._decode_page(self.row_bytes(number) if data is None else data, number)
-            if self.items is not None:  # only pages in place are free to keep
-                if len(self._kept) >= _MAX_KEPT_PAGES:
-                    self._kept.clear()
-                self._kept[key] = found
-        return found
-
-    def _decode_page(self, page: Any, number: int) -> Any:
-        from colsnap.codecs import pages
-
-        found, size = pages.decode(page, self.layout.column.dtype), 1 << self.layout.page_shift
-        if len(found) != min(size, self.shard.rows - number * size):
-            raise ValueError("a page has the wrong number of rows")
-        return found
-
-    def _pages(self, start: int, stop: int) -> Chunk:
-        from colsnap.codecs import pages
-
-        shift, arrays = self.layout.page_shift, []
-        data, offsets = self._entries(start >> shift, self.layout.entries(stop))
-        assert offsets is not None
-        for number, page in enumerate(split(data, offsets), start >> shift):
-            first = number << shift
-            arrays.append(self._decode_page(page, number)[max(0, start - first) : stop - first])
-        return Chunk(self.layout.column, stop - start, pages.chain(arrays))
-
-    def batch(self, start: int, stop: int) -> Any:
-        """Some rows as the user gets them."""
-        if self.is_plain:
-            if not self.shard.clean:
-                size = self.layout.row_bytes or 0
-                self.shard.check(self.parts["values"], start * size, stop * size)
-            return self.stacked[start:stop]
-        try:
-            batch = rows.decode(self.chunk(start, stop))
-        except ValueError as error:
-            raise impossible(self.shard.file, self.name, error) from None
-        return rows.widen(batch, self.layout.column, self.column)
+    # A one-dimensional column of numbers can also be read as the items of its rows, end to end.
 
     @cached_property
     def _offsets(self) -> Array:
-        return self._index("offsets", 0, self.shard.rows)
-
-    def item_spans(self, picked: Array) -> Array:
-        """Where each of some rows starts and stops among the segment's items."""
-        bounds = picked[:, None] + np.arange(2)
-        if (width := self.layout.column.row_items) is not None:
-            return bounds * width
         try:
-            return self._offsets.take(bounds)
+            return self._index("offsets", 0, self.shard.rows)
         except ValueError as error:
-            raise impossible(self.shard.file, self.name, error) from None
+            raise self.impossible(error) from None
 
-    def _rows_under(self, start: int, stop: int) -> tuple[int, int, int]:
-        """The rows that hold some items, and how many items of the first come before those."""
-        if width := self.layout.column.row_items:
-            return start // width, -(-stop // width), start % width
+    def item_bounds(self, rows: Array) -> Array:
+        """Where each of some rows starts and stops among the items."""
+        bounds, width = rows[:, None] + np.arange(2), self.column.row_items
+        return self._offsets.take(bounds) if width is None else bounds * width
+
+    def _rows_under(self, start: int, stop: int) -> tuple[int, int]:
+        if width := self.column.row_items:
+            return start // width, -(-stop // width)
         first, last = self._offsets.searchsorted((start + 1, stop)).tolist()
-        return first - 1, last, start - self._offsets.item(first - 1)
+        if not 0 < first <= last <= self.shard.rows:
+            raise self.impossible(ValueError("it has fewer items than the manifest says"))
+        return first - 1, last
 
-    def stretch_spans(self, start: int, stop: int) -> list[Span]:
-        """`spans`, for `stretch`."""
-        if not self.layout.codec:
-            size = self.layout.dtype.itemsize
-            return self._blocks_under(start * size, stop * size)
-        try:
-            return self.spans(*self._rows_under(start, stop)[:2])
-        except ValueError as error:
-            raise impossible(self.shard.file, self.name, error) from None
+    def item_spans(self, start: int, stop: int) -> list[Span]:
+        """`spans`, for some items."""
+        if self.layout.codec:
+            return self.spans(*self._rows_under(start, stop))
+        size = self.layout.dtype.itemsize
+        return self._blocks_under(start * size, stop * size)
 
-    def stretch(self, start: int, stop: int) -> Array:
-        """Items of a column of numbers, counted over all rows end to end."""
-        layout, size = self.layout, self.layout.dtype.itemsize
-        try:
-            if not layout.codec:
-                return self.as_items(
-                    self.shard.read(self.parts["values"], start * size, stop * size)
-                )
-            first, last, skipped = self._rows_under(start, stop)
-            items = self._entries(first, last)[0][skipped : skipped + stop - start]
-            if len(items) != stop - start:
-                raise ValueError("it has fewer items than the manifest says")
-            return items
-        except ValueError as error:
-            raise impossible(self.shard.file, self.name, error) from None
-
-    def __getitem__(self, row: int) -> Any:
-        return self.batch(row, row + 1)[0]
+    def items_from_rows(self, start: int, stop: int) -> Array:
+        """Some items, cut from the whole rows that hold them, as compression needs."""
+        first, last = self._rows_under(start, stop)
+        skipped = start - self.item_bounds(np.array([first])).item(0)
+        items: Array = self.chunk(first, last).values[skipped : skipped + stop - start]
+        return items
 
 
 def _check_shapes(chunk: Chunk) -> None:
     assert chunk.shapes is not None and chunk.offsets is not None
-    rows.check_shapes(
-        chunk.column, chunk.shapes if chunk.valid is None else chunk.shapes[chunk.valid]
-    )
+    chunk.column.check_shapes(chunk.shapes if chunk.valid is None else chunk.shapes[chunk.valid])
     if not np.array_equal(chunk.shapes.prod(1, dtype=float), np.diff(chunk.offsets)):
         raise ValueError("a row's shape disagrees with its length")

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from colsnap.codecs import nest
+from colsnap.codecs.aliases import Element, FlatBatch, Rows, Spec
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import Column
 from colsnap.codecs.forms import fit, rows
 from colsnap.codecs.tensors import Array
-from colsnap.engine.read.elements import Rows
+from colsnap.engine.catalog.manifest import Manifest
+from colsnap.engine.storage import Location
+from colsnap.errors import CorruptError, NotFoundError
 from colsnap.index.picks import Picks, as_array, consecutive
 from colsnap.index.shuffle import Order, order_of
 from colsnap.lazy import cached_property
@@ -21,25 +25,45 @@ from colsnap.lazy import cached_property
 STEP_BYTES = 1 << 24
 """About how much `chunks` holds at a time where it has to copy."""
 
+_MAX_GATHERED = 1 << 18  # values in one gather, which needs some 100 bytes of scratch for each
+
+
+class Origin(NamedTuple):
+    """A stored version that a source reads, and the stored names of the columns that it needs."""
+
+    root: Location
+    manifest: Manifest
+    stored_names: list[str]
+
+
+class KnownRuns(dict[int, tuple[int, Rows]]):
+    """For each run of a source that has been read: its first element's number, and its elements."""
+
+    __slots__ = ("__weakref__",)
+
 
 class Source(ABC):
     """Elements by number. Immutable, safe across threads and forks, and cheap to pickle.
 
-    Batches here are flat: a list with an entry for each of `columns`. Callers check the indices.
+    Callers check the indices. Where a method takes `copy`, arrays are then the caller's own, and
+    without it they may be read-only views of the files.
 
     Attributes:
         fingerprint: the same wherever the same elements come in the same order.
         nbytes: about how large the elements are in all.
+        copy: whether the user wants copies.
         ends: where each run of elements ends that `elements` serves.
         nest: puts the entries of a flat batch into the spec's nesting.
     """
 
-    def __init__(self, spec: Any, count: int, fingerprint: str, nbytes: int) -> None:
+    def __init__(
+        self, spec: Spec, count: int, fingerprint: str, nbytes: int, copy: bool = True
+    ) -> None:
         self.spec, self.count, self.fingerprint, self.nbytes = spec, count, fingerprint, nbytes
         self.columns: dict[str, Column] = nest.flatten(spec)
         self.metadata: dict[str, Any] = {}
-        self.ends = [count]
-        self.nest = nest.builder(spec)
+        self.copy, self.ends, self.nest = copy, [count], nest.builder(spec)
+        self.most_gathered = max(1024, _MAX_GATHERED // max(1, len(self.columns)))
 
     @cached_property
     def signature(self) -> str:
@@ -47,30 +71,35 @@ class Source(ABC):
         return repr(self.spec)
 
     @abstractmethod
-    def take(self, indices: Array) -> list[Any]:
+    def take(self, indices: Array, copy: bool) -> FlatBatch:
         """The elements at an int64 array of indices, which is not empty."""
 
     @abstractmethod
-    def readers(self) -> list[Any]:
-        """The `Reader` of each stored dataset that the elements come from."""
+    def origins(self) -> list[Origin]:
+        """Each stored dataset that the elements come from."""
 
-    def range(self, start: int, stop: int) -> list[Any]:
+    def range(self, start: int, stop: int, copy: bool) -> FlatBatch:
         """Consecutive elements, of which there is at least one."""
-        return self.take(np.arange(start, stop))
+        return self.take(np.arange(start, stop), copy)
 
-    def read(self, picks: Picks) -> list[Any]:
-        """`range` or `take`, whichever suits."""
-        span = consecutive(picks)
-        return self.range(span.start, span.stop) if span else self.take(as_array(picks))
+    def read(self, picks: Picks, copy: bool | None = None) -> FlatBatch:
+        """Any number of elements, by `range` or `take`, and by default as the user wants them."""
+        copy, step = self.copy if copy is None else copy, self.most_gathered
+        if not len(picks):
+            return rows.join([], self.columns.values())
+        if span := consecutive(picks):
+            return self.range(span.start, span.stop, copy)
+        if len(picks) <= step:
+            return self.take(as_array(picks), copy)
+        steps = (
+            self.take(as_array(picks[at : at + step]), copy) for at in range(0, len(picks), step)
+        )
+        return rows.collect(steps, len(picks), self.columns.values())
 
-    def none(self) -> list[Any]:
-        """A batch of no elements."""
-        return [rows.join([], column) for column in self.columns.values()]
+    def __getitem__(self, index: int) -> Element:
+        return self.nest(batch[0] for batch in self.range(index, index + 1, self.copy))
 
-    def __getitem__(self, index: int) -> Any:
-        return self.nest(batch[0] for batch in self.range(index, index + 1))
-
-    def elements(self, run: int, known: dict[int, tuple[int, Rows]]) -> tuple[int, Rows]:
+    def elements(self, run: int, known: KnownRuns) -> tuple[int, Rows]:
         """Where a run starts, and its elements from there. A source may keep that in `known`."""
         return 0, self
 
@@ -103,9 +132,25 @@ class Source(ABC):
     def chunks(self, start: int, stop: int) -> Iterator[list[Chunk]]:
         """Consecutive elements, a few at a time, with a chunk of each column."""
         for first in range(start, stop, step := self.step()):
-            yield self.as_chunks(self.range(first, min(stop, first + step)), first)
+            yield self.as_chunks(self.read(range(first, min(stop, first + step)), False), first)
 
-    def as_chunks(self, flat: list[Any], first: int) -> list[Chunk]:
+    def as_chunks(self, flat: FlatBatch, first: int) -> list[Chunk]:
         """A flat batch that starts with element `first`, as a chunk of each column."""
         batches = zip(self.columns.items(), flat, strict=True)
         return [fit.fit(name, batch, column, first, True) for (name, column), batch in batches]
+
+
+class Elements:
+    """One element at a time from a source, by the quickest way that it has for each run."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._known = source, KnownRuns()
+
+    def __getitem__(self, index: int) -> Element:
+        run = bisect_right(self._source.ends, index)
+        start, found = self._known.get(run) or self._source.elements(run, self._known)
+        try:
+            return found[index - start]
+        except (CorruptError, NotFoundError):
+            self._known.clear()
+        return self._source[index]  # the general path mends a cached copy, or names the cause

@@ -1,148 +1,149 @@
-"""The columns of one group, read over all of its shards. Like `Shards`, it takes no lock."""
+"""Some columns, read over any list of shards. Like `Shards`, it takes no lock."""
 
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from colsnap.codecs.aliases import FlatBatch
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import Column
-from colsnap.codecs.forms import rows
+from colsnap.codecs.forms import rows as batches
 from colsnap.codecs.tensors import Array
-from colsnap.engine.catalog.manifest import Group
-from colsnap.engine.read.blocks import Pick
-from colsnap.engine.read.gather import Plan
+from colsnap.engine.read.gather import Gather
+from colsnap.engine.read.ranges import Request
+from colsnap.engine.read.scanning import Scanner
 from colsnap.engine.read.segment import impossible
-from colsnap.engine.read.shards import Shards
-from colsnap.engine.read.shortcut import Shortcut
-from colsnap.engine.storage import Location
+from colsnap.engine.read.shards import GroupShards, Shards
 from colsnap.index.runs import group
 
 _UNMAPPED_STEP = 4096  # rows read at once from unmapped shards, since each brings whole blocks
 
 
 class Table:
-    """Reads `columns` from the shards of `stored`."""
+    """Reads `columns`, which may be wider than what the shards of `groups` hold."""
 
-    def __init__(self, root: Location, stored: Group, columns: dict[str, Column], mmap: bool):
-        self.columns, self.shards = columns, Shards(root, stored, columns, mmap)
-        self.runs = self.shards.runs
-        self._plans: dict[int, Plan] = {}
-        self._plan_numbers: dict[Any, int] = {}
+    def __init__(self, groups: Sequence[GroupShards], columns: dict[str, Column]) -> None:
+        self.columns, self.shards = columns, Shards(groups)
+        self.runs, self._scanner = self.shards.runs, Scanner(self.shards, columns)
+        # Shards with the same layouts share a gather. Gathers are numbered from 1.
+        self._gathers: dict[int, Gather] = {}
+        self._gather_numbers: dict[Hashable, int] = {}
         self._counter = itertools.count(1)
-        self._plan_of = np.zeros(len(self.runs.ends), np.int64)
-        self._settled: tuple[Plan, Shortcut] | None = None  # once all shards are alike and clean
+        self._gather_of = np.zeros(len(self.shards), np.int64)
+        self._clean = np.zeros(len(self.shards), bool)  # known to have no block left to check
+        self._alike = 0  # how many shards, from the first, are clean and share its gather
+        self.settled: Gather | None = None  # that gather, once they all are
 
     def _enrol(self, number: int) -> None:
-        """Add a shard to the plan for its layouts, unless it is there."""
-        segments = self.shards.segments(number)
-        shard = segments[0].shard
-        mapped = shard.data is not None
-        if self._plan_of[number] and self._plans[self._plan_of.item(number)].mapped == mapped:
+        """Add a shard to the gather for its layouts, unless it is there."""
+        opened = self.shards.open(number)
+        shard, mapped = opened.shard, opened.shard.data is not None
+        if self._gather_of[number] and self._gathers[self._gather_of.item(number)].mapped == mapped:
             return
-        key = (mapped, *(segment.layout for segment in segments))
-        if (plan := self._plan_numbers.get(key)) is None:
-            plan = next(self._counter)
-            self._plans[plan] = Plan(self.columns, shard.layouts, len(self._plan_of), mapped)
-            plan = self._plan_numbers.setdefault(key, plan)
+        key = (mapped, *map(shard.layouts.__getitem__, self.columns))
+        if (found := self._gather_numbers.get(key)) is None:
+            found = next(self._counter)
+            self._gathers[found] = Gather(self.columns, shard.layouts, len(self.shards), mapped)
+            found = self._gather_numbers.setdefault(key, found)
         try:
-            self._plans[plan].add(number, segments)
+            self._gathers[found].add(number, opened)
         except ValueError as error:
             raise impossible(shard.file, "", error) from None
-        self._plan_of[number] = plan
+        self._gather_of[number], self._clean[number] = found, shard.clean
 
-    def picks(self, shards: Array) -> list[tuple[Plan, Pick, Array | None]]:
-        """The elements by plan, with their places unless one plan has them all."""
-        numbers, clean = self._plan_of[shards], self.shards.clean
-        # A remote shard moves to another plan once it has arrived and is mapped.
+    def _has_unchecked(self, shards: Array) -> bool:
+        """Whether any of these shards has blocks left to check. Any read may have checked them."""
+        clean, gathers = self._clean, self._gather_of
+        for number in dict.fromkeys(shards[~clean[shards]].tolist()):
+            if not (self._gathers[gathers.item(number)].mapped and self.shards.shard(number).clean):
+                return True
+            clean[number] = True
+        alike = self._alike
+        while alike < len(clean) and clean[alike] and gathers[alike] == gathers[0]:
+            alike += 1
+        self._alike = alike
+        if alike == len(clean):
+            self.settled = self._gathers[gathers.item(0)]
+        return False
+
+    def requests(self, shards: Array) -> list[tuple[Gather, Request, Array | slice]]:
+        """The gathers for elements in these shards, each with the places of its own."""
+        numbers = self._gather_of[shards]
+        # A remote shard moves to another gather once it has arrived and is mapped.
         if self.shards.remote or np.count_nonzero(numbers) < len(numbers):
             new = set((shards if self.shards.remote else shards[numbers == 0]).tolist())
             self.shards.expect(new)
             for number in sorted(new):
                 self._enrol(number)
-            numbers = self._plan_of[shards]
-        unchecked, ahead = int(np.count_nonzero(clean[shards])) < len(shards), self.shards.ahead
-        if unchecked and self.shards.borrow:
-            self.shards.refresh(shards.item(clean[shards].argmin()))
-        pick = Pick(shards, unchecked, ahead if ahead.is_cold() else None, self.shards)
-        plan = self._plans[numbers.item(0)]
-        alike = len(self._plans) == 1 or not np.count_nonzero(numbers != numbers[0])
-        if alike and (plan.mapped or len(shards) <= _UNMAPPED_STEP):
-            all_clean = not pick.unchecked and clean[clean.argmin()]
-            if (
-                all_clean
-                and not self._settled
-                and plan.mapped
-                and not np.count_nonzero(self._plan_of != numbers[0])
-            ):
-                self._settled = plan, plan.shortcut(self.runs.starts)
-            return [(plan, pick, None)]
-        picks: list[tuple[Plan, Pick, Array | None]] = []
+            numbers = self._gather_of[shards]
+        advice = self.shards.advice if self.shards.advice.is_cold() else None
+        request = Request(shards, self.shards, self._has_unchecked(shards), advice)
+        gather = self._gathers[numbers.item(0)]
+        alike = len(self._gathers) == 1 or not np.count_nonzero(numbers != numbers[0])
+        if alike and (gather.mapped or len(shards) <= _UNMAPPED_STEP):
+            return [(gather, request, slice(None))]
+        found: list[tuple[Gather, Request, Array | slice]] = []
         for number, places in group(numbers):
-            plan = self._plans[number]
-            step = len(places) if plan.mapped else _UNMAPPED_STEP
+            gather = self._gathers[number]
+            step = len(places) if gather.mapped else _UNMAPPED_STEP
             for start in range(0, len(places), step):
                 some = places[start : start + step]
-                picks.append((plan, pick._replace(shards=shards[some]), some))
-        return picks
+                found.append((gather, request._replace(shards=shards[some]), some))
+        return found
 
-    def take(self, indices: Array) -> list[Any]:
+    def take(self, indices: Array, copy: bool) -> FlatBatch:
         """A batch for each column. There must be an index, and all must be in range."""
-        if self._settled and not self.shards.ahead.is_cold(peek=True):
-            (plan, shortcut), shards = self._settled, self.runs.which(indices)
-            found, local = shortcut.take(shards, indices)
-            if plan.direct:
-                return found
-            return plan.finish(found, Pick(shards, False, None, self.shards), local)
-        shards, local = self.runs.find(indices)
-        results, places = [], []
-        for plan, pick, where in self.picks(shards):
-            if where is None:
-                return plan.take(pick, local)
-            results.append(plan.take(pick, local[where]))
-            places.append(where)
-        batches = zip(self.columns.values(), *results, strict=True)
-        return [rows.merge(parts, places, column) for column, *parts in batches]
+        shards, rows = self.runs.find(indices)
+        if self.settled and not self.shards.advice.is_cold(peek=True):
+            return self.settled.take(Request(shards, self.shards), rows, copy)
+        requests = self.requests(shards)
+        found = [gather.take(request, rows[own], copy) for gather, request, own in requests]
+        return batches.merge(found, [own for _, _, own in requests], self.columns.values())
 
     def announce(self, indices: Array) -> None:
         """Have the disk, or the bucket, start on elements that will be taken soon."""
         if len(indices) > 1 and not np.count_nonzero(np.diff(indices) != 1):
-            self.shards.load(indices.item(0), indices.item(-1) + 1)
+            self._scanner.load(indices.item(0), indices.item(-1) + 1)
             return
-        shards, local = self.runs.find(indices)
-        for plan, pick, where in self.picks(shards):
-            if plan.mapped:
-                hint = pick._replace(cold=self.shards.ahead, later=True)
-                plan.announce(hint, local if where is None else local[where])
+        shards, rows = self.runs.find(indices)
+        for gather, request, own in self.requests(shards):
+            if gather.mapped:
+                gather.announce(request._replace(advice=self.shards.advice), rows[own])
 
     def is_cold(self) -> bool:
         """Whether reads have lately been waiting for the disk, or may wait for a bucket."""
-        return self.shards.ahead.is_cold() or (self.shards.remote and not self._settled)
+        return self.shards.advice.is_cold() or (self.shards.remote and not self.settled)
 
-    def range(self, start: int, stop: int) -> list[Any]:
-        """A batch for each column, in place where one shard holds it all."""
-        self.shards.scan(start, stop)
-        results = [
-            [s.stacked[a:b] if s.is_plain else s.batch(a, b) for s in segments]
-            if segments[0].shard.clean
-            else [segment.batch(a, b) for segment in segments]
-            for segments, a, b in self.shards.cover(start, stop)
-        ]
-        if len(results) == 1:
-            return results[0]
-        batches = zip(self.columns.values(), *results, strict=True)
-        return [rows.join(parts, column) for column, *parts in batches]
+    def range(self, start: int, stop: int, copy: bool) -> FlatBatch:
+        """A batch for each column. Without `copy`, it is in place where one shard holds it all."""
+        self._scanner.reading(start, stop)
+        pieces, found, widen = list(self.shards.cover(start, stop)), [], batches.widen
+        for (_, segments), first, last in pieces:
+            flat = []
+            for name, column in self.columns.items():
+                segment = segments[name]
+                if column.stacks and segment.column.stacks:
+                    # Joining the pieces of several shards makes the copy.
+                    flat.append(segment.batch(first, last, copy and len(pieces) == 1))
+                else:
+                    flat.append(widen(segment.batch(first, last, copy), segment.column, column))
+            found.append(flat)
+        return batches.join(found, self.columns.values())
 
     def reach(self, start: int, stop: int, step: int) -> int:
         """How far one `chunks` may go: within a shard, and by `step` if it has to copy."""
-        segments, first, last = next(self.shards.cover(start, stop))
-        in_place = all(s.items is not None and s.layout.column == s.column for s in segments)
+        (_, segments), first, last = next(self.shards.cover(start, stop))
+        in_place = all(
+            segments[name].items is not None and segments[name].column == column
+            for name, column in self.columns.items()
+        )
         return start + (last - first if in_place else min(step, last - first))
 
     def chunks(self, start: int, stop: int) -> list[Chunk]:
-        """Some elements of one shard, with a chunk of each of its own columns."""
-        self.shards.scan(start, stop)
-        segments, first, last = next(self.shards.cover(start, stop))
-        return [segment.chunk(first, last) for segment in segments]
+        """Some elements of one shard, with a chunk of each of that shard's own columns."""
+        self._scanner.reading(start, stop)
+        (_, segments), first, last = next(self.shards.cover(start, stop))
+        return [segments[name].chunk(first, last) for name in self.columns]

@@ -10,9 +10,10 @@ from xxhash import xxh3_64_hexdigest
 from colsnap.codecs.column import Column
 from colsnap.engine.catalog import versions
 from colsnap.engine.catalog.manifest import Manifest, ShardEntry
-from colsnap.engine.read.reader import Reader
+from colsnap.engine.catalog.shard import ALIGNMENT
+from colsnap.engine.read.checked import Shard
 from colsnap.engine.read.segment import Segment
-from colsnap.engine.read.shard import ALIGNMENT, Shard
+from colsnap.engine.read.source import Origin
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, NotFoundError
 
@@ -35,9 +36,9 @@ class Damage(NamedTuple):
         return f"{lost if self.stop > self.start else 'no element'}: {self.cause}"
 
 
-def verify(readers: list[Reader]) -> None:
-    """Raise a `CorruptError` that lists any damage in what these read."""
-    damage = [d for r in readers for d in find_damage(r.root, r.manifest, r.stored_names)]
+def verify(origins: list[Origin]) -> None:
+    """Raise a `CorruptError` that lists any damage in these."""
+    damage = [found for origin in origins for found in find_damage(*origin)]
     if damage:
         more = f"; and {len(damage) - _MAX_LISTED} more" if len(damage) > _MAX_LISTED else ""
         error = CorruptError(f"damage in {'; in '.join(map(str, damage[:_MAX_LISTED]))}{more}")
@@ -68,8 +69,8 @@ def _shard_damage(
         yield None, 0, entry.rows, str(error)
         return
     found = False
-    for name, column in columns.items():
-        for start, stop, cause in _merged(_segment_damage(Segment(shard, name, column, {}))):
+    for name in columns:
+        for start, stop, cause in _merged(_segment_damage(Segment(shard, name, {}))):
             found = True
             yield name, start, stop, cause
     if not found and (fault := _fault_between_parts(shard)):
@@ -103,8 +104,8 @@ def _bisect(segment: Segment, start: int, stop: int) -> Iterator[tuple[int, int,
 
 def _fault(segment: Segment, start: int, stop: int) -> str | None:
     try:
-        if segment.layout.column.form in ("str", "blob"):
-            segment.batch(start, stop)
+        if segment.form.parses:
+            segment.batch(start, stop, copy=False)
         else:
             segment.chunk(start, stop)
     except CorruptError as error:
@@ -122,7 +123,7 @@ def _merged(ranges: Iterator[tuple[int, int, str]]) -> list[tuple[int, int, str]
 
 
 def _fault_between_parts(shard: Shard) -> str | None:
-    ends = (part.offset + part.size for parts in shard.parts.values() for part in parts.values())
+    ends = (part.offset + part.size for part in shard.all_parts)
     gaps = [(end, -end % ALIGNMENT) for end in ends]
     table, *padding = shard.fetch([(shard.sums_offset, 8 * shard.blocks), *gaps])
     if xxh3_64_hexdigest(table.data) != shard.sums_checksum:

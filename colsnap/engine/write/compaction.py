@@ -13,7 +13,7 @@ from colsnap.codecs.column import Column
 from colsnap.codecs.forms import fit
 from colsnap.engine.catalog import versions
 from colsnap.engine.catalog.manifest import Group, Manifest, WrittenShard
-from colsnap.engine.read.shards import Shards
+from colsnap.engine.read.shards import GroupShards
 from colsnap.engine.storage import Location
 from colsnap.engine.write.receipts import Receipt, Recipe
 from colsnap.engine.write.sink import Sink
@@ -30,7 +30,7 @@ def compact(root: Location, shard_size: int, codecs: Any) -> Manifest:
             columns = {name: start.columns[name] for name in group.sizes}
             if not (runs := _small_runs(group, sink.shard_size)):
                 continue
-            shards = Shards(root, group, columns, mmap=False)
+            shards = GroupShards(root, group, columns, mmap=False)
             settings = _settings_found(shards, runs) if codecs is None else chosen
             sink.start({name: settings.get(name) for name in columns})
             for run in runs:
@@ -58,7 +58,7 @@ def merged(recipe: Recipe, whole: Receipt) -> Receipt:
     if len(whole.shards) < 2 or size >= recipe.shard_size / 2:
         return whole
     manifest = Manifest.empty(whole.spec, "").appended(whole.shards, whole.spec)
-    shards = Shards(recipe.root, manifest.groups[0], manifest.columns, mmap=False)
+    shards = GroupShards(recipe.root, manifest.groups[0], manifest.columns, mmap=False)
     with closing(Sink(recipe.root, recipe.shard_size)) as sink:
         sink.start(compression.by_column(compression.parse_all(recipe.compression), whole.spec))
         _copy(shards, range(len(whole.shards)), manifest.columns, sink)
@@ -80,28 +80,31 @@ def _small_runs(group: Group, shard_size: int) -> list[range]:
     return runs
 
 
-def _settings_found(shards: Shards, runs: list[range]) -> dict[str, compression.Setting | None]:
+def _settings_found(
+    shards: GroupShards, runs: list[range]
+) -> dict[str, compression.Setting | None]:
     """The codec of each column that is compressed in the first shard or in any to be merged."""
     found: dict[str, compression.Setting | None] = {}
     for number in (0, *(number for run in runs for number in run)):
-        for segment in shards.segments(number):
+        for segment in shards.open(number).segments.values():
             if segment.layout.codec or (segment.layout.narrowed and segment.name not in found):
                 found[segment.name] = compression.Setting(segment.layout.codec or "zstd")
     return found
 
 
-def _copy(shards: Shards, run: range, columns: dict[str, Column], sink: Sink) -> dict[str, int]:
+def _copy(
+    shards: GroupShards, run: range, columns: dict[str, Column], sink: Sink
+) -> dict[str, int]:
     """Add a run's rows to the sink. Returns the bytes that each column took."""
     freed = Counter(dict.fromkeys(columns, 0))
     for number in run:
-        segments = shards.segments(number)
-        rows = segments[0].shard.rows
+        shard, segments = shards.open(number)
         # Nones of a column that was typed later each get a slot, so they go a few at a time.
-        slots = sum((s.column.row_items or 0) * s.column.item_dtype.itemsize for s in segments)
-        for first in range(0, rows, step := max(1, sink.shard_size // max(1, slots))):
-            last = min(rows, first + step)
-            sink.add([fit.conform(s.chunk(first, last), s.column) for s in segments])
-        freed.update({s.name: sum(part.size for part in s.parts.values()) for s in segments})
+        slots = sum((c.row_items or 0) * c.item_dtype.itemsize for c in columns.values())
+        for first in range(0, shard.rows, step := max(1, sink.shard_size // max(1, slots))):
+            last = min(shard.rows, first + step)
+            sink.add([fit.conform(segments[n].chunk(first, last), c) for n, c in columns.items()])
+        freed.update({n: sum(part.size for part in shard.parts[n].values()) for n in columns})
     return freed
 
 

@@ -11,8 +11,8 @@ from colsnap.codecs import compression, nest, values
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import UNTYPED, Column
 from colsnap.codecs.forms import fit
+from colsnap.codecs.forms.base import Put
 from colsnap.codecs.forms.stage import Misfit, Stage, lone_putter, putter
-from colsnap.codecs.forms.usual_rows import Put
 from colsnap.engine.write.sink import Mark, Sink
 from colsnap.errors import SpecError
 

@@ -109,7 +109,7 @@ class Values:
         if kind in (np.ndarray, np.memmap, memoryview):
             return self._array(np.asarray(value))
         if isinstance(value, Source):  # a choice of columns keeps its dataset's fingerprint
-            columns = [reader.stored_names for reader in value.readers()]
+            columns = [reader.stored_names for reader in value.origins()]
             return f"dataset{value.fingerprint, columns, value.spec, value.metadata}"
         if isinstance(value, Location):
             self.paths.append(value)

@@ -8,6 +8,7 @@ import pytest
 from samples import KINDS, Box, assert_holds
 
 import colsnap
+from colsnap.dataset import source_of
 
 DATA = Path(__file__).parents[2] / "released"
 CODECS = [None, "zstd", "snappy"]
@@ -58,7 +59,7 @@ def test_format_1_opens_whole(codec, mmap):
 
 def test_format_1_with_a_dictionary_opens():
     ds = colsnap.open(DATA / "format-1" / "dictionary")
-    assert ds.source.tables[0].shards.shard(0).parts[""]["dictionary"].size
+    assert source_of(ds).tables[0].shards.shard(0).parts[""]["dictionary"].size
     assert_holds(ds, lines())
 
 

@@ -15,6 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from samples import assert_holds, every_kind
 
 import colsnap
+from colsnap.dataset import source_of
 from colsnap.engine import storage
 from colsnap.engine.catalog import versions
 from colsnap.engine.write import cleaning
@@ -184,10 +185,10 @@ def test_compaction_keeps_full_shards_codecs_states_and_concurrent_appends(tmp_p
         ds = colsnap.write(tmp_path, part, **options)
     iterator = ds.iterate(shuffle=True)
     next(iterator)
-    state, full = iterator.state_dict(), ds.source.manifest.groups[0].shards["name"][2]
+    state, full = iterator.state_dict(), source_of(ds).manifest.groups[0].shards["name"][2]
     compacted = colsnap.compact(tmp_path, shard_size=12_000)
-    assert compacted.source.manifest.groups[0].shards["name"][1:2] == [full]
-    assert compacted.source.manifest.size < ds.source.manifest.size < ds.nbytes / 2
+    assert source_of(compacted).manifest.groups[0].shards["name"][1:2] == [full]
+    assert source_of(compacted).manifest.size < source_of(ds).manifest.size < ds.nbytes / 2
     resumed = compacted.iterate(shuffle=True)
     resumed.load_state_dict(state)
     assert list(resumed) == list(iterator)
@@ -288,13 +289,15 @@ def test_repeated_overwrites_say_what_can_be_won_back(tmp_path, caplog):
         ds = colsnap.write(tmp_path, range(1000), mode="overwrite")
     assert not caplog.text
     colsnap.write(tmp_path, range(1000), mode="overwrite")
-    assert f"take {2 * ds.source.manifest.size:,} bytes" in caplog.text and "clean" in caplog.text
+    assert (
+        f"take {2 * source_of(ds).manifest.size:,} bytes" in caplog.text and "clean" in caplog.text
+    )
 
 
 def test_a_damaged_newest_manifest_is_an_error_and_not_an_older_version(tmp_path):
     for value in range(2):
         ds = colsnap.write(tmp_path, [value], mode="append")
-    Path(versions.version_file(ds.source.root, 2).path).write_bytes(b"{")
+    Path(versions.version_file(source_of(ds).root, 2).path).write_bytes(b"{")
     for call in (colsnap.open, lambda path: colsnap.clean(path, grace=0)):
         with pytest.raises(colsnap.CorruptError, match=r"00000002\.json"):
             call(tmp_path)

@@ -11,6 +11,7 @@ from xxhash import xxh3_64_hexdigest
 
 import colsnap
 from colsnap.codecs.forms.layout import Encoder
+from colsnap.dataset import source_of
 from colsnap.engine.catalog.manifest import seal, unseal
 
 
@@ -209,7 +210,7 @@ def test_checking_ahead_leaves_damage_to_the_read_that_meets_it(tmp_path):
     ds, intact = colsnap.open(tmp_path), np.arange(1024, 20 * 1024)
     for rows_asked in np.split(intact[: 15 * 1024], 15):
         assert np.array_equal(ds[rows_asked], rows_asked)
-    assert ds.source.tables[0].shards.shard(0).seen.count(0) == 1
+    assert source_of(ds).tables[0].shards.shard(0).seen.count(0) == 1
     assert np.array_equal(ds[intact], intact)
     with pytest.raises(colsnap.CorruptError, match="block at byte 0"):
         ds[[5]]

@@ -18,6 +18,7 @@ from hypothesis.extra import numpy as arrays
 from samples import Box, assert_holds, every_kind, exact
 
 import colsnap
+from colsnap.dataset import source_of
 from colsnap.engine.storage import mapping
 from colsnap.index.runs import Runs
 
@@ -92,7 +93,7 @@ def test_columns_pick_part_of_the_nest(tmp_path, columns, expected):
 @pytest.mark.parametrize("columns", [["nope"], []])
 def test_unknown_columns_are_refused(table, columns):
     with pytest.raises(colsnap.UsageError, match="column"):
-        colsnap.open(table.source.root, columns=columns)
+        colsnap.open(source_of(table).root, columns=columns)
 
 
 def test_what_is_no_dataset_says_so(tmp_path):
@@ -118,7 +119,7 @@ def test_a_folder_as_users_copy_it_opens(tmp_path, monkeypatch):
 
 
 def test_opening_reads_no_shard_and_an_element_reads_one(tmp_path):
-    manifest = colsnap.write(tmp_path, range(100), shard_size=80).source.manifest
+    manifest = source_of(colsnap.write(tmp_path, range(100), shard_size=80)).manifest
     for name in manifest.groups[0].shards["name"][:-1]:
         (tmp_path / "shards" / f"{name}.shard").unlink()
     ds = colsnap.open(tmp_path)
@@ -127,9 +128,9 @@ def test_opening_reads_no_shard_and_an_element_reads_one(tmp_path):
         ds[0]
 
 
-def test_arrays_are_read_only_and_outlive_close(tmp_path):
+def test_views_of_the_files_are_read_only_and_outlive_close(tmp_path):
     colsnap.write(tmp_path, [(np.arange(3), np.arange(n)) for n in (1, 2)])
-    with colsnap.open(tmp_path) as ds:
+    with colsnap.open(tmp_path, copy=False) as ds:
         kept = [*ds[1], ds[:][0], ds[[1]][1][0]]
     with pytest.raises(colsnap.UsageError, match="closed"):
         ds[0]

@@ -11,6 +11,7 @@ import pytest
 
 import colsnap
 from bench import system
+from colsnap.dataset import source_of
 from colsnap.engine.catalog import versions
 from colsnap.engine.catalog.manifest import Group
 
@@ -79,7 +80,7 @@ def test_a_cold_batch_is_announced_and_reads_little_in_every_epoch(tmp_path, var
     size = 40_000
     colsnap.write(tmp_path, (np.full(size + i * variable, i % 200, "u1") for i in range(1000)))
     ds, batches = colsnap.open(tmp_path), np.random.default_rng(0).permutation(1000).reshape(-1, 50)
-    mapping = ds.source.tables[0].shards.shard(0).data
+    mapping = source_of(ds).tables[0].shards.shard(0).data
 
     def evict():
         colsnap.engine.memory.advise(colsnap.engine.memory.address_of(mapping), len(mapping), 4)

@@ -20,6 +20,7 @@ from proxy import serving
 
 import colsnap
 from bench import s3
+from colsnap.dataset import source_of
 from colsnap.engine.storage import locate
 
 MOMENT = datetime.timedelta(milliseconds=1)
@@ -71,7 +72,7 @@ def test_a_second_epoch_asks_for_nothing_and_is_mapped(bucket, stored, shuffle):
     again = stored()
     bucket.requests.clear()
     assert_epoch(again, shuffle=True)
-    assert not bucket.requests and again.source.tables[0].shards.clean.all()
+    assert not bucket.requests and source_of(again).tables[0].settled
 
 
 @pytest.mark.parametrize("limit", [0, 700_000])
@@ -210,7 +211,11 @@ def test_ctrl_c_ends_a_program_whose_server_stalls(bucket):
 def test_credentials_reach_no_manifest_repr_log_or_error(bucket, stored, options, caplog):
     caplog.set_level("DEBUG")
     ds = stored()
-    shown = [repr(ds), repr(ds.source.root), (ds.source.root / "versions/00000001.json").read()]
+    shown = [
+        repr(ds),
+        repr(source_of(ds).root),
+        (source_of(ds).root / "versions/00000001.json").read(),
+    ]
     bucket.spoil("", "403", 100)
     for attempt in (
         stored,

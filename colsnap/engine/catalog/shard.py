@@ -1,10 +1,10 @@
-"""A shard file: writing one, and reading checked bytes from one."""
+"""A shard file: writing one, and finding its parts from its footer."""
 
 from __future__ import annotations
 
 import json
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -15,8 +15,6 @@ from colsnap.codecs.column import Column
 from colsnap.codecs.forms.layout import Layout, as_bytes
 from colsnap.codecs.tensors import Array
 from colsnap.engine.catalog.manifest import ShardEntry
-from colsnap.engine.read import memory
-from colsnap.engine.read.readahead import ReadAhead
 from colsnap.engine.storage import Location, Span
 from colsnap.errors import CorruptError
 
@@ -25,8 +23,6 @@ MAGIC = b"colsnap1"
 TRAILER = struct.Struct("<Q8s")  # the footer's length, and the magic
 
 _TAIL_GUESS = 4096
-_SCAN_BLOCKS = 64
-_SWEPT_ROWS = 4  # to a block, at least
 _MAX_FOOTER = 1 << 28
 
 
@@ -104,29 +100,18 @@ def _layout(text: str, column: Column) -> Layout:
     return layout
 
 
-class Shard:
-    """An open shard. Safe to share between threads.
-
-    A mapped shard checks each block the first time it is used. One that is not mapped reads and
-    checks blocks afresh each time.
+class ShardFile:
+    """A shard whose footer has been read and checked, for some of its columns.
 
     Attributes:
-        data: the mapped file, or None. Not to be used before `check`.
-        seen: for each block of a mapped shard, whether it needs no check.
-        clean: whether no block does.
+        layouts: how each column is stored.
+        parts: each column's parts, by their role.
+        sums_offset: where the table of checksums is.
+        blocks: how many checksums that has.
     """
 
-    def __init__(
-        self,
-        file: Location,
-        entry: ShardEntry,
-        columns: dict[str, Column],
-        mapped: bool,
-        ahead: ReadAhead | None = None,
-        on_clean: Callable[[], object] = bool,
-    ) -> None:
+    def __init__(self, file: Location, entry: ShardEntry, columns: dict[str, Column]) -> None:
         self.file, self.entry, self.rows = file, entry, entry.rows
-        self.ahead = ahead or ReadAhead()
         size = file.size()
         if size != entry.size:
             fault = "cut short" if size < entry.size else "damaged"
@@ -139,35 +124,20 @@ class Shard:
             self._parse(json.loads(footer), columns, size - len(footer) - TRAILER.size)
         except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
             raise CorruptError(f"{file} has an impossible footer: {error!r:.300}") from None
-        self.clean, self._on_clean = False, on_clean
-        self.data = file.map(self.spans) if mapped else None
-        self.address = 0 if self.data is None else memory.address_of(self.data)
-        if self.data is not None:
-            if len(self.data) != size:
-                raise self.damaged("has just changed in size")
-            self._view = self.data.data
-            self._sums = self._view[self.sums_offset : self.sums_offset + 8 * self.blocks].cast("Q")
-            self.seen = bytearray(b"\1") * self.blocks
-            for parts in self.parts.values():
-                for part in parts.values():
-                    self.seen[part.first_block : part.first_block + part.blocks] = bytes(
-                        part.blocks
-                    )
-            unseen = self._unseen()
-            self._sweep_at = unseen // 2 if unseen * _SWEPT_ROWS <= self.rows else 0
-            self.note_checked()
 
     def _tail(self, size: int) -> bytes:
         start = max(0, self.entry.size - size, min(self.entry.tail, self.entry.size - TRAILER.size))
         return self.fetch([(start, self.entry.size - start)])[0].tobytes()
 
     @property
+    def all_parts(self) -> list[Part]:
+        """The parts of all the columns."""
+        return [part for parts in self.parts.values() for part in parts.values()]
+
+    @property
     def spans(self) -> list[Span]:
-        """All that reading the chosen columns needs."""
-        chosen = [
-            (part.offset, part.size) for parts in self.parts.values() for part in parts.values()
-        ]
-        return [*chosen, (self.sums_offset, 8 * self.blocks)]
+        """All that reading the columns needs."""
+        return [*((p.offset, p.size) for p in self.all_parts), (self.sums_offset, 8 * self.blocks)]
 
     def damaged(self, how: str) -> CorruptError:
         """The error for bytes that are not what was written."""
@@ -216,94 +186,6 @@ class Shard:
         buffers = [np.empty(size, np.uint8) for _, size in ranges]
         self.file.read_into([(at, b.data) for (at, _), b in zip(ranges, buffers, strict=True)])
         return buffers
-
-    def mismatch(self, part: Part, start: int, expected: int, found: int) -> CorruptError:
-        """The error for the block at byte `start` of the file."""
-        return self.damaged(
-            f"is damaged in the {part.role} of column {part.column!r}, in the block at byte "
-            f"{start}: expected checksum {expected:016x}, found {found:016x}"
-        )
-
-    def check(self, part: Part, start: int, stop: int) -> None:
-        """Check the blocks under some bytes of a mapped part, unless that has been done."""
-        seen, block, first = self.seen, part.block, part.first_block
-        last = first + (stop - 1) // block + 1
-        number = seen.find(0, first + start // block, last)
-        if number < 0 or start == stop:
-            return
-        at, end = part.offset + (number - first) * block, part.offset + part.size
-        # Where the block before was just read, the kernel's own read-ahead does better.
-        if (
-            last - number < _SCAN_BLOCKS
-            and not (number > first and seen[number - 1])
-            and self.ahead.is_cold()
-        ):
-            self.ahead.announce(self.address + at, min((last - number) * block, end - at))
-            self.ahead.announce(self.address + self.sums_offset + 8 * number, 8 * (last - number))
-        self._compare(part, self._view[at:end], at, self._sums[number:last].tolist())
-        seen[number:last] = b"\1" * (last - number)
-        self.note_checked()
-
-    def _unseen(self) -> int:
-        return len(self.seen) - int(np.count_nonzero(np.frombuffer(self.seen, np.uint8)))
-
-    def sweep(self) -> None:
-        """Check the other blocks, once random reads of small rows have met half of them.
-
-        Such reads take most of a pass to meet the last, and until then each must look for it.
-        """
-        if self._sweep_at and self._unseen() <= self._sweep_at:
-            self._sweep_at = 0
-            for parts in self.parts.values():
-                for part in parts.values():
-                    self._sweep(part)
-            self.note_checked()
-
-    def _sweep(self, part: Part) -> None:
-        seen, sums, first, block = self.seen, self._sums, part.first_block, part.block
-        view = self._view[part.offset : part.offset + part.size]
-        for number, at in enumerate(range(0, part.size, block), first):
-            # Damage is left for a read of that block to report.
-            if not seen[number] and xxh3_64_intdigest(view[at : at + block]) == sums[number]:
-                seen[number] = 1
-
-    def note_checked(self) -> None:
-        """Take in that more blocks are marked as seen."""
-        if 0 not in self.seen:
-            self.clean = True
-            self._on_clean()
-
-    def _compare(self, part: Part, view: memoryview, at: int, expected: list[int]) -> None:
-        block = part.block
-        found = [
-            xxh3_64_intdigest(view[n : n + block]) for n in range(0, len(expected) * block, block)
-        ]
-        if found != expected:
-            bad = next(n for n, checksum in enumerate(found) if checksum != expected[n])
-            raise self.mismatch(part, at + bad * block, expected[bad], found[bad])
-
-    def read(self, part: Part, start: int, stop: int) -> Array:
-        """Some bytes of a part, checked and read-only."""
-        if not 0 <= start <= stop <= part.size:
-            raise ValueError(f"an offset lies outside the {part.role}")
-        if self.data is not None:
-            if not self.clean:
-                self.check(part, start, stop)
-            return self.data[part.offset + start : part.offset + stop]
-        first = start // part.block
-        count = -(-stop // part.block) - first if stop > start else 0
-        at = first * part.block
-        data, sums = self.fetch(
-            [
-                (part.offset + at, min(count * part.block, part.size - at)),
-                (self.sums_offset + 8 * (part.first_block + first), 8 * count),
-            ]
-        )
-        self._compare(part, data.data, part.offset + at, sums.view(np.uint64).tolist())
-        data = data[start - at : stop - at]
-        data = data.copy() if stop - start < part.block else data  # or a short row pins its blocks
-        data.flags.writeable = False
-        return data
 
 
 _dumps = json.JSONEncoder(check_circular=False).encode

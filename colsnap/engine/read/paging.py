@@ -58,10 +58,10 @@ def load_in_background(stretches: list[Array]) -> None:
 
     if stretches and sys.platform == "linux":
         with suppress(RuntimeError):  # no more threads
-            threading.Thread(target=load, name="colsnap-readahead", daemon=True).start()
+            threading.Thread(target=load, name="colsnap-paging", daemon=True).start()
 
 
-class ReadAhead:
+class DiskAdvice:
     """Announces the reads of one table while they are cold. Threads may share it: it only hints."""
 
     def __init__(self) -> None:

@@ -1,0 +1,107 @@
+"""A source that reads from tables of shards."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from colsnap.codecs.aliases import FlatBatch
+from colsnap.codecs.chunk import Chunk
+from colsnap.codecs.forms import fit
+from colsnap.codecs.tensors import Array
+from colsnap.engine.catalog import versions
+from colsnap.engine.read.items import Items
+from colsnap.engine.read.source import Source
+from colsnap.engine.read.table import Table
+from colsnap.engine.storage import Location
+from colsnap.errors import CorruptError, Error, NotFoundError
+
+T = TypeVar("T")
+
+
+class Stored(Source):
+    """Has a table for each group of columns that share their shards.
+
+    Attributes:
+        stored_names: what the shards call each of `columns`.
+    """
+
+    stored_names: list[str]
+
+    @abstractmethod
+    def new_tables(self) -> list[Table]:
+        """Tables with no shard open, for when a cached copy of one has been dropped."""
+
+    def use(self, tables: list[Table]) -> None:
+        """Read from these tables from now on."""
+        places = {name: at for at, name in enumerate(n for t in tables for n in t.columns)}
+        self._order = [places[name] for name in self.stored_names]
+        self._items: dict[str, Items] = {}
+        self.tables = tables
+
+    def in_order(self, by_table: list[list[T]]) -> list[T]:
+        """Each table's entry for each of its columns, in the order of `columns`."""
+        flat = [entry for entries in by_table for entry in entries]
+        return [flat[place] for place in self._order]
+
+    def attempt(self, read: Callable[..., T], *args: Any) -> T:
+        """`read(*args)`, again if a cached copy was damaged, and with a lost shard explained."""
+        dropped: tuple[Location, ...] = ()
+        while True:
+            try:
+                return read(*args)
+            except NotFoundError as error:
+                raise self._explain(error) from None
+            except CorruptError as error:
+                if error.file is None or error.file in dropped or not error.file.forget():
+                    raise
+                dropped += (error.file,)
+                self.use(self.new_tables())
+
+    def _explain(self, error: NotFoundError) -> Error:
+        for root, manifest, _ in self.origins():
+            try:
+                if versions.read(root, manifest.version) is None:
+                    return versions.cleaned_error(root, manifest.version)
+            except NotFoundError:
+                return NotFoundError(f"the dataset at {root} was moved or deleted while open")
+        return CorruptError(f"a shard is missing: {error}")
+
+    def _each(self, read: Callable[..., list[T]], *args: Any) -> list[T]:
+        if len(self.tables) == 1:
+            return read(self.tables[0], *args)
+        return self.in_order([read(table, *args) for table in self.tables])
+
+    def take(self, indices: Array, copy: bool) -> FlatBatch:
+        return self.attempt(self._each, Table.take, indices, copy)
+
+    def range(self, start: int, stop: int, copy: bool) -> FlatBatch:
+        return self.attempt(self._each, Table.range, start, stop, copy)
+
+    def chunks(self, start: int, stop: int) -> Iterator[list[Chunk]]:
+        def reach() -> int:
+            return min(table.reach(start, stop, self.step()) for table in self.tables)
+
+        while start < stop:
+            end = self.attempt(reach)
+            chunks = self.attempt(self._each, Table.chunks, start, end)
+            yield list(map(fit.conform, chunks, self.columns.values()))
+            start = end
+
+    def is_cold(self) -> bool:
+        return self.tables[0].is_cold()
+
+    def announce(self, indices: Array) -> None:
+        with suppress(Error):  # the read that follows will report it
+            for table in self.tables:
+                table.announce(indices)
+
+    def items(self, name: str) -> Items:
+        """A one-dimensional column of numbers as one sequence. Use it inside `attempt`."""
+        if (items := self._items.get(name)) is None:
+            stored = self.stored_names[list(self.columns).index(name)]
+            table = next(table for table in self.tables if stored in table.columns)
+            items = self._items.setdefault(name, Items(table, stored))
+        return items
