@@ -13,7 +13,7 @@ from colsnap.codecs import nest
 from colsnap.codecs.aliases import Batch, ColumnBatch, ColumnNames, Element, Key, Spec
 from colsnap.codecs.tensors import Array
 from colsnap.engine.catalog import versions
-from colsnap.engine.read.elements import tree
+from colsnap.engine.read.elements import Outdated, tree
 from colsnap.engine.read.reader import Reader
 from colsnap.engine.read.source import KnownRuns, Source
 from colsnap.engine.storage import PathLike, StorageOptions, locate
@@ -45,7 +45,8 @@ class Dataset:
 
     def __init__(self, source: Source) -> None:
         self._source: Source | None = source
-        self._count, self._ends, self._known = source.count, source.ends, KnownRuns()
+        self._count, self._ends = source.count, source.ends
+        self._known: KnownRuns = {}
 
     @property
     def spec(self) -> Spec:
@@ -91,12 +92,12 @@ class Dataset:
         start, rows = self._known.get(run) or source_of(self).elements(run, self._known)
         try:
             return rows[key - start]
-        except (CorruptError, NotFoundError):
-            self._known.clear()
+        except (Outdated, CorruptError, NotFoundError):
+            self._known.pop(run, None)
         return source_of(self)[key]  # the general path mends a cached copy, or names the cause
 
     def _batch(self, key: object) -> Batch:
-        source = source_of(self)
+        source = self._source or source_of(self)
         if type(key) is slice:
             return source.nest(source.read(keys.as_range(key, self._count)))
         indices = keys.as_indices(key, self._count)
@@ -241,7 +242,7 @@ class Dataset:
     def close(self) -> None:
         """Let go of the files. Arrays, views and iterators that came from here stay valid."""
         self._source = None
-        self._known = KnownRuns()
+        self._known = {}
 
     def __enter__(self) -> Self:
         return self

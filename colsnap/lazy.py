@@ -21,6 +21,8 @@ os.register_at_fork(
 
 
 class _Module:
+    __slots__ = ("__dict__", "__name")
+
     def __init__(self, name: str) -> None:
         self.__name = name
 
@@ -28,9 +30,9 @@ class _Module:
         if attribute.startswith("__"):  # tools probe for these, and should not cause the import
             raise AttributeError(attribute)
         with IMPORTING:
-            found = getattr(import_module(self.__name), attribute)
-        setattr(self, attribute, found)
-        return found
+            imported = import_module(self.__name)
+        self.__dict__ = vars(imported)  # later names are found without this method
+        return getattr(imported, attribute)
 
 
 def module(name: str) -> Any:

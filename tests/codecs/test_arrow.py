@@ -145,6 +145,8 @@ def test_a_mark_that_no_longer_fits_is_ignored():
 
 def test_buffers_are_the_mapped_shards_and_outlive_the_dataset():
     ds = store({"x": np.arange(600).reshape(100, 6), "s": ["abc"] * 100, "n": np.arange(100.0)})
+    assert not ds.to_arrow()["x"].chunk(0).buffers()[2].is_mutable
+    ds = colsnap.open("ds", copy=False)
     table = ds.to_arrow()
     assert table["x"].chunk(0).buffers()[2].address == ds[:]["x"].ctypes.data
     assert table["n"].chunk(0).buffers()[1].address == ds[:]["n"].ctypes.data

@@ -32,24 +32,39 @@ def tree(spec: Spec, leaves: Iterator[Rows]) -> Rows:
     parts = [tree(child, leaves) for child in children.values()]
     if isinstance(spec, tuple):
         return _Tuple(parts, getattr(type(spec), "_make", tuple))
-    return _Dict(dict(zip(children, parts, strict=True)))
+    by_key = dict(zip(children, parts, strict=True))
+    return _CopyingDict(by_key) if _Copied in map(type, parts) else _Dict(by_key)
 
 
 class _Dict:
-    __slots__ = ("_blank", "_copied", "_parts")
+    __slots__ = ("_blank", "_parts")
 
     def __init__(self, parts: dict[Any, Rows]) -> None:
-        self._blank = dict.fromkeys(parts)
-        # Copies are made here, since a call for each would cost half as much again.
-        self._copied = [(key, part.rows) for key, part in parts.items() if type(part) is _Copied]
-        self._parts = [(key, part) for key, part in parts.items() if type(part) is not _Copied]
+        self._parts, self._blank = tuple(parts.items()), dict.fromkeys(parts)
 
     def __getitem__(self, row: int) -> Element:
         element = self._blank.copy()  # quicker than growing a new dict
         for key, part in self._parts:
             element[key] = part[row]
-        for key, rows in self._copied:
-            element[key] = rows[row].copy()
+        return element
+
+
+class _CopyingDict:
+    """Does the work of its `_Copied` leaves itself, since a call for each would add a third."""
+
+    __slots__ = ("_blank", "_parts")
+
+    def __init__(self, parts: dict[Any, Rows]) -> None:
+        self._blank = dict.fromkeys(parts)
+        self._parts = tuple(
+            (key, part.rows, True) if type(part) is _Copied else (key, part, False)
+            for key, part in parts.items()
+        )
+
+    def __getitem__(self, row: int) -> Element:
+        element = self._blank.copy()
+        for key, rows, copied in self._parts:
+            element[key] = rows[row].copy() if copied else rows[row]
         return element
 
 
@@ -85,15 +100,17 @@ def leaf(segment: Segment, column: Column, copy: bool) -> Rows:
     return _Optional(segment, present) if own.optional else present
 
 
+class Outdated(Exception):
+    """Raised by a `Guard` that has nothing left to check, so that its holder gets a bare tree."""
+
+
 class Guard:
-    """Checks the blocks that a tree reads in place for a row. Calls `on_clean` after the last."""
+    """Checks the blocks that a tree reads in place for a row."""
 
-    __slots__ = ("_by_offset", "_by_row", "_on_clean", "_rows", "_shard")
+    __slots__ = ("_by_offset", "_by_row", "_rows", "_shard")
 
-    def __init__(
-        self, rows: Rows, shard: Shard, segments: Iterable[Segment], on_clean: Callable[[], object]
-    ) -> None:
-        self._rows, self._shard, self._on_clean = rows, shard, on_clean
+    def __init__(self, rows: Rows, shard: Shard, segments: Iterable[Segment]) -> None:
+        self._rows, self._shard = rows, shard
         self._by_row: list[Any] = []  # parts whose blocks each hold `1 << shift` rows
         self._by_offset: list[Any] = []
         for segment in segments:
@@ -114,6 +131,8 @@ class Guard:
 
     def __getitem__(self, row: int) -> Element:
         shard = self._shard
+        if shard.clean:
+            raise Outdated
         seen = shard.seen
         for first, shift, part in self._by_row:
             if not seen[first + (row >> shift)]:
@@ -124,8 +143,6 @@ class Guard:
             start, stop = offsets[row] * unit, offsets[row + 1] * unit
             if 0 <= start <= stop <= values.size:  # the tree reports any other
                 shard.check(values, start, stop)
-        if shard.clean:
-            self._on_clean()
         return self._rows[row]
 
 

@@ -16,9 +16,7 @@ Each round asks `Ranges` for the addresses of checked bytes, and `memory` copies
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -30,46 +28,16 @@ from colsnap.codecs.forms.layout import Layout
 from colsnap.codecs.forms.paged import Paged
 from colsnap.codecs.forms.stored import Contiguous, Scattered, short_strings, short_width
 from colsnap.codecs.tensors import Array
-from colsnap.engine.catalog.shard import ALIGNMENT
 from colsnap.engine.read import memory
-from colsnap.engine.read.ranges import Ranges, Request
+from colsnap.engine.read.ranges import Check, Ranges, Request
 from colsnap.engine.read.segment import Segment, impossible
+from colsnap.engine.read.settled import Lookup, Settled
 from colsnap.engine.read.shards import OpenShard
 from colsnap.index.runs import group
 
-_INT64, _BYTE = np.dtype(np.int64), np.dtype(np.uint8)
+_BYTE = np.dtype(np.uint8)
 _BITS = np.array([1 << bit for bit in range(8)], _BYTE)
 _LINE_SHIFT = 6  # a cache line is 64 bytes
-
-
-class _Lookup(NamedTuple):
-    """What a row has in a part of round 1: an array at byte `(row >> shift) * stride`."""
-
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    stride: int
-    shift: int = 0
-
-    @classmethod
-    def of(cls, layout: Layout, role: str) -> _Lookup | None:
-        stride = layout.strides[role]
-        if role == "values" and layout.row_bytes and not layout.codec:
-            return cls(layout.dtype, layout.column.dims, stride)
-        if role in ("offsets", "frames"):
-            return cls(_INT64, (2,), stride, layout.page_shift)
-        if role == "shapes":
-            return cls(_INT64, (len(layout.column.dims),), stride)
-        return cls(_BYTE, (), stride, 3) if role == "valid" else None
-
-    @property
-    def size(self) -> int:
-        return self.dtype.itemsize * math.prod(self.shape)
-
-    def reader(self) -> tuple[Callable[[Array], Array], int]:
-        """What copies rows, and how far to shift their addresses down for it."""
-        if self.size == self.stride and not ALIGNMENT % self.size:
-            return memory.taker(self.dtype, self.shape), self.size.bit_length() - 1
-        return memory.gatherer(self.dtype, self.shape), 0
 
 
 class _AtAddresses(Scattered):
@@ -89,6 +57,16 @@ class _AtAddresses(Scattered):
     def buffers(self) -> list[memoryview]:
         self._touch()
         return memory.windows(self._addresses, self._sizes)
+
+    def arrays(self) -> list[Array]:
+        if len(self) < memory.MIN_TOUCHED:  # then a step for each row costs less
+            return super().arrays()
+        data, starts = memory.lines(self._addresses, self._sizes)
+        items, size = data.view(self._stored).astype(self._dtype, copy=False), self._stored.itemsize
+        starts //= size
+        bounds = zip(starts.tolist(), (starts + self._sizes // size).tolist(), strict=True)
+        empty = items[:0]
+        return [items[a:b] if a != b else empty for a, b in bounds]
 
     def strings(self, text: bool) -> list[Any]:
         if width := short_width(self._sizes):
@@ -210,7 +188,11 @@ def _per_part(numbers: list[int]) -> Array:
 
 
 class Gather:
-    """Reads batches from those of a table's `shards` that have the given layouts."""
+    """Reads batches from those of a table's `shards` that have the given layouts.
+
+    Attributes:
+        direct: whether round 1 gives every batch as it is.
+    """
 
     def __init__(
         self, columns: dict[str, Column], layouts: dict[str, Layout], shards: int, mapped: bool
@@ -219,13 +201,13 @@ class Gather:
         self._columns = [
             _ColumnGather(n, c, layouts[n], shards, mapped) for n, c in columns.items()
         ]
-        self._direct = all(column.direct for column in self._columns)
+        self.direct = all(column.direct for column in self._columns)
 
         parts: list[tuple[str, str, int]] = []
         lookups = []
         for column in self._columns:
             for role in column.layout.strides:
-                if lookup := _Lookup.of(column.layout, role):
+                if lookup := Lookup.of(column.layout, role):
                     column.slots[role] = len(parts)
                     parts.append((column.name, role, column.layout.block(role)))
                     lookups.append(lookup)
@@ -234,8 +216,8 @@ class Gather:
         self._widths = _per_part([lookup.size for lookup in lookups])
         shifts = _per_part([lookup.shift for lookup in lookups])
         self._row_shifts = shifts if shifts.any() else None
-        self._readers = [lookup.reader()[0] for lookup in lookups]
-        self._address_shifts = _per_part([lookup.reader()[1] for lookup in lookups])
+        self._lookups = lookups
+        self._readers = [memory.gatherer(lookup.dtype, lookup.shape) for lookup in lookups]
 
         self._indexed = indexed = [column for column in self._columns if column.index]
         parts = [(column.name, "values", column.layout.block("values")) for column in indexed]
@@ -261,35 +243,50 @@ class Gather:
 
     def take(self, request: Request, rows: Array, copy: bool) -> FlatBatch:
         """A batch for each column: row `rows[i]` of shard `request.shards[i]`, which must exist."""
-        addresses, _buffer = self._first.locate(request, self._first_starts(rows), self._widths)
+        addresses, check = self._first.locate(request, self._first_starts(rows), self._widths)
         memory.touch(addresses)
-        addresses >>= self._address_shifts
         found: list[Any] = [read(addresses[at]) for at, read in enumerate(self._readers)]
-        return found if self._direct else self._second_round(found, request, rows, copy)
+        check()
+        return found if self.direct else self.second_round(found, request, rows, copy)
 
-    def _second_round(
+    def settle(self, firsts: Array) -> Settled:
+        """A quicker round 1, once this has all shards, which start at the elements `firsts`."""
+        return Settled(self._lookups, self._first.starts, firsts, by_row=not self.direct)
+
+    def second_round(
         self, found: list[Array], request: Request, rows: Array, copy: bool
     ) -> FlatBatch:
-        name, flat, at = "", list[ColumnBatch](), 0
+        """The batches, from what round 1 has `found`."""
+        spans, check = self._locate_values(found, request, copy) if self._indexed else ({}, tuple)
+        check()
+        flat: FlatBatch = []
         try:
-            if self._indexed:
-                pairs = np.array([found[slot] for slot in self._index_slots])
-                starts, stops = _bounded(pairs, self._limits.take(request.shards, 1))
-                if copy or not self._in_place or request.unchecked or request.advice:
-                    sizes = (stops - starts) * self._units
-                    addresses, _buffer = self._second.locate(request, starts * self._units, sizes)
             for column in self._columns:
                 if column.direct:
                     flat.append(found[column.slots["values"]])
-                    continue
-                name, copied = column.name, column.index and (copy or not column.in_place)
-                spans = (addresses[at], sizes[at]) if copied else None
-                flat.append(column.batch(found, request, rows, spans))
-                at += bool(column.index)
-            return flat
+                else:
+                    flat.append(column.batch(found, request, rows, spans.get(column.name)))
         except ValueError as error:
-            name = name or " or ".join(column.name for column in self._indexed)
-            raise self._impossible(request, name, error) from None
+            raise self._impossible(request, column.name, error) from None
+        return flat
+
+    def _locate_values(
+        self, found: list[Array], request: Request, copy: bool
+    ) -> tuple[dict[str, tuple[Array, Array]], Check]:
+        """The addresses and sizes of the rows of each column that is to be copied."""
+        slots = self._index_slots
+        pairs = found[slots[0]][None] if len(slots) == 1 else np.array([found[s] for s in slots])
+        try:
+            starts, stops = _bounded(pairs, self._limits.take(request.shards, 1))
+        except ValueError as error:
+            names = " or ".join(column.name for column in self._indexed)
+            raise self._impossible(request, names, error) from None
+        if self._in_place and not (copy or request.unchecked or request.advice):
+            return {}, tuple
+        sizes = (stops - starts) * self._units
+        addresses, check = self._second.locate(request, starts * self._units, sizes)
+        copied = ((at, c.name) for at, c in enumerate(self._indexed) if copy or not c.in_place)
+        return {name: (addresses[at], sizes[at]) for at, name in copied}, check
 
     def _impossible(self, request: Request, name: str, error: Exception) -> Exception:
         return impossible(request.source.file(request.shards.item(0)).parent, name, error)
@@ -314,7 +311,8 @@ class Gather:
         if np.count_nonzero(starts + sizes > values.sizes[0][request.shards]):
             error = ValueError("it has fewer items than the manifest says")
             raise self._impossible(request, column.name, error)
-        (addresses,), _buffer = values.locate(request, starts[None], sizes[None])
+        (addresses,), check = values.locate(request, starts[None], sizes[None])
+        check()
         if np.count_nonzero(counts != counts[0]):
             return _AtAddresses(addresses, sizes, layout).items()
         found = memory.gatherer(layout.dtype, (counts.item(0),))(addresses)

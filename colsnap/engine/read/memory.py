@@ -65,15 +65,32 @@ def gatherer(dtype: np.dtype[Any], shape: tuple[int, ...] = ()) -> Callable[[Arr
     return gather_large
 
 
-@lru_cache(maxsize=4096)
-def taker(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Callable[[Array], Array]:
-    """`gatherer` for rows whose addresses are multiples of their size. It takes `address // size`.
+def taker(dtype: np.dtype[Any], shape: tuple[int, ...], skew: int = 0) -> Callable[[Array], Array]:
+    """`gatherer` for rows that lie whole rows apart: it takes `(address - skew) // size`.
 
     This view is contiguous, so NumPy's `take` reads it in place, several times quicker.
     """
-    rows = _SPAN // (dtype.itemsize * math.prod(shape))
-    take = np.ndarray((rows, *shape), dtype, _buffer).take
+    rows = (_SPAN - skew) // (dtype.itemsize * math.prod(shape))
+    take = np.ndarray((rows, *shape), dtype, _buffer, skew).take
     return lambda places: take(places, 0)
+
+
+_LINE_TAKERS = {shift: taker(np.dtype(np.uint8), (1 << shift,)) for shift in range(4, 13)}
+
+
+def lines(addresses: Array, sizes: Array) -> tuple[Array, Array]:
+    """One copy of some ranges, made with no work for each, and where each starts in it.
+
+    It copies whole aligned lines, which never leave a page. So there are gaps between the ranges.
+    """
+    shift = min(12, max(4, (int(sizes.sum()) // (4 * len(sizes))).bit_length()))
+    firsts, skews = addresses >> shift, addresses & (1 << shift) - 1
+    counts = (skews + sizes + (1 << shift) - 1) >> shift
+    ends = counts.cumsum()
+    starts = ends - counts
+    places = (firsts - starts).repeat(counts)
+    places += np.arange(len(places))
+    return _LINE_TAKERS[shift](places).ravel(), (starts << shift) + skews
 
 
 def touch(addresses: Array) -> None:

@@ -9,7 +9,9 @@ mapped shard it is the address of the block's flag in `Shard.seen`, so one gathe
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,7 +23,18 @@ from colsnap.engine.read.checked import Shard, compare, read_blocks
 from colsnap.engine.read.paging import DiskAdvice
 from colsnap.engine.read.shards import Shards
 
+Check: TypeAlias = Callable[[], object]
+"""Raises `CorruptError` unless some located bytes are right, and keeps their addresses valid.
+
+Call it before the bytes are used for anything but a copy. After a copy of large rows it is
+quicker, since that has brought them into the processor's cache.
+"""
+
 _CHECKSUM = np.dtype(np.uint64)
+
+
+def _nothing_to_check() -> None:
+    pass
 
 
 class Request(NamedTuple):
@@ -56,7 +69,7 @@ class Ranges:
         self._block = np.array([part[2] for part in parts], np.int64).reshape(-1, 1)
         # For each part in each shard: its start, its first checksum, its first key and its size.
         self._tables = np.zeros((4, len(parts), shards), np.int64)
-        self._starts, _, self._keys, self.sizes = self._tables
+        self.starts, _, self._keys, self.sizes = self._tables
         self._open: dict[int, Shard] = {}  # keeps mappings alive for as long as their addresses
 
     def add(self, number: int, shard: Shard) -> None:
@@ -73,24 +86,20 @@ class Ranges:
             [part.size for part in parts],
         )
 
-    def locate(self, request: Request, starts: Array, sizes: Array) -> tuple[Array, object]:
-        """The address of checked bytes for each range, and what keeps those addresses valid.
-
-        The ranges must lie inside their parts.
-        """
+    def locate(self, request: Request, starts: Array, sizes: Array) -> tuple[Array, Check]:
+        """The address of each range, which must lie inside its part, and their `Check`."""
         if not self._mapped:
-            return self._read(request, starts, sizes)
-        addresses = self._starts.take(request.shards, 1)
+            addresses, buffer = self._read(request, starts, sizes)
+            return addresses, lambda: buffer
+        addresses = self.starts.take(request.shards, 1)
         addresses += starts
-        if request.unchecked or request.advice:
-            blocks = self._announced(request, addresses, starts, sizes)
-            if blocks:
-                self._check(request, blocks)
-        return addresses, None
+        looks = request.unchecked or request.advice
+        blocks = self._announced(request, addresses, starts, sizes) if looks else None
+        return addresses, partial(self._check, request, blocks) if blocks else _nothing_to_check
 
     def announce(self, request: Request, starts: Array, sizes: Array) -> Array:
         """Have the disk start on mapped ranges. Returns their addresses, with nothing checked."""
-        addresses: Array = self._starts.take(request.shards, 1) + starts
+        addresses: Array = self.starts.take(request.shards, 1) + starts
         self._announced(request, addresses, starts, sizes)
         return addresses
 
@@ -163,7 +172,7 @@ class Ranges:
         if not request.advice:
             shard.sweep()
 
-    def _read(self, request: Request, starts: Array, sizes: Array) -> tuple[Array, object]:
+    def _read(self, request: Request, starts: Array, sizes: Array) -> tuple[Array, Array]:
         """Read the blocks under the ranges into one buffer, neighbours in one request."""
         first, keys, ranges = self._keys_under(request, starts, sizes)
         blocks = self._distinct(request, keys, np.arange(len(keys)) if ranges is None else ranges)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from bisect import bisect_right
 from collections.abc import Collection
 from typing import Any
@@ -83,15 +82,11 @@ class Reader(Stored):
         start, copy = first.runs.starts.item(run), self.copy
         leaves = [[elements.leaf(segments[n], column, copy) for n, column in first.columns.items()]]
         leaves += ([_Elsewhere(table, n, start, copy) for n in table.columns] for table in others)
-        found = bare = start, elements.tree(self.spec, iter(self.in_order(leaves)))
+        rows = elements.tree(self.spec, iter(self.in_order(leaves)))
         if not shard.clean:
-            holder = weakref.proxy(known)  # a cycle would keep the mapping until a collection
-            guard = elements.Guard(
-                bare[1], shard, segments.values(), lambda: holder.update({run: bare})
-            )
-            found = start, guard
-        known[run] = found
-        return found
+            rows = elements.Guard(rows, shard, segments.values())
+        known[run] = start, rows
+        return start, rows
 
 
 class _Elsewhere:

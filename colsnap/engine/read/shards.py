@@ -101,6 +101,8 @@ class Shards:
 
     def open(self, number: int) -> OpenShard:
         """One shard."""
+        if len(self.groups) == 1:
+            return self.groups[0].open(number)
         return GroupShards.open(*self._owner(number))
 
     def shard(self, number: int) -> Shard:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,9 +16,10 @@ from colsnap.codecs.column import Column
 from colsnap.codecs.forms import fit, rows
 from colsnap.codecs.tensors import Array
 from colsnap.engine.catalog.manifest import Manifest
+from colsnap.engine.read.elements import Outdated
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, NotFoundError
-from colsnap.index.picks import Picks, as_array, consecutive
+from colsnap.index.picks import Picks, as_array
 from colsnap.index.shuffle import Order, order_of
 from colsnap.lazy import cached_property
 
@@ -36,10 +37,8 @@ class Origin(NamedTuple):
     stored_names: list[str]
 
 
-class KnownRuns(dict[int, tuple[int, Rows]]):
-    """For each run of a source that has been read: its first element's number, and its elements."""
-
-    __slots__ = ("__weakref__",)
+KnownRuns: TypeAlias = dict[int, tuple[int, Rows]]
+"""For each run of a source that has been read: its first element's number, and its elements."""
 
 
 class Source(ABC):
@@ -85,11 +84,9 @@ class Source(ABC):
     def read(self, picks: Picks, copy: bool | None = None) -> FlatBatch:
         """Any number of elements, by `range` or `take`, and by default as the user wants them."""
         copy, step = self.copy if copy is None else copy, self.most_gathered
-        if not len(picks):
-            return rows.join([], self.columns.values())
-        if span := consecutive(picks):
-            return self.range(span.start, span.stop, copy)
-        if len(picks) <= step:
+        if type(picks) is range and picks.step == 1 and picks:
+            return self.range(picks.start, picks.stop, copy)
+        if 0 < len(picks) <= step:
             return self.take(as_array(picks), copy)
         steps = (
             self.take(as_array(picks[at : at + step]), copy) for at in range(0, len(picks), step)
@@ -144,13 +141,14 @@ class Elements:
     """One element at a time from a source, by the quickest way that it has for each run."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self._known = source, KnownRuns()
+        self._source = source
+        self._known: KnownRuns = {}
 
     def __getitem__(self, index: int) -> Element:
         run = bisect_right(self._source.ends, index)
         start, found = self._known.get(run) or self._source.elements(run, self._known)
         try:
             return found[index - start]
-        except (CorruptError, NotFoundError):
-            self._known.clear()
+        except (Outdated, CorruptError, NotFoundError):
+            self._known.pop(run, None)
         return self._source[index]  # the general path mends a cached copy, or names the cause

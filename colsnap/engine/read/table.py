@@ -16,6 +16,7 @@ from colsnap.engine.read.gather import Gather
 from colsnap.engine.read.ranges import Request
 from colsnap.engine.read.scanning import Scanner
 from colsnap.engine.read.segment import impossible
+from colsnap.engine.read.settled import Settled
 from colsnap.engine.read.shards import GroupShards, Shards
 from colsnap.index.runs import group
 
@@ -35,7 +36,7 @@ class Table:
         self._gather_of = np.zeros(len(self.shards), np.int64)
         self._clean = np.zeros(len(self.shards), bool)  # known to have no block left to check
         self._alike = 0  # how many shards, from the first, are clean and share its gather
-        self.settled: Gather | None = None  # that gather, once they all are
+        self.settled: tuple[Gather, Settled] | None = None  # once they all are
 
     def _enrol(self, number: int) -> None:
         """Add a shard to the gather for its layouts, unless it is there."""
@@ -65,8 +66,9 @@ class Table:
         while alike < len(clean) and clean[alike] and gathers[alike] == gathers[0]:
             alike += 1
         self._alike = alike
-        if alike == len(clean):
-            self.settled = self._gathers[gathers.item(0)]
+        if alike == len(clean) and not self.settled:
+            gather = self._gathers[gathers.item(0)]
+            self.settled = gather, gather.settle(self.runs.starts)
         return False
 
     def requests(self, shards: Array) -> list[tuple[Gather, Request, Array | slice]]:
@@ -96,12 +98,16 @@ class Table:
 
     def take(self, indices: Array, copy: bool) -> FlatBatch:
         """A batch for each column. There must be an index, and all must be in range."""
-        shards, rows = self.runs.find(indices)
         if self.settled and not self.shards.advice.is_cold(peek=True):
-            return self.settled.take(Request(shards, self.shards), rows, copy)
+            (gather, settled), shards = self.settled, self.runs.which(indices)
+            found, rows = settled.find(shards, indices)
+            if gather.direct:
+                return found
+            return gather.second_round(found, Request(shards, self.shards), rows, copy)
+        shards, rows = self.runs.find(indices)
         requests = self.requests(shards)
-        found = [gather.take(request, rows[own], copy) for gather, request, own in requests]
-        return batches.merge(found, [own for _, _, own in requests], self.columns.values())
+        flats = [gather.take(request, rows[own], copy) for gather, request, own in requests]
+        return batches.merge(flats, [own for _, _, own in requests], self.columns.values())
 
     def announce(self, indices: Array) -> None:
         """Have the disk, or the bucket, start on elements that will be taken soon."""
@@ -120,16 +126,17 @@ class Table:
     def range(self, start: int, stop: int, copy: bool) -> FlatBatch:
         """A batch for each column. Without `copy`, it is in place where one shard holds it all."""
         self._scanner.reading(start, stop)
-        pieces, found, widen = list(self.shards.cover(start, stop)), [], batches.widen
-        for (_, segments), first, last in pieces:
-            flat = []
+        found = []
+        for number, first, last in self.runs.cover(start, stop):
+            segments, flat = self.shards.open(number).segments, []
+            copy_stacks = copy and last - first == stop - start  # or else joining them copies
             for name, column in self.columns.items():
                 segment = segments[name]
-                if column.stacks and segment.column.stacks:
-                    # Joining the pieces of several shards makes the copy.
-                    flat.append(segment.batch(first, last, copy and len(pieces) == 1))
+                if column.stacks:
+                    flat.append(segment.batch(first, last, copy_stacks))
                 else:
-                    flat.append(widen(segment.batch(first, last, copy), segment.column, column))
+                    batch = segment.batch(first, last, copy)
+                    flat.append(batches.widen(batch, segment.column, column))
             found.append(flat)
         return batches.join(found, self.columns.values())
 

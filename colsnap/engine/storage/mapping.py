@@ -15,12 +15,15 @@ import numpy as np
 from colsnap.codecs.tensors import Array
 
 MAX_MAPPINGS = 30_000  # Linux allows a process 65,530, and its other libraries need some
+MAX_COPIED = 1 << 28  # past those mappings, this many bytes of small files are held in memory
+_SMALL_FILE = 1 << 18
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _sizes: dict[int, int] = {}  # of each mapping, by its address
+_copied = [0]
 
 
 class Region:
@@ -41,8 +44,10 @@ def map_file(descriptor: int, size: int) -> Array | None:
 
     `mmap.mmap` would keep a descriptor open before Python 3.13.
     """
-    if not size or len(_sizes) >= MAX_MAPPINGS or not _has_room(size):
+    if not size or not _has_room(size):
         return None
+    if len(_sizes) >= MAX_MAPPINGS:
+        return _copy(descriptor, size)
     address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
     if address == -1:
         code = ctypes.get_errno()
@@ -53,6 +58,20 @@ def map_file(descriptor: int, size: int) -> Array | None:
     _sizes[address] = size
     weakref.finalize(region, _unmap, address, size).atexit = False
     return np.asarray(region)
+
+
+def _copy(descriptor: int, size: int) -> Array | None:
+    """A small file in memory, which serves as a mapping does."""
+    if size > _SMALL_FILE or _copied[0] + size > MAX_COPIED:
+        return None
+    data = np.frombuffer(os.pread(descriptor, size, 0), np.uint8)
+    _copied[0] += size
+    weakref.finalize(data, _uncount, size).atexit = False
+    return data
+
+
+def _uncount(size: int) -> None:
+    _copied[0] -= size
 
 
 def _has_room(size: int) -> bool:

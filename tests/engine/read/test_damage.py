@@ -210,7 +210,7 @@ def test_checking_ahead_leaves_damage_to_the_read_that_meets_it(tmp_path):
     ds, intact = colsnap.open(tmp_path), np.arange(1024, 20 * 1024)
     for rows_asked in np.split(intact[: 15 * 1024], 15):
         assert np.array_equal(ds[rows_asked], rows_asked)
-    assert source_of(ds).tables[0].shards.shard(0).seen.count(0) == 1
+    assert source_of(ds).tables[0].shards.shard(0).seen[0] == 0
     assert np.array_equal(ds[intact], intact)
     with pytest.raises(colsnap.CorruptError, match="block at byte 0"):
         ds[[5]]

@@ -144,7 +144,8 @@ def test_views_of_the_files_are_read_only_and_outlive_close(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_mappings_are_lazy_bounded_and_hold_no_descriptor(tmp_path, monkeypatch):
+@pytest.mark.parametrize("copied", [0, 40_000, 1 << 28])
+def test_mappings_are_lazy_bounded_and_hold_no_descriptor(tmp_path, monkeypatch, copied):
     def mappings():
         return Path("/proc/self/maps").read_text().count(str(tmp_path))
 
@@ -152,13 +153,15 @@ def test_mappings_are_lazy_bounded_and_hold_no_descriptor(tmp_path, monkeypatch)
     colsnap.write(tmp_path, elements, shard_size=1)
     gc.collect()
     monkeypatch.setattr(mapping, "MAX_MAPPINGS", len(mapping._sizes) + 10)
+    monkeypatch.setattr(mapping, "MAX_COPIED", copied)
     ds = colsnap.open(tmp_path)
     assert mappings() == 0
     assert_holds(ds, elements)
     opened = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
     assert mappings() == 10 and not [path for path in opened if str(tmp_path) in path]
+    assert 0 < mapping._copied[0] <= copied or mapping._copied == [copied]
     ds.close()
-    assert mappings() == 0
+    assert mappings() == mapping._copied[0] == 0
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
