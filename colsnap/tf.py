@@ -18,7 +18,7 @@ from colsnap.codecs.chunk import offsets_of
 from colsnap.codecs.column import NONE, QUANTIZED, Column, numpy_dtype
 from colsnap.codecs.tensors import Array, Ragged
 from colsnap.errors import SpecError
-from colsnap.formats.tf_messages import CODES
+from colsnap.formats.tensorflow.tf_messages import CODES
 from colsnap.views import iterator as iterators
 from colsnap.views.padding import Joined, Padded, Padder, varies_in_length
 

@@ -77,7 +77,7 @@ def test_an_error_on_ray_names_its_split(ray, tmp_path):
 
 
 def test_files_whose_features_vary_are_converted_on_ray(ray, tmp_path, monkeypatch):
-    from colsnap.formats import tfrecord
+    from colsnap.formats.tensorflow import tfrecord
 
     whole = tfrecord._records  # so that the first batch ends with the first file
     monkeypatch.setattr(tfrecord, "_records", lambda files: whole(files[:1]))

@@ -19,10 +19,10 @@ from colsnap.codecs.tensors import Array
 from colsnap.engine.read.source import Source
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError, SpecError
-from colsnap.formats import streams
-from colsnap.formats.foreign import Foreign, each_file, opaque_spec
-from colsnap.formats.framing import BATCH_BYTES
-from colsnap.formats.target import Target, part_names, records_of, refuse_oversize, writer
+from colsnap.formats.base import streams
+from colsnap.formats.base.foreign import Foreign, each_file, opaque_spec
+from colsnap.formats.base.target import Target, part_names, records_of, refuse_oversize, writer
+from colsnap.formats.tensorflow.framing import BATCH_BYTES
 
 MARKER = bytes.fromhex("29d8d50658cd4c29b2bc57992171bdff")
 _MARKERS = re.compile(re.escape(MARKER))

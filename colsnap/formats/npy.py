@@ -14,7 +14,7 @@ from colsnap.codecs import nest
 from colsnap.codecs.tensors import Array
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError, SpecError
-from colsnap.formats.foreign import Foreign, Part
+from colsnap.formats.base.foreign import Foreign, Part
 
 _BATCH_BYTES = 16 << 20
 _MAX_HEADER = 1 << 20

@@ -9,19 +9,12 @@ from colsnap.engine.catalog import versions
 from colsnap.engine.storage import Location, StorageOptions, locate
 from colsnap.engine.write.intake import speaks_arrow
 from colsnap.errors import FormatError, UsageError
-from colsnap.formats import (
-    blockformat,
-    folders,
-    huggingface,
-    npy,
-    snapshot,
-    snapshot_layout,
-    streams,
-    tf_spec,
-    tfrecord,
-)
-from colsnap.formats.foreign import Foreign, selected
-from colsnap.formats.framing import TFRECORD
+from colsnap.formats import blockformat, npy
+from colsnap.formats.arrow import huggingface
+from colsnap.formats.base import folders, streams
+from colsnap.formats.base.foreign import Foreign, selected
+from colsnap.formats.tensorflow import snapshot, snapshot_layout, tf_spec, tfrecord
+from colsnap.formats.tensorflow.framing import TFRECORD
 
 _MAGIC = {
     "Parquet": (b"PAR1", b"PARE"),
@@ -46,7 +39,7 @@ def open_foreign(
         spec = nest.as_spec(nest.map_leaves(tf_spec.from_tensorflow, spec))
     columns = None if columns is None else nest.listed(columns)
     if speaks_arrow(source) or type(source).__name__ in ("Series", "LazyFrame"):
-        from colsnap.formats import tables
+        from colsnap.formats.arrow import tables
 
         return tables.open_object(source, spec, columns)
     paths = source if isinstance(source, list | tuple) else [source]
@@ -68,7 +61,7 @@ def open_foreign(
             raise UsageError(f"{place} is a snapshot, which must be converted on its own")
     if (format := _format_of(files)) in _READERS:
         return _with_columns(_READERS[format](files, spec), columns)
-    from colsnap.formats import tables
+    from colsnap.formats.arrow import tables
 
     return tables.open_files(format, files, folders.partitions(files, named), spec, columns)
 

@@ -16,7 +16,7 @@ from colsnap.engine.read.reader import Reader
 from colsnap.engine.storage import Location, PathLike, StorageOptions, locate
 from colsnap.engine.write.writer import Writer
 from colsnap.errors import SplitError, UsageError
-from colsnap.formats.foreign import Foreign, Restart
+from colsnap.formats.base.foreign import Foreign, Restart
 from colsnap.formats.recognise import open_foreign
 
 if TYPE_CHECKING:

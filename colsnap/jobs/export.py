@@ -13,8 +13,9 @@ from colsnap.engine.catalog import versions
 from colsnap.engine.read.source import Source
 from colsnap.engine.storage import Location, PathLike, StorageOptions, locate
 from colsnap.errors import ExistsError, UsageError
-from colsnap.formats import blockformat, snapshot_export, tfrecord_export
-from colsnap.formats.target import Target
+from colsnap.formats import blockformat
+from colsnap.formats.base.target import Target
+from colsnap.formats.tensorflow import snapshot_export, tfrecord_export
 from colsnap.jobs.convert import progress_bar
 
 # Each format, with the compressions that its readers know.
@@ -97,7 +98,7 @@ def _plan(source: Source, format: str, compression: Any, shards: Any, float32: b
     if float32 and format != "tfrecord":
         raise UsageError("float32 applies only to the tfrecord format")
     if format in ("parquet", "arrow"):
-        from colsnap.formats import table_export
+        from colsnap.formats.arrow import table_export
 
         return table_export.target(source, format, compression, shards)
     if format == "tfrecord":

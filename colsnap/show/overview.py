@@ -21,7 +21,7 @@ from colsnap.show.display import counted, printable, size
 
 if TYPE_CHECKING:
     from colsnap.engine.read.source import Source
-    from colsnap.formats.foreign import Foreign
+    from colsnap.formats.base.foreign import Foreign
 
 KIND = "colsnap dataset"
 _SHOWN_ITEMS = 8
@@ -73,7 +73,7 @@ def of_source(source: Source, count: int) -> Overview:
 
 def of_foreign(root: Location, count: int, columns: Any = None, scan: bool = False) -> Overview:
     """Data in another format, read only as far as needed, or with `scan` to its end."""
-    from colsnap.formats.foreign import Restart
+    from colsnap.formats.base.foreign import Restart
     from colsnap.formats.recognise import open_foreign
 
     foreign = open_foreign(root, None, columns)

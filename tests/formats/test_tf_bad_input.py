@@ -20,8 +20,8 @@ from tf_support import assert_same, case, data_files, header, payloads, peak_mem
 import colsnap
 from colsnap.codecs.protobuf import wire
 from colsnap.engine.storage import locate
-from colsnap.formats import framing
-from colsnap.formats.tf_messages import messages
+from colsnap.formats.tensorflow import framing
+from colsnap.formats.tensorflow.tf_messages import messages
 
 
 def copy(name, folder):

@@ -131,7 +131,7 @@ def test_overwrite_never_deletes_other_files(name, ds, tmp_path):
 @pytest.mark.parametrize("shards", [1, 3])
 @pytest.mark.parametrize("format", ["tf-v2", "tfrecord"])
 def test_order_holds_across_runs_and_dataset_shards(format, shards, tmp_path, monkeypatch):
-    monkeypatch.setattr("colsnap.formats.target.BATCH_BYTES", 1000)
+    monkeypatch.setattr("colsnap.formats.base.target.BATCH_BYTES", 1000)
     rows = ({"i": i, "x": np.arange(2 if i < 60 else i * 9 % 400 + 2)} for i in range(200))
     ds = colsnap.write(tmp_path / "ds", rows, shard_size=30_000, compression="zstd")
     colsnap.export(ds, tmp_path / "out", format, shards=shards)

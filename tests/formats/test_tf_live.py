@@ -12,8 +12,8 @@ from colsnap import Column, Ragged, Sparse
 from colsnap.codecs.column import QUANTIZED, UNTYPED, numpy_dtype
 from colsnap.codecs.forms.rows import decode
 from colsnap.codecs.protobuf.wire import Spans, Strings
-from colsnap.formats import tf_tensors
-from colsnap.formats.tf_messages import CODES
+from colsnap.formats.tensorflow import tf_tensors
+from colsnap.formats.tensorflow.tf_messages import CODES
 
 tf = tensorflow()
 
@@ -157,7 +157,7 @@ def test_snapshots_without_a_stored_spec(op, compression, tmp_path):
 
 
 def test_a_leading_component_that_strays_late_is_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr("colsnap.formats.framing.BATCH_BYTES", 4096)
+    monkeypatch.setattr("colsnap.formats.tensorflow.framing.BATCH_BYTES", 4096)
     ids = np.append(np.arange(2999), 7)
     source = tf.data.Dataset.from_tensor_slices((ids, ids * 2))
     source.snapshot(str(tmp_path / "s"), shard_func=lambda *_: np.int64(0)).batch(3000).reduce(
@@ -180,7 +180,7 @@ def test_evenly_spaced_ids_in_one_shard_are_no_sign_of_a_loss(count, tmp_path):
 @pytest.mark.parametrize("spec", [None, "float32"])
 def test_a_lost_shard_shows_in_the_positions(lost, spec, tmp_path, monkeypatch):
     monkeypatch.setattr("multiprocessing.cpu_count", lambda: 3)
-    monkeypatch.setattr("colsnap.formats.framing.BATCH_BYTES", 1)
+    monkeypatch.setattr("colsnap.formats.tensorflow.framing.BATCH_BYTES", 1)
     source = tf.data.Dataset.from_tensor_slices(np.zeros(300, "f4"))
     list(source.snapshot(str(tmp_path / "s"), compression=None))
     assert len(colsnap.convert(tmp_path / "s", tmp_path / "whole", spec=spec)) == 300
@@ -195,7 +195,7 @@ def test_a_lost_shard_shows_in_the_positions(lost, spec, tmp_path, monkeypatch):
 
 
 def test_a_rank_that_varies_needs_no_spec(tmp_path, monkeypatch):
-    monkeypatch.setattr("colsnap.formats.framing.BATCH_BYTES", 1)
+    monkeypatch.setattr("colsnap.formats.tensorflow.framing.BATCH_BYTES", 1)
     source = tf.data.Dataset.range(6).map(lambda i: tf.ones(tf.fill([i // 2], 2)))
     expected = [(row,) for row in source.snapshot(str(tmp_path / "s"))]
     ds = colsnap.convert(tmp_path / "s", tmp_path / "ds")

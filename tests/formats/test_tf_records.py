@@ -16,7 +16,8 @@ from tf_support import assert_same, payloads, peak_memory, tensorflow, tfrecords
 import colsnap
 from colsnap import Column
 from colsnap.codecs.protobuf import wire
-from colsnap.formats import blockformat, features, framing
+from colsnap.formats import blockformat
+from colsnap.formats.tensorflow import features, framing
 
 
 def feature(values):

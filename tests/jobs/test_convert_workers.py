@@ -57,7 +57,7 @@ def test_partitions_and_schemas_are_settled_over_all_files(tmp_path):
 
 
 def test_features_that_only_a_later_file_shows(tmp_path, monkeypatch):
-    from colsnap.formats import tfrecord
+    from colsnap.formats.tensorflow import tfrecord
 
     whole = tfrecord._records  # so that the first batch ends with the first file
     monkeypatch.setattr(tfrecord, "_records", lambda files: (r for f in files for r in whole([f])))

@@ -12,7 +12,7 @@ from colsnap.codecs.arrow import batches as arrow_batches
 from colsnap.engine.read.source import Source
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
-from colsnap.formats.target import Target, part_names
+from colsnap.formats.base.target import Target, part_names
 from colsnap.views import arrow
 
 _ROW_GROUP_BYTES = 64 << 20

@@ -19,10 +19,10 @@ from colsnap.codecs.protobuf.wire import Spans, Strings
 from colsnap.codecs.tensors import Array
 from colsnap.engine.storage import Location
 from colsnap.errors import FormatError, SpecError
-from colsnap.formats import features, framing
-from colsnap.formats.features import SECTIONS, Feature, Key
-from colsnap.formats.foreign import Foreign, Part, Restart, each_file, opaque_spec
-from colsnap.formats.framing import TFRECORD, Records
+from colsnap.formats.base.foreign import Foreign, Part, Restart, each_file, opaque_spec
+from colsnap.formats.tensorflow import features, framing
+from colsnap.formats.tensorflow.features import SECTIONS, Feature, Key
+from colsnap.formats.tensorflow.framing import TFRECORD, Records
 
 _EXAMPLES = "TFRecord of Examples"
 _BATCH_CELLS = 4 << 20  # a feature that a record lacks takes a slot all the same

@@ -15,8 +15,8 @@ from colsnap.codecs import arrow_arrays, arrow_types, nest
 from colsnap.codecs.arrow import batches as arrow_batches
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
-from colsnap.formats import table_files
-from colsnap.formats.foreign import Foreign, Part
+from colsnap.formats.arrow import table_files
+from colsnap.formats.base.foreign import Foreign, Part
 
 _FAMILIES = (types.is_integer, types.is_floating, types.is_decimal, types.is_temporal)
 

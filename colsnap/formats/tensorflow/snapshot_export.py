@@ -12,12 +12,12 @@ from colsnap.codecs.protobuf.wire import Parts, Strings
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read.source import Source
 from colsnap.errors import SpecError
-from colsnap.formats import tf_spec, tf_tensors
-from colsnap.formats.framing import FRAMES, TFRECORD
-from colsnap.formats.snapshot_layout import METADATA, SPEC
-from colsnap.formats.target import Target, refusal, refuse_none, refuse_oversize, writer
-from colsnap.formats.tf_messages import CODES, STRING, VARIANT, messages
-from colsnap.formats.tf_tensors import Encoded
+from colsnap.formats.base.target import Target, refusal, refuse_none, refuse_oversize, writer
+from colsnap.formats.tensorflow import tf_spec, tf_tensors
+from colsnap.formats.tensorflow.framing import FRAMES, TFRECORD
+from colsnap.formats.tensorflow.snapshot_layout import METADATA, SPEC
+from colsnap.formats.tensorflow.tf_messages import CODES, STRING, VARIANT, messages
+from colsnap.formats.tensorflow.tf_tensors import Encoded
 
 _RUN = "0"
 # TensorFlow has no kernel that unpacks ragged or sparse tensors of these.

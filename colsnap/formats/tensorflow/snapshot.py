@@ -13,11 +13,12 @@ from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import UNTYPED, Column
 from colsnap.codecs.protobuf.wire import Spans, Strings
 from colsnap.errors import CorruptError, FormatError, SpecError
-from colsnap.formats import framing, streams, tf_spec, tf_tensors
-from colsnap.formats.foreign import Foreign, Restart
-from colsnap.formats.framing import FRAMES, TFRECORD, Records
-from colsnap.formats.snapshot_layout import METADATA, Layout, shard_id
-from colsnap.formats.tf_messages import CODES, dtype_of
+from colsnap.formats.base import streams
+from colsnap.formats.base.foreign import Foreign, Restart
+from colsnap.formats.tensorflow import framing, tf_spec, tf_tensors
+from colsnap.formats.tensorflow.framing import FRAMES, TFRECORD, Records
+from colsnap.formats.tensorflow.snapshot_layout import METADATA, Layout, shard_id
+from colsnap.formats.tensorflow.tf_messages import CODES, dtype_of
 
 _MAX_CORES = 1024
 

@@ -12,7 +12,7 @@ from google.protobuf import text_format
 from colsnap.codecs.protobuf import proto
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError, UsageError
-from colsnap.formats.tf_messages import messages
+from colsnap.formats.tensorflow.tf_messages import messages
 
 METADATA, SPEC = "snapshot.metadata", "dataset_spec.pb"
 _SHARD_NAME, _FILE_NAME = re.compile(r"[0-9]+\.shard"), re.compile(r"([0-9]+)\.snapshot")

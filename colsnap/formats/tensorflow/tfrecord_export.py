@@ -12,10 +12,17 @@ from colsnap.codecs.protobuf import arrays, wire
 from colsnap.codecs.protobuf.wire import Parts, Strings
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read.source import Source
-from colsnap.formats import features
-from colsnap.formats.features import TAGS, Key
-from colsnap.formats.framing import TFRECORD
-from colsnap.formats.target import Target, part_names, records_of, refusal, refuse_oversize, writer
+from colsnap.formats.base.target import (
+    Target,
+    part_names,
+    records_of,
+    refusal,
+    refuse_oversize,
+    writer,
+)
+from colsnap.formats.tensorflow import features
+from colsnap.formats.tensorflow.features import TAGS, Key
+from colsnap.formats.tensorflow.framing import TFRECORD
 
 
 def target(source: Source, compression: str | None, shards: int, float32: bool) -> Target:

@@ -18,8 +18,8 @@ from colsnap.codecs.protobuf.wire import Parts, Spans, Strings
 from colsnap.codecs.tensors import Array
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, Error, FormatError
-from colsnap.formats import streams
-from colsnap.formats.streams import Stream
+from colsnap.formats.base import streams
+from colsnap.formats.base.streams import Stream
 
 T = TypeVar("T")
 

@@ -15,8 +15,8 @@ from colsnap.codecs.protobuf import wire
 from colsnap.engine.read.source import Source
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
-from colsnap.formats import streams
-from colsnap.formats.framing import BATCH_BYTES
+from colsnap.formats.base import streams
+from colsnap.formats.tensorflow.framing import BATCH_BYTES
 
 Write: TypeAlias = Callable[[Location, range, Callable[[int], Any]], None]
 """Makes a file of the elements with these numbers, and reports each step's count."""

@@ -15,7 +15,7 @@ from colsnap.codecs.protobuf.arrays import Arrays
 from colsnap.codecs.protobuf.wire import IrregularError, Parts, Spans, Strings, require
 from colsnap.codecs.tensors import Array
 from colsnap.errors import FormatError
-from colsnap.formats.tf_messages import CODES, DTYPES, dtype_of, messages, shape_message
+from colsnap.formats.tensorflow.tf_messages import CODES, DTYPES, dtype_of, messages, shape_message
 
 _RAGGED, _SPARSE_PART = b"RaggedTensorVariant", b"tensorflow::Tensor"  # names of variants
 _MAX_FILL = 64 << 20  # the bytes that a tensor may imply by repeating its last value

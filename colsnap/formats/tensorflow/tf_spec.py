@@ -9,7 +9,7 @@ from colsnap.codecs import nest
 from colsnap.codecs.column import NONE, Column
 from colsnap.codecs.protobuf import proto
 from colsnap.errors import FormatError, SpecError
-from colsnap.formats.tf_messages import CODES, dtype_of, messages, shape_message
+from colsnap.formats.tensorflow.tf_messages import CODES, dtype_of, messages, shape_message
 
 _SPARSE, _RAGGED, _REGISTERED = 1, 3, 12
 _OPAQUE = (4, 5, 7)  # tensor arrays, datasets and optionals are stored as one variant

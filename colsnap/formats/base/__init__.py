@@ -1,0 +1,1 @@
+"""The interface of a format, and what the families share."""

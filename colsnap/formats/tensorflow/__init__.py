@@ -1,0 +1,1 @@
+"""tf.data snapshots and TFRecord files, without TensorFlow."""
