@@ -17,6 +17,7 @@ from colsnap.cli.group import (
     size_option,
     version_option,
 )
+from colsnap.formats import table
 from colsnap.show.display import counted
 
 _COLUMN = re.compile(
@@ -65,6 +66,11 @@ def _report(path: str, count: int, as_json: bool) -> None:
     "convert 'train-*.parquet' train --columns image,label",
     "convert saved_snapshot train --compression zstd",
     "convert more.tfrecord train --mode append",
+    help=f"""Copy data in another format to a dataset.
+
+    SOURCES are {table.either(table.readers("files"))} files, folders or patterns of these, or the
+    folder of a {table.either(table.readers("folder"))}.
+    """,
 )
 @click.argument("sources", nargs=-1, required=True)
 @click.argument("path")
@@ -94,11 +100,6 @@ def _report(path: str, count: int, as_json: bool) -> None:
 def convert(
     sources: tuple[str, ...], path: str, overwrite: bool, as_json: bool, **options: Any
 ) -> None:
-    """Copy data in another format to a dataset.
-
-    SOURCES are Parquet, Arrow IPC, .npy, TFRecord or BlockFormat files, folders or patterns of
-    these, or the folder of a tf.data snapshot or of a Hugging Face dataset.
-    """
     given = {name: value for name, value in options.items() if value is not None}
     if overwrite and given.setdefault("mode", "overwrite") != "overwrite":
         raise click.UsageError(f"--overwrite contradicts --mode {given['mode']}")
@@ -114,14 +115,18 @@ def convert(
 @click.argument("target")
 @click.option(
     "--format",
-    help="parquet, arrow, tf-v2, tf-v1, tfrecord or blockformat. By default, TARGET's suffix.",
+    help=f"One of {', '.join(table.writers())}. By default, TARGET's suffix.",
 )
 @columns_option
 @version_option
 @click.option(
     "--compression",
-    help="Parquet: snappy (default), zstd, gzip, none. Arrow: zstd, lz4. "
-    "Others: gzip; also snappy for snapshots, and zlib for tfrecord.",
+    help=" ".join(
+        f"{format.title}: {', '.join(format.compressions)}."
+        for format in table.FORMATS
+        if format.compressions
+    )
+    + " By default none, but snappy for Parquet.",
 )
 @click.option("--shards", type=int, default=1, help="How many data files to write.")
 @click.option("--overwrite", is_flag=True, help="Replace a file or an earlier export at TARGET.")

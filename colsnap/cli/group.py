@@ -99,9 +99,11 @@ def main() -> None:
     """A memory-mapped columnar store for machine-learning datasets."""
 
 
-def command(*shown: str, **settings: Any) -> Callable[[Any], click.Command]:
-    """Adds a subcommand with these examples. Its docstring's first sentence is its summary."""
-    return main.command(epilog=examples(*shown), context_settings=settings)
+def command(
+    *shown: str, help: str | None = None, **settings: Any
+) -> Callable[[Any], click.Command]:
+    """Adds a subcommand with these examples. Its `help` is by default its docstring."""
+    return main.command(help=help, epilog=examples(*shown), context_settings=settings)
 
 
 Option = Callable[[Any], Any]

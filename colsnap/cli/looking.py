@@ -222,18 +222,21 @@ def preview(path: str, output: str, overwrite: bool, **options: Any) -> None:
     PATH is a dataset, or anything that convert reads. The page loads nothing from elsewhere.
     """
     from colsnap.engine.storage import locate
-    from colsnap.jobs.export import check_replaceable
+    from colsnap.jobs.overwriting import Output, write_file
     from colsnap.show import overview
-    from colsnap.show.preview import GENERATOR, page
+    from colsnap.show.preview import PAGE_START, page
 
-    text = page(overview.of_path(path, **options), path).encode()
+    found = overview.of_path(path, **options)
+    text, start = page(found, path).encode(), PAGE_START.encode()
     if output == "-":
         click.echo(text, nl=False)
         return
-    if (file := locate(output)).is_folder():
+    file = locate(output)
+    entry = file.entry()
+    if entry and entry.kind == "folder":
         raise colsnap.UsageError(f"{file} is a folder; name a file for the page")
-    check_replaceable(file)
-    ours = file.exists() and GENERATOR.encode() in file.read(0, 200)
-    with file.staged(overwrite=overwrite or ours) as draft:
-        draft.write([text])
+    if entry and entry.kind == "file" and file.read(0, len(start)) == start:
+        write_file(Output(file, overwrite=True), [text])
+    else:
+        write_file(Output(file, overwrite, found.places), [text])
     say(f"wrote {output}")

@@ -20,9 +20,16 @@ from colsnap.engine.read.source import Source
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError, SpecError
 from colsnap.formats.base import streams
-from colsnap.formats.base.foreign import Foreign, each_file, opaque_spec
-from colsnap.formats.base.target import Target, part_names, records_of, refuse_oversize, writer
-from colsnap.formats.tensorflow.framing import BATCH_BYTES
+from colsnap.formats.base.foreign import Foreign, Request, each_file, opaque_spec
+from colsnap.formats.base.streams import BATCH_BYTES
+from colsnap.formats.base.target import (
+    Settings,
+    Target,
+    encoded,
+    part_names,
+    records_of,
+    refuse_oversize,
+)
 
 MARKER = bytes.fromhex("29d8d50658cd4c29b2bc57992171bdff")
 _MARKERS = re.compile(re.escape(MARKER))
@@ -39,14 +46,14 @@ def _open(file: Location) -> streams.Stream:
     return streams.open_compressed(file, head) if gzipped else streams.Stream(file)
 
 
-def recognises(file: Location) -> bool:
+def recognises(file: Location, head: bytes) -> bool:
     """Whether a block starts near the start of the file."""
     return MARKER in bytes(_open(file).read(64 << 10))
 
 
-def open_blocks(files: Sequence[Location], spec: Any) -> Foreign:
+def read(request: Request) -> Foreign:
     """BlockFormat files as one column of bytes."""
-    spec = opaque_spec(spec)
+    files, spec = request.files, opaque_spec(request.spec)
     name = next((name for file in files for name, _ in _contents(file)), "")
     batches, metadata = partial(_batches, files, spec), {"class_name": name} if name else {}
     parts = each_file(_batches, files, spec)
@@ -136,7 +143,7 @@ def _rewritten(body: bytes, place: str) -> bytes:
     return bytes(block.SerializeToString())
 
 
-def target(source: Source, compression: str | None, shards: int) -> Target:
+def target(source: Source, settings: Settings) -> Target:
     """The layout of BlockFormat files of one column of bytes."""
     columns = source.columns
     if len(columns) != 1 or any(c.form not in ("bytes", "str") for c in columns.values()):
@@ -155,6 +162,5 @@ def target(source: Source, compression: str | None, shards: int) -> Target:
         heads = Strings(sizes.astype("<u4").view(np.uint8), np.arange(len(cuts)) * 4)
         return wire.join([MARKER, heads, *bodies], len(sizes)).values
 
-    return Target(
-        writer(source, encode, compression), part_names(shards, ".gz" * bool(compression))
-    )
+    names = part_names(settings.shards, ".gz" if settings.compression else "")
+    return Target(encoded(source, encode, settings.compression), names)

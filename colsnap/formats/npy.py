@@ -14,7 +14,7 @@ from colsnap.codecs import nest
 from colsnap.codecs.tensors import Array
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError, SpecError
-from colsnap.formats.base.foreign import Foreign, Part
+from colsnap.formats.base.foreign import Foreign, Part, Request
 
 _BATCH_BYTES = 16 << 20
 _MAX_HEADER = 1 << 20
@@ -29,9 +29,9 @@ class _Header(NamedTuple):
     dtype: np.dtype[Any]
 
 
-def open_arrays(files: Sequence[Location], spec: Any) -> Foreign:
+def read(request: Request) -> Foreign:
     """Arrays end to end. The fields of a structured one make a dict."""
-    headers = list(map(_header, files))
+    headers, spec = list(map(_header, request.files)), request.spec
     for header in headers:
         if _family(header) != _family(first := headers[0]):
             found = (f"{h.file} has {h.dtype} of shape {h.shape}" for h in (first, header))
@@ -65,8 +65,8 @@ def _header(file: Location) -> _Header:
                 1: np.lib.format.read_array_header_1_0,
                 2: np.lib.format.read_array_header_2_0,
             }
-            read = readers.get(version[0], readers[2])
-            shape, fortran_order, dtype = read(stream, _MAX_HEADER)
+            read_header = readers.get(version[0], readers[2])
+            shape, fortran_order, dtype = read_header(stream, _MAX_HEADER)
         except (ValueError, TypeError, SyntaxError, TokenError, RecursionError) as error:
             raise CorruptError(f"{file} has a damaged header: {error}") from None
         start = stream.tell()

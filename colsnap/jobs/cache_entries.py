@@ -17,7 +17,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
-from colsnap.engine.catalog import versions
+from colsnap.engine.catalog import cleaning, versions
 from colsnap.engine.catalog.manifest import Manifest, seal, unseal
 from colsnap.engine.storage import (
     DRAFT_NAME,
@@ -29,7 +29,7 @@ from colsnap.engine.storage import (
     unique_name,
 )
 from colsnap.engine.storage.leases import Lease
-from colsnap.engine.write import cleaning, receipts
+from colsnap.engine.write import receipts
 from colsnap.errors import (
     ConflictError,
     CorruptError,

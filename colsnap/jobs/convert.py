@@ -7,20 +7,31 @@ import operator
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from tqdm import tqdm
 
+from colsnap.codecs.aliases import ColumnNames, Spec
 from colsnap.dataset import Dataset
 from colsnap.engine.read.reader import Reader
 from colsnap.engine.storage import Location, PathLike, StorageOptions, locate
-from colsnap.engine.write.writer import Writer
+from colsnap.engine.write.writer import Compression, Mode, Writer
 from colsnap.errors import SplitError, UsageError
 from colsnap.formats.base.foreign import Foreign, Restart
-from colsnap.formats.recognise import open_foreign
+from colsnap.formats.recognise import ForeignSource, open_foreign
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
     from colsnap.jobs.workers import Workers
+
+
+class WriterOptions(TypedDict, total=False):
+    """The arguments that `convert` passes on to `Writer`."""
+
+    mode: Mode
+    compression: Compression
+    shard_size: int
 
 
 def progress_bar(action: str, total: int | None, wanted: bool) -> tqdm[Any]:
@@ -30,17 +41,17 @@ def progress_bar(action: str, total: int | None, wanted: bool) -> tqdm[Any]:
 
 
 def convert(
-    source: Any,
+    source: ForeignSource,
     path: PathLike,
     *,
-    columns: Any = None,
-    spec: Any = None,
+    columns: ColumnNames | None = None,
+    spec: Spec | None = None,
     metadata: Mapping[str, Any] | None = None,
     progress: bool = True,
     workers: int | None = None,
-    executor: Any = None,
+    executor: Executor | Literal["ray"] | None = None,
     storage_options: StorageOptions = None,
-    **options: Any,
+    **options: Unpack[WriterOptions],
 ) -> Dataset:
     """Copy data in another format to a dataset at `path`, in one commit, and return the dataset.
 
@@ -70,7 +81,11 @@ def convert(
         from colsnap.jobs.workers import Workers
 
         pool, settings = Workers(workers, executor), {"spec": found.spec, "metadata": metadata}
-        done = _in_parts(found, root, pool, progress, settings | options) if found.parts else None
+        done = (
+            _in_parts(found, root, pool, progress, settings | dict(options))
+            if found.parts
+            else None
+        )
         if done is not None:
             return done
     while True:

@@ -7,22 +7,29 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, cast
 
 from colsnap.codecs import nest
+from colsnap.codecs.aliases import Batch, ColumnNames, Element, Spec
 from colsnap.dataset import Dataset, source_of
+from colsnap.engine.catalog import cleaning
 from colsnap.engine.catalog import versions as folder
 from colsnap.engine.catalog.manifest import Manifest, WrittenShard
 from colsnap.engine.read.reader import Reader
 from colsnap.engine.storage import PathLike, StorageOptions, locate
-from colsnap.engine.write import cleaning, compaction
+from colsnap.engine.write import compaction
 from colsnap.engine.write.receipts import Receipt, Recipe
 from colsnap.engine.write.sink import SHARD_SIZE, Sink
 from colsnap.engine.write.writer import Compression
 from colsnap.errors import ConflictError, ExistsError, SpecError, UsageError
 from colsnap.index.cursor import whole
 
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
 GRACE = timedelta(days=7)
+
+_Compute: TypeAlias = Callable[[Element], Mapping[Any, Element]]
 
 
 class Version(NamedTuple):
@@ -48,16 +55,16 @@ def versions(path: PathLike, *, storage_options: StorageOptions = None) -> list[
 
 def add_columns(
     path: PathLike,
-    new: Mapping[Any, Any] | Callable[[Any], Mapping[Any, Any]],
+    new: Mapping[Any, Batch] | Callable[[Element], Mapping[Any, Element]],
     *,
     replace: bool = False,
-    columns: Any = None,
+    columns: ColumnNames | None = None,
     batch_size: int | None = None,
-    spec: Any = None,
+    spec: Spec | None = None,
     compression: Compression = None,
     shard_size: int = SHARD_SIZE,
     workers: int | None = None,
-    executor: Any = None,
+    executor: Executor | Literal["ray"] | None = None,
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """Commit a version whose elements, which must be dicts, have more keys. Nothing is rewritten.
@@ -82,7 +89,7 @@ def add_columns(
     given = None if spec is None else nest.as_spec(spec)
     recipe = Recipe(root, given, spec is not None, compression, shard_size)
     ds, batched = Dataset(Reader(root, start, columns)), batch_size is not None
-    make = partial(_computed, new, batch_size, () if replace else tuple(start.spec))
+    make = partial(_computed, cast(_Compute, new), batch_size, () if replace else tuple(start.spec))
 
     def change(base: Manifest | None, found: Any, written: list[WrittenShard]) -> Manifest:
         found, count = given if found is None else found, Receipt([], written).count
@@ -122,7 +129,10 @@ def _files(manifest: Manifest, names: set[str]) -> dict[str, list[str]]:
 
 
 def _computed(
-    function: Any, batch_size: int | None, taken: tuple[Any, ...], ds: Dataset
+    function: _Compute,
+    batch_size: int | None,
+    taken: tuple[Any, ...],
+    ds: Dataset,
 ) -> Iterator[Any]:
     """What `function` gives for each element or batch of `ds`."""
     for number, value in enumerate(ds.iterate(batch_size)):
@@ -136,7 +146,7 @@ def _computed(
         yield result
 
 
-def _rows(batch: Any) -> int | None:
+def _rows(batch: Batch) -> int | None:
     """How many rows a batch has. None if it is malformed, which the writer will explain."""
     with suppress(TypeError, StopIteration):
         return len(next(iter(nest.flatten(batch).values())))

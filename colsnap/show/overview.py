@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice, repeat
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from colsnap.codecs import nest
+from colsnap.codecs.aliases import ColumnNames, Element, Spec
 from colsnap.codecs.column import UNTYPED
 from colsnap.codecs.tensors import Ragged, Sparse, Variant
 from colsnap.engine.catalog import versions
@@ -35,14 +36,16 @@ class Overview(NamedTuple):
         total: the number of elements, if that is known.
         elements: the first few, to be read once.
         guessed_from: how many elements the spec was told from, if the data states none.
+        places: the files and folders that it is read from.
     """
 
     kind: str
     total: int | None
-    spec: Any
+    spec: Spec
     metadata: dict[str, Any]
-    elements: Iterable[Any]
+    elements: Iterable[Element]
     guessed_from: int | None = None
+    places: Sequence[Location] = ()
 
 
 def stored(path: str, version: int | None) -> tuple[Location, Manifest | None]:
@@ -55,14 +58,17 @@ def stored(path: str, version: int | None) -> tuple[Location, Manifest | None]:
     return root, None
 
 
-def of_path(path: str, count: int, columns: Any = None, version: int | None = None) -> Overview:
+def of_path(
+    path: str, count: int, columns: ColumnNames | None = None, version: int | None = None
+) -> Overview:
     """A dataset or anything that `convert` reads, with its first `count` elements."""
     from colsnap.engine.read.reader import Reader
 
     root, manifest = stored(path, version)
     if manifest is None:
         return of_foreign(root, count, columns)
-    return of_source(Reader(root, manifest, columns), count)
+    found = of_source(Reader(root, manifest, columns), count)
+    return found._replace(places=versions.folders(root))
 
 
 def of_source(source: Source, count: int) -> Overview:
@@ -71,7 +77,9 @@ def of_source(source: Source, count: int) -> Overview:
     return Overview(KIND, source.count, source.spec, source.metadata, elements)
 
 
-def of_foreign(root: Location, count: int, columns: Any = None, scan: bool = False) -> Overview:
+def of_foreign(
+    root: Location, count: int, columns: ColumnNames | None = None, scan: bool = False
+) -> Overview:
     """Data in another format, read only as far as needed, or with `scan` to its end."""
     from colsnap.formats.base.foreign import Restart
     from colsnap.formats.recognise import open_foreign
@@ -103,7 +111,7 @@ def _read(foreign: Foreign, count: int, scan: bool) -> Overview:
         total = seen
     guessed = seen if foreign.spec is None and seen != total else None
     spec = () if spec is None else spec
-    return Overview(foreign.kind, total, spec, foreign.metadata, elements, guessed)
+    return Overview(foreign.kind, total, spec, foreign.metadata, elements, guessed, foreign.places)
 
 
 def _chunks(batch: Any, spec: Any, so_far: Any, first: int) -> Any:

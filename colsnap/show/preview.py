@@ -15,7 +15,10 @@ from colsnap.show import display, overview, thumbnails
 from colsnap.show.overview import Overview
 
 _ELEMENTS = 8
-GENERATOR = '<meta name="generator" content="colsnap">'
+PAGE_START = (  # by which a page is known to be colsnap's, so that the next may replace it
+    '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
+    '<meta name="generator" content="colsnap">'
+)
 
 _MAX_COLUMNS = 40  # beside each other
 _MAX_LISTED = 500
@@ -112,8 +115,7 @@ def page(found: Overview, title: str) -> str:
     """The view as a page that loads nothing from elsewhere."""
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
     return (
-        f'<!doctype html>\n<html lang="en"><meta charset="utf-8">{GENERATOR}'
-        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
+        f'{PAGE_START}<meta http-equiv="Content-Security-Policy" content="{policy}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta name="color-scheme" content="light dark"><title>{_escaped(title)}</title>'
         '<body style="margin: 1.5em; font-family: system-ui, sans-serif">'

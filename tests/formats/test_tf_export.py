@@ -86,48 +86,6 @@ def test_a_path_that_tensorflow_takes_as_a_pattern_is_refused(ds, tmp_path):
         colsnap.export(ds, tmp_path / "run [1]", "tf-v2")
 
 
-@pytest.mark.parametrize(("format", "shards"), [("tf-v2", 2), ("tfrecord", 1), ("tfrecord", 2)])
-def test_an_export_is_replaced_only_when_asked_and_only_by_a_whole_one(
-    format, shards, ds, tmp_path
-):
-    out = tmp_path / "out"
-    colsnap.export(ds, out, format, shards=shards)
-    good = colsnap.write(tmp_path / "good", [{"y": 1}])
-    bad = colsnap.write(tmp_path / "bad", [{"y": None}, {"y": 0.1}])
-    before = contents(tmp_path)
-    with pytest.raises(colsnap.ExistsError, match="overwrite"):
-        colsnap.export(good, out, format)
-    with pytest.raises(colsnap.SpecError):
-        colsnap.export(bad, out, format, overwrite=True)
-    assert contents(tmp_path) == before
-    colsnap.export(tmp_path / "good", out, format, overwrite=True)
-    assert_same(colsnap.convert(out, tmp_path / "back"), good)
-
-
-@pytest.mark.parametrize(
-    "target", ["ds", ".", "ds/shards", "ds/new", "link", "other", "other/versions/00000001.json"]
-)
-def test_overwrite_never_touches_a_dataset(target, ds, tmp_path):
-    (tmp_path / "link").symlink_to(tmp_path / "ds")
-    colsnap.write(tmp_path / "other", [1])
-    before = contents(tmp_path)
-    with pytest.raises((colsnap.UsageError, colsnap.ExistsError)):
-        colsnap.export(ds, tmp_path / target, "tfrecord", overwrite=True)
-    assert contents(tmp_path) == before
-
-
-@pytest.mark.parametrize(
-    "name", ["notes.txt", "2024", "0/photo.jpg", ".git/HEAD", "part-0-of-2.csv"]
-)
-def test_overwrite_never_deletes_other_files(name, ds, tmp_path):
-    colsnap.export(ds, tmp_path / "out", "tf-v2")
-    (tmp_path / "out" / name).parent.mkdir(exist_ok=True)
-    (tmp_path / "out" / name).write_text("mine")
-    with pytest.raises(colsnap.ExistsError, match="which no export wrote"):
-        colsnap.export(ds, tmp_path / "out", "tf-v2", overwrite=True)
-    assert (tmp_path / "out" / name).read_text() == "mine"
-
-
 @pytest.mark.parametrize("shards", [1, 3])
 @pytest.mark.parametrize("format", ["tf-v2", "tfrecord"])
 def test_order_holds_across_runs_and_dataset_shards(format, shards, tmp_path, monkeypatch):

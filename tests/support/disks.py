@@ -6,7 +6,7 @@ import stat
 import threading
 from pathlib import Path
 
-from colsnap.engine.storage import location, syscalls
+from colsnap.engine.storage import claims, location, staging, syscalls
 
 OPERATIONS = ("open", "writev", "fsync", "link", "rename", "mkdir", "unlink", "rmdir", "listdir")
 
@@ -18,7 +18,7 @@ class Disk:
         self._lock = threading.RLock()
 
     def install(self, patch):
-        for module in (location, syscalls):
+        for module in (claims, location, staging, syscalls):
             patch.setattr(module, "os", self)
 
     def __getattr__(self, name):
@@ -49,6 +49,19 @@ class FailingDisk(Disk):
         if self.after and name != "open":
             real(*args)
         raise OSError(self.code, os.strerror(self.code))
+
+
+class InterruptedDisk(FailingDisk):
+    """Ctrl-C just before one operation, or just after it."""
+
+    def __init__(self, number, after):
+        super().__init__(number, errno.EINTR, after)
+
+    def perform(self, name, real, args):
+        try:
+            return super().perform(name, real, args)
+        except InterruptedError:
+            raise KeyboardInterrupt from None
 
 
 class ForgetfulDisk(Disk):

@@ -20,6 +20,11 @@ from colsnap.errors import (
 _VERSION_NAME = re.compile(r"^([0-9]{8}|[1-9][0-9]{8,17})\.json$", re.MULTILINE)
 
 
+def folders(root: Location) -> list[Location]:
+    """The folders that hold a dataset's files. Its root may hold others' files too."""
+    return [root / "shards", root / "versions"]
+
+
 def shard_file(root: Location, name: str) -> Location:
     """Where the shard of this name is."""
     return root / f"shards/{name}.shard"

@@ -8,10 +8,12 @@ import re
 from colsnap.engine.storage.location import (
     DRAFT_NAME,
     UNIQUE_NAME,
+    Entry,
     Location,
     PathLike,
     Span,
     StorageOptions,
+    lacks_room,
     unique_name,
 )
 from colsnap.errors import UsageError
@@ -19,10 +21,12 @@ from colsnap.errors import UsageError
 __all__ = [
     "DRAFT_NAME",
     "UNIQUE_NAME",
+    "Entry",
     "Location",
     "PathLike",
     "Span",
     "StorageOptions",
+    "lacks_room",
     "locate",
     "unique_name",
 ]

@@ -7,9 +7,8 @@ import io
 import os
 import pickle
 import re
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import IO, Any
@@ -18,12 +17,10 @@ from urllib.parse import unquote
 from colsnap.codecs.tensors import Array
 from colsnap.engine.storage import client
 from colsnap.engine.storage.downloads import Copy, Downloads, fetch
-from colsnap.engine.storage.location import Location, Ranges, Span
+from colsnap.engine.storage.location import Entry, Location, Ranges, Span
 from colsnap.errors import (
-    CommitUnknownError,
     CorruptError,
     Error,
-    ExistsError,
     NotFoundError,
     UsageError,
 )
@@ -111,17 +108,29 @@ class Remote(Location):
             return list(names)
         raise NotFoundError(f"there is nothing under {self}")
 
-    def _tree(self) -> list[Location]:
-        base = self.at("/".join(self.path.split("/")[:3]))
-        return [base / key for key in self._request("list", "tree")]
+    def _below(self) -> dict[str, Entry]:
+        start = len("".join(self.path.split("/", 3)[3:]))
+        found = self._request("list", "tree")
+        return {key[start:].lstrip("/"): Entry("file", *facts) for key, facts in found.items()}
+
+    def entry(self) -> Entry | None:
+        if self.is_folder():
+            return Entry("folder", 0, 0)
+        return Entry("file", *self._head()) if self._is_file() else None
+
+    def contents(self) -> dict[str, Entry]:
+        return ({"": Entry("file", *self._head())} if self._is_file() else {}) | self._below()
+
+    def identity(self) -> Hashable:
+        return self.path
 
     def glob(self) -> list[Location]:
         start, parts = self, self.path.split("/")
         while glob.has_magic(start.path) and start.parent != start:
             start = start.at(start.parent.path)
         paths = set()
-        for file in start._tree():
-            found = file.path.split("/")
+        for path in start._below():
+            found = (start / path).path.split("/")
             ends = range(start.path.count("/") + 2, len(found) + 1)
             paths |= {"/".join(found[:end]) for end in ends if _matches(found[:end], parts)}
         return [self.at(path) for path in sorted(paths)]
@@ -187,46 +196,23 @@ class Remote(Location):
         except UsageError:
             raise
         except Error as error:
+            if isinstance(error, client.RefusedError | NotFoundError) and self._is_surely_absent():
+                raise
             # The request may have landed and lost its reply, whatever its retry was then told.
-            try:
-                found = self.read()
-            except Error as second:
-                refused = isinstance(error, client.RefusedError | NotFoundError)
-                if refused and isinstance(second, NotFoundError):
-                    raise error from None
-                message = f"the commit may or may not have landed: {error}"
-                raise CommitUnknownError(message) from None
-            if found != data:
-                raise ExistsError(f"{self} exists") from None
+            self._check_published(data, error)
 
-    @contextmanager
-    def create(self) -> Iterator[IO[bytes]]:
-        with self.staged(overwrite=False) as draft, draft.create() as file:
-            yield file
+    def _is_surely_absent(self) -> bool:
+        try:
+            self.read()
+        except Error as error:
+            return isinstance(error, NotFoundError)
+        return False
 
-    @contextmanager
-    def staged(self, *, overwrite: bool) -> Iterator[Location]:
-        """Builds on the local disk, then uploads: a folder's own files after those below them."""
-        if not self.can_list:
-            raise UsageError(f"cannot write {self}: a web server can only be read")
-        self._refuse_existing(overwrite)
-        with self._doing("stage"), tempfile.TemporaryDirectory(prefix="colsnap-") as folder:
-            draft = Location(os.path.realpath(folder)) / "draft"
-            yield draft
-            self._refuse_existing(overwrite)
-            old = {*self._tree(), self} if overwrite else set()
-            below = os.walk(draft.path, topdown=False)
-            files = [f"{at}/{name}" for at, _, names in below for name in sorted(names)]
-            for path in files if draft.is_folder() else [draft.path]:
-                target = self.at(self.path + path.removeprefix(draft.path))
-                target._request("write", "upload", path)
-                old.discard(target)
-        for file in old:
-            file.delete()
+    def upload(self, file: Location) -> None:
+        """Make this a copy of a local file."""
+        self._request("write", "upload", file.path)
 
-    def delete(self, *, tree: bool = False) -> None:
-        for file in self._tree() if tree else ():
-            file.delete()
+    def delete(self) -> None:
         with suppress(NotFoundError):
             self._request("delete", "delete")
 

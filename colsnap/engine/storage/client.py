@@ -87,8 +87,7 @@ def _wants_aws_profile(options: dict[str, Any]) -> bool:
     return any(os.path.exists(os.path.expanduser(file)) for file in files)
 
 
-def _head(store: Any, key: str) -> tuple[int, float]:
-    found = store.head(key)
+def _size_and_time(found: Any) -> tuple[int, float]:
     return found["size"], found["last_modified"].timestamp()
 
 
@@ -98,13 +97,13 @@ def _names(store: Any, key: str) -> list[str]:
     return sorted({path.rpartition("/")[2] for path in paths if path != key})
 
 
-def _tree(store: Any, key: str, most: int | None = None) -> list[str]:
-    paths: list[str] = []
+def _tree(store: Any, key: str, most: int | None = None) -> dict[str, tuple[int, float]]:
+    found: dict[str, tuple[int, float]] = {}
     for page in store.list(key or None, chunk_size=most or 1000):
-        paths += (entry["path"] for entry in page if entry["path"] != key)
-        if most and paths:
+        found |= {entry["path"]: _size_and_time(entry) for entry in page if entry["path"] != key}
+        if most and found:
             break
-    return paths
+    return found
 
 
 def _upload(store: Any, key: str, path: str) -> None:
@@ -113,7 +112,7 @@ def _upload(store: Any, key: str, path: str) -> None:
 
 
 _REQUESTS: dict[str, Callable[..., Any]] = {
-    "head": _head,
+    "head": lambda store, key: _size_and_time(store.head(key)),
     "names": _names,
     "tree": _tree,
     "get": lambda store, key: bytes(store.get(key).bytes()),

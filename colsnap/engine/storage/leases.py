@@ -12,9 +12,9 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self
+from typing import IO, Any, Self
 
-from colsnap.engine.storage.location import Location, unique_name
+from colsnap.engine.storage.location import Location, lacks_room, unique_name
 from colsnap.errors import Error, ExistsError, NotFoundError
 
 EXPIRY = 60.0
@@ -49,7 +49,7 @@ def _holder(folder: Location, name: str, turn: int) -> list[Any] | None:
     file = folder / f"{name}.{turn}.lease"
     with suppress(NotFoundError, ValueError, KeyError, TypeError):
         record = json.loads(file.read())
-        # A lock shows a death at once, but one taken on another machine may not show at all.
+        # A free lock proves at once that its holder died, but only on the holder's own machine.
         if record["lock"] and record["thread"][0] == _thread()[0]:
             lock = LEASE_FILE.fullmatch(record["lock"])
             if not lock or not (folder / lock[0]).is_held():
@@ -76,19 +76,22 @@ class Lease:
     def __init__(self, folder: Location, name: str, turn: int, expiry: float) -> None:
         self.progress: Callable[[], object] | None = None
         self.inherited = turn > 1
-        self._name, self._turn, self._pid = name, turn, os.getpid()
+        self._name, self._turn, self._pid, self._thread = name, turn, os.getpid(), _thread()
         self._file = folder / f"{name}.{turn}.lease"
         self._lock_file = folder / f"{name}.{unique_name()}.lock"
-        self._lock = self._lock_file.hold()
-        lock = self._lock_file.name if self._lock_file.is_held() else None
-        self._record = json.dumps({"thread": _thread(), "lock": lock, "expiry": expiry}).encode()
+        self._lock: IO[bytes] | None = None
+        self._is_recorded = True
         try:
-            self._file.publish(self._record)
-        except BaseException:
-            self._unlock()
-            raise
+            self._lock = self._lock_file.hold()
+            self._file.publish(self._record(expiry))
+        except BaseException as error:
+            # A full disk must not stop the removal that would free it.
+            if not lacks_room(error):
+                self._unlock()
+                raise
+            self._is_recorded = False
         self._ended = threading.Event()
-        self._renewer = threading.Thread(target=self._renew, args=[expiry / 4], daemon=True)
+        self._renewer = threading.Thread(target=self._renew, args=[expiry], daemon=True)
         self._renewer.start()
 
     @classmethod
@@ -118,16 +121,21 @@ class Lease:
         folder.make_folder()
         return cls(folder, unique_name(), 1, EXPIRY)
 
-    def _renew(self, interval: float) -> None:
+    def _record(self, expiry: float) -> bytes:
+        lock = self._lock_file.name if self._lock_file.is_held() else None
+        return json.dumps({"thread": self._thread, "lock": lock, "expiry": expiry}).encode()
+
+    def _renew(self, expiry: float) -> None:
         last = None
-        while not self._ended.wait(interval):
+        while not self._ended.wait(expiry / 4):
             if not self.progress or last != (last := self.progress()):
                 with suppress(Error):
-                    self._file.replace(self._record)
+                    self._file.replace(self._record(expiry))
 
     def is_current(self) -> bool:
         """Whether nobody has taken over."""
-        return _turn(self._file.parent, self._name) == self._turn
+        latest = _turn(self._file.parent, self._name)
+        return latest == self._turn or (latest < self._turn and not self._is_recorded)
 
     def release(self) -> None:
         """Give the lease up, and remove what earlier holders left of it."""

@@ -7,13 +7,13 @@ import fcntl
 import io
 import os
 import stat
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import IO, Any, ClassVar, Self, TypeAlias
+from typing import IO, Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 from colsnap.codecs.tensors import Array
-from colsnap.engine.storage import mapping, syscalls
+from colsnap.engine.storage import claims, mapping, syscalls
 from colsnap.errors import (
     CommitUnknownError,
     CorruptError,
@@ -30,9 +30,20 @@ Ranges: TypeAlias = Sequence[tuple[int, memoryview]]
 
 # What marks a file as colsnap's own, and so as one that it may delete.
 UNIQUE_NAME = "[0-9a-f]{20}"
-DRAFT_NAME = rf"\.{UNIQUE_NAME}\.tmp"
+DRAFT_NAME = rf"\.{UNIQUE_NAME}\.tmp(?:{claims.BID_SUFFIX})?"
 
-_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+
+class Entry(NamedTuple):
+    """One thing in a folder. Links, pipes and devices are of the kind `"other"`."""
+
+    kind: Literal["file", "folder", "other"]
+    size: int
+    modified: float
+
+
+def lacks_room(error: BaseException) -> bool:
+    """Whether a write failed because the disk or the user's quota is full."""
+    return isinstance(error, StorageError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def unique_name() -> str:
@@ -53,7 +64,7 @@ class Location:
         return replace(self, path=path) if self.is_remote else type(self)(path)
 
     def __truediv__(self, name: str) -> Location:
-        return self.at(f"{self.path.rstrip('/')}/{name}")
+        return self.at(f"{self.path.rstrip('/')}/{name}") if name else self
 
     @property
     def can_list(self) -> bool:
@@ -82,7 +93,8 @@ class Location:
         return failure
 
     @contextmanager
-    def _doing(self, action: str) -> Iterator[None]:
+    def doing(self, action: str) -> Iterator[None]:
+        """Turns the system's errors into colsnap's, which name this path and the action."""
         try:
             yield
         except Error:
@@ -92,7 +104,7 @@ class Location:
 
     @contextmanager
     def _descriptor(self, action: str, flags: int = os.O_RDONLY) -> Iterator[int]:
-        with self._doing(action):
+        with self.doing(action):
             descriptor = os.open(self.path, flags, 0o666)
             try:
                 yield descriptor
@@ -100,7 +112,7 @@ class Location:
                 os.close(descriptor)
 
     def _status(self) -> os.stat_result:
-        with self._doing("find"):
+        with self.doing("find"):
             return os.stat(self.path)
 
     def exists(self) -> bool:
@@ -123,8 +135,35 @@ class Location:
 
     def names(self) -> list[str]:
         """The names in this folder, sorted."""
-        with self._doing("list"):
+        with self.doing("list"):
             return sorted(os.listdir(self.path))
+
+    def entry(self) -> Entry | None:
+        """What is here, if anything, without following a link."""
+        with suppress(NotFoundError), self.doing("find"):
+            found = os.lstat(self.path)
+            if stat.S_ISDIR(found.st_mode):
+                return Entry("folder", 0, found.st_mtime)
+            is_file = stat.S_ISREG(found.st_mode)
+            return Entry("file" if is_file else "other", found.st_size, found.st_mtime)
+        return None
+
+    def contents(self) -> dict[str, Entry]:
+        """Everything here and below, by its path from here, which is `""` for this itself."""
+        found, paths = {}, [""]
+        while paths:
+            if entry := (self / (path := paths.pop())).entry():
+                found[path] = entry
+                if entry.kind == "folder":
+                    paths += (os.path.join(path, name) for name in (self / path).names())
+        return found
+
+    def identity(self) -> Hashable:
+        """A value that is equal for all the paths of one file, through links of either kind."""
+        with suppress(NotFoundError):
+            found = self._status()
+            return found.st_dev, found.st_ino or self.path  # some mounts number no files
+        return self.path
 
     def glob(self) -> list[Location]:
         """What this path matches as a shell pattern, sorted."""
@@ -134,13 +173,13 @@ class Location:
 
     def read(self, start: int = 0, size: int | None = None) -> bytes:
         """The file from `start`: all the rest, or at most `size` bytes. Keeps no descriptor."""
-        with self._doing("read"), self.stream() as file:
+        with self.doing("read"), self.stream() as file:
             file.seek(start)
             return file.read(-1 if size is None else size)
 
     def stream(self) -> IO[bytes]:
         """The file opened for reading. The caller closes it."""
-        with self._doing("read"):
+        with self.doing("read"):
             return io.open(self.path, "rb")  # noqa: UP020
 
     def read_into(self, ranges: Ranges) -> None:
@@ -190,7 +229,7 @@ class Location:
         if self.is_folder():
             return []
         made = self.parent.make_folder()
-        with self._doing("create the folder"):
+        with self.doing("create the folder"):
             try:
                 os.mkdir(self.path)
                 made.append(self)
@@ -211,14 +250,6 @@ class Location:
             syscalls.write(descriptor, pieces)
             syscalls.sync(descriptor)
 
-    @contextmanager
-    def create(self) -> Iterator[IO[bytes]]:
-        """Create this file for a library that wants a file object. It is synced on a clean exit."""
-        with self._doing("write"), io.open(self.path, "xb") as file:  # noqa: UP020
-            yield file
-            file.flush()
-            syscalls.sync(file.fileno())
-
     def publish(self, data: bytes) -> None:
         """Make this file appear whole and durable, unless the name is taken.
 
@@ -227,10 +258,10 @@ class Location:
             StorageError: nothing was published.
             CommitUnknownError: the file may be there.
         """
-        draft = self._draft()
+        draft = self.draft()
         try:
             draft.write([data])
-            draft._claim(self)
+            self._claim(draft, data)
             try:
                 self.parent.sync()  # never retried: a second fsync can report a false success
             except Error as error:
@@ -240,23 +271,48 @@ class Location:
             with suppress(Error):
                 draft.delete()
 
+    def _claim(self, draft: Location, data: bytes) -> None:
+        try:
+            with self.doing("create"):
+                claims.claim(draft.path, self.path)
+        except CommitUnknownError as doubt:
+            self._check_published(data, doubt)
+
+    def _check_published(self, data: bytes, doubt: Error) -> None:
+        """After a `publish` that got no clear answer, read the name back to learn who has it."""
+        try:
+            found = self.read()
+        except Error:
+            raise CommitUnknownError(f"the commit may or may not have landed: {doubt}") from None
+        if found != data:
+            raise ExistsError(f"{self} exists") from None
+
     def replace(self, data: bytes) -> None:
         """Swap this file for another in one step, which lasts once its folder is synced."""
-        draft = self._draft()
+        draft = self.draft()
         try:
             draft.write([data])
-            with self._doing("replace"):
+            with self.doing("replace"):
                 os.rename(draft.path, self.path)
         finally:
             with suppress(Error):
                 draft.delete()
+
+    def shrink(self, data: bytes) -> None:
+        """`replace` for a full disk: with fewer bytes, in place, so a crash may leave a mixture."""
+        with self._descriptor("replace", os.O_WRONLY | os.O_NOFOLLOW) as descriptor:
+            if os.fstat(descriptor).st_nlink > 1:  # the other name may be a backup's
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            syscalls.write(descriptor, [data])
+            os.ftruncate(descriptor, len(data))
+            syscalls.sync(descriptor)
 
     def hold(self) -> IO[bytes] | None:
         """Create this file if need be, and lock it until the result is closed or the process dies.
 
         None if another holder has it. Where the volume has no locks, nobody is kept out.
         """
-        with self._doing("lock"):
+        with self.doing("lock"):
             file = io.open(self.path, "ab", buffering=0)  # noqa: SIM115, UP020
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -276,73 +332,11 @@ class Location:
                 return True
         return False
 
-    def _draft(self) -> Location:
+    def draft(self) -> Location:
+        """A hidden, unused name beside this one."""
         return self.parent / f".{unique_name()}.tmp"
 
-    def _claim(self, target: Location) -> None:
-        """Give this file the name `target`, unless that is taken."""
-        with target._doing("create"):
-            try:
-                os.link(self.path, target.path)
-            except OSError as error:
-                if error.errno not in _NO_HARD_LINKS:
-                    if self._is_linked_as(target):  # over NFS, a link's reply can be lost
-                        return
-                    raise
-                with target.parent._descriptor("lock") as folder:
-                    fcntl.flock(folder, fcntl.LOCK_EX)
-                    if target.exists():
-                        raise ExistsError(f"{target} exists") from None
-                    os.rename(self.path, target.path)
-
-    def _is_linked_as(self, target: Location) -> bool:
-        try:
-            return os.path.samestat(os.stat(self.path), os.lstat(target.path))
-        except FileNotFoundError:
-            return False
-        except OSError as error:
-            raise CommitUnknownError(f"{target} may or may not be there: {error}") from error
-
-    def _refuse_existing(self, overwrite: bool) -> None:
-        if not overwrite and self.exists() and not (self.is_folder() and not self.names()):
-            raise ExistsError(f"{self} exists; choose another path, or ask to overwrite it")
-
-    @contextmanager
-    def staged(self, *, overwrite: bool) -> Iterator[Location]:
-        """Yield a place to build a file or folder, which moves here whole on a clean exit."""
-        self._refuse_existing(overwrite)
-        self.parent.make_folder()
-        draft, old = self._draft(), self._draft()
-        try:
-            yield draft
-            with self._doing("create"):
-                for folder, _, _ in os.walk(draft.path):
-                    Location(folder).sync()
-                if overwrite and self.exists() and (self.is_folder() or draft.is_folder()):
-                    os.rename(self.path, old.path)
-                    try:
-                        os.rename(draft.path, self.path)
-                    except BaseException:
-                        os.rename(old.path, self.path)
-                        raise
-                elif overwrite or draft.is_folder():
-                    os.rename(draft.path, self.path)  # a folder replaces only an empty one
-                else:
-                    draft._claim(self)
-            self.parent.sync()
-            old.delete(tree=True)
-        finally:
-            with suppress(Error):
-                draft.delete(tree=True)
-
-    def delete(self, *, tree: bool = False) -> None:
-        """Remove this file or empty folder, if it is there. With `tree`, whatever it holds too."""
-        with suppress(NotFoundError), self._doing("delete"):
-            if not stat.S_ISDIR(os.lstat(self.path).st_mode):
-                os.unlink(self.path)
-            elif tree:
-                import shutil
-
-                shutil.rmtree(self.path)
-            else:
-                os.rmdir(self.path)
+    def delete(self) -> None:
+        """Remove this file or empty folder, if it is there. A link to a folder stays."""
+        with suppress(NotFoundError), self.doing("delete"):
+            (os.rmdir if os.path.isdir(self.path) else os.unlink)(self.path)

@@ -1,10 +1,12 @@
-"""Whole reads, writes and syncs on a descriptor, for `storage` alone. These raise OSError."""
+"""System calls that Python lacks or leaves half done, for `storage` alone. These raise OSError."""
 
 from __future__ import annotations
 
 import ctypes
+import errno
 import fcntl
 import os
+import stat
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,6 +14,8 @@ from typing import Any
 _MAX_PIECES = 1024  # IOV_MAX on Linux and macOS
 _MAX_READ = 1 << 30  # macOS refuses 2 GiB
 _WRITE_STEP = 4 << 20
+# How volumes say that they lack a call: on macOS, SMB has the first, WebDAV EINVAL and ZFS ENOTTY.
+_UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOTTY, errno.ENOSYS)
 _libc = ctypes.CDLL(None)
 
 
@@ -65,8 +69,25 @@ def _start_writeback(descriptor: int) -> None:
 
 
 def sync(descriptor: int) -> None:
-    """Wait until what was written would survive a power cut."""
+    """Wait until what was written would survive a power cut, as far as the volume can tell."""
     if sys.platform == "darwin":  # there, fsync stops at the drive's cache
-        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-    else:
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:  # after a real failure, fsync could seem to succeed
+                raise
+    try:
         os.fsync(descriptor)
+    except OSError as error:
+        # Some network volumes cannot sync a folder. Their server has each name once it is made.
+        if error.errno not in _UNSUPPORTED or not stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise
+
+
+def exchange(one: str, other: str) -> bool:
+    """Swap what two absolute paths name, in one step. False if that did not work here."""
+    first, second, swap = os.fsencode(one), os.fsencode(other), 2  # the flag is 2 on both systems
+    if hasattr(_libc, "renameat2"):  # Linux; absolute paths need no folder descriptors
+        return bool(_libc.renameat2(-1, first, -1, second, swap) == 0)
+    return hasattr(_libc, "renamex_np") and _libc.renamex_np(first, second, swap) == 0

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -13,6 +13,9 @@ from typing import Any, TypeAlias
 from colsnap.codecs import nest
 from colsnap.codecs.column import Column
 from colsnap.engine.catalog import versions
+from colsnap.engine.catalog.builds import building as building
+from colsnap.engine.catalog.builds import files as files
+from colsnap.engine.catalog.builds import folder as folder
 from colsnap.engine.catalog.manifest import (
     SHARD_NAME,
     Manifest,
@@ -21,14 +24,13 @@ from colsnap.engine.catalog.manifest import (
     seal,
     unseal,
 )
-from colsnap.engine.storage import DRAFT_NAME, Location, leases
+from colsnap.engine.storage import Location
 from colsnap.engine.write.batches import write_batch
 from colsnap.engine.write.intake import Intake
 from colsnap.engine.write.sink import Sink
 from colsnap.errors import (
     ConflictError,
     CorruptError,
-    Error,
     ExistsError,
     NotFoundError,
     SpecError,
@@ -37,35 +39,7 @@ from colsnap.errors import (
 
 Join: TypeAlias = Callable[[Manifest | None, Any, list[WrittenShard]], Manifest]
 
-_RECEIPT_FILE = re.compile(rf"[0-9a-f]{{32}}\.receipt|{DRAFT_NAME}")
 _SHARD_NAME = re.compile(SHARD_NAME)
-
-
-def folder(root: Location) -> Location:
-    """Where a dataset keeps the receipts and leases of its unfinished builds."""
-    return root / "builds"
-
-
-@contextmanager
-def building(root: Location) -> Iterator[None]:
-    """Show a clean that shards which no version names may still be wanted."""
-    try:
-        with leases.Lease.shared(folder(root)):
-            yield
-    finally:
-        with suppress(Error):
-            folder(root).delete()  # only if it is empty
-
-
-def files(root: Location) -> list[Location]:
-    """Everything that builds have put in that folder."""
-    with suppress(NotFoundError):
-        return [
-            folder(root) / name
-            for name in folder(root).names()
-            if _RECEIPT_FILE.fullmatch(name) or leases.LEASE_FILE.fullmatch(name)
-        ]
-    return []
 
 
 def names(root: Location) -> set[str]:

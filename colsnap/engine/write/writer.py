@@ -12,10 +12,10 @@ from typing import Any, Literal, Self, TypeAlias, cast
 from colsnap.codecs import nest
 from colsnap.codecs.column import UNTYPED
 from colsnap.engine.catalog import versions
+from colsnap.engine.catalog.cleaning import mention_waste
 from colsnap.engine.catalog.manifest import Manifest, WrittenShard
 from colsnap.engine.storage import PathLike, StorageOptions, locate, unique_name
 from colsnap.engine.write.batches import write_batch
-from colsnap.engine.write.cleaning import mention_waste
 from colsnap.engine.write.intake import Intake
 from colsnap.engine.write.sink import SHARD_SIZE, Sink
 from colsnap.errors import (

@@ -7,12 +7,13 @@ from typing import Any
 
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError, UsageError
+from colsnap.formats.base.foreign import Request
 
 _STATE, _SPLITS = "state.json", "dataset_dict.json"
 
 
-def files_in(folder: Location) -> list[Location]:
-    """The data files of a saved dataset, in order. Empty if this is no such folder."""
+def open_folder(folder: Location, request: Request) -> list[Location] | None:
+    """The data files of a saved dataset, in order. None if this is no such folder."""
     if (folder / _SPLITS).exists():
         splits = _names(folder / _SPLITS, _load(folder / _SPLITS).get("splits"))
         if len(splits) != 1:
@@ -21,7 +22,7 @@ def files_in(folder: Location) -> list[Location]:
             )
         folder = folder / splits[0]
     elif not ((folder / _STATE).exists() and (folder / "dataset_info.json").exists()):
-        return []
+        return None
     state = _load(folder / _STATE)
     if state.get("_indices_data_files") or state.get("_indices_files"):
         raise FormatError(

@@ -15,8 +15,9 @@ from colsnap.codecs import arrow_arrays, arrow_types, nest
 from colsnap.codecs.arrow import batches as arrow_batches
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
-from colsnap.formats.arrow import table_files
-from colsnap.formats.base.foreign import Foreign, Part
+from colsnap.formats.arrow.files import Opener, opened
+from colsnap.formats.base import folders
+from colsnap.formats.base.foreign import Foreign, Part, Request
 
 _FAMILIES = (types.is_integer, types.is_floating, types.is_decimal, types.is_temporal)
 
@@ -30,21 +31,20 @@ def open_object(data: Any, spec: Any, columns: list[Any] | None) -> Foreign:
     def batches() -> Iterator[Any]:
         return arrow_batches.resized(schema, _conformed(whole, stream, schema, {}))
 
-    return Foreign(type(data).__name__, batches, spec, _metadata(schema), count)
+    return Foreign(type(data).__name__, batches, spec, _metadata(schema), count, picks_columns=True)
 
 
-def open_files(
-    format: str,
-    files: list[Location],
-    partitions: list[dict[str, Any]],
-    spec: Any,
-    columns: list[Any] | None,
-) -> Foreign:
-    """Files end to end, with the values that each has from its folders."""
+def open_files(title: str, opener: Opener, request: Request, *, own_buffers: bool) -> Foreign:
+    """Files end to end, with the values that each has from its folders.
+
+    With `own_buffers`, each column of a batch has memory of its own, which a writer may keep.
+    """
+    files, spec, columns = request.files, request.spec, request.columns
+    partitions = folders.partitions(files, request.named)
     schemas: list[tuple[Location, Any]] = []
     counts = []
     for file in files:
-        with table_files.opened(format, file, columns) as found:
+        with opened(opener, file, columns) as found:
             schema = arrow_batches.with_pandas_index(found.schema, (), found.rows)[0]
             counts.append(found.rows)
         if not schemas:
@@ -61,19 +61,22 @@ def open_files(
     schema = pa.schema(_unified(schemas, picks), noted)
 
     # As bytes, because pyarrow cannot unpickle every extension type.
-    read = partial(_batches, format, columns, picks, schema.serialize().to_pybytes())
+    read = partial(_batches, opener, own_buffers, columns, picks, schema.serialize().to_pybytes())
     pairs = list(zip(files, partitions, strict=True))
 
     def parts() -> list[Part]:
         return [Part(pair[0], partial(read, [pair])) for pair in pairs]
 
     count = None if None in counts else sum(filter(None, counts))
-    kind = format if len(files) == 1 else f"{format}, {len(files):,} files"
-    return Foreign(kind, partial(read, pairs), spec, _metadata(schema), count, parts)
+    kind = title if len(files) == 1 else f"{title}, {len(files):,} files"
+    return Foreign(
+        kind, partial(read, pairs), spec, _metadata(schema), count, parts, picks_columns=True
+    )
 
 
 def _batches(
-    format: str,
+    opener: Opener,
+    own_buffers: bool,
     columns: list[Any] | None,
     picks: dict[str, Any],
     message: bytes,
@@ -83,7 +86,7 @@ def _batches(
 
     def stream() -> Iterator[Any]:
         for file, values in files:
-            with table_files.opened(format, file, columns) as found:
+            with opened(opener, file, columns) as found:
                 # With no column at all, a batch would not know its length.
                 fields = [f for f in found.schema if f.name in picks] or list(found.schema)[:1]
                 read = pa.schema(fields, found.schema.metadata)
@@ -96,8 +99,7 @@ def _batches(
                     raise SpecError(f"{file}: {error}") from None
 
     found = arrow_batches.resized(schema, stream())
-    # An IPC column shares a buffer with those that were left out, and would keep them alive.
-    return map(arrow_batches.Owned, found) if format == "Parquet" else found
+    return map(arrow_batches.Owned, found) if own_buffers else found
 
 
 def _metadata(schema: Any) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from urllib.parse import unquote
 from colsnap.engine.storage import Location
 from colsnap.errors import FormatError, NotFoundError
 
+UPLOAD_RECORD = ".colsnap-upload.json"  # lies in an export's folder until its upload has ended
+
 _PARTITION = re.compile(r"([^=]+)=(.*)")
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # so that a code such as 007 stays text

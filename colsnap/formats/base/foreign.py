@@ -8,16 +8,34 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from colsnap.codecs import nest
+from colsnap.codecs.aliases import Batch, Key, Spec
 from colsnap.codecs.column import Column
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a format is asked to read.
+
+    Attributes:
+        named: the paths and patterns as the user gave them.
+        files: the data files among and below those, in order. Empty while folders are opened.
+        spec: the user's spec, which takes the place of what the files store or imply.
+        columns: the columns that are wanted. A format may give all; see `Foreign.picks_columns`.
+    """
+
+    named: list[Location]
+    files: list[Location]
+    spec: Spec | None
+    columns: list[Key] | None
 
 
 class Part(NamedTuple):
     """One file of foreign data, which another process can read as the whole would."""
 
     file: Location
-    batches: Callable[[], Iterator[Any]]
+    batches: Callable[[], Iterator[Batch]]
 
 
 @dataclass(frozen=True)
@@ -33,18 +51,23 @@ class Foreign:
         parts: gives the files, unless the data cannot be read in parts.
         learn: for foreign data whose parts may raise `Restart`. Given a `map` over files, it reads
             them all, so that the next parts will not.
+        picks_columns: whether the format has itself left out the columns that are not wanted.
+        places: the files and folders that the data is read from, which nothing may overwrite.
+            A format need list only those that lie outside what the user named.
     """
 
     kind: str
-    batches: Callable[[], Iterator[Any]]
-    spec: Any = None
+    batches: Callable[[], Iterator[Batch]]
+    spec: Spec | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
     count: int | None = None
     parts: Callable[[], list[Part]] | None = None
     learn: Callable[[Callable[[Any, Any], Iterable[Any]]], None] | None = None
+    picks_columns: bool = False
+    places: list[Location] = field(default_factory=list)
 
 
-def selected(foreign: Foreign, columns: list[Any]) -> Foreign:
+def selected(foreign: Foreign, columns: list[Key]) -> Foreign:
     """Only some columns of foreign data whose batches are nests."""
 
     def parts() -> list[Part]:
@@ -63,12 +86,12 @@ def _select(whole: Any, columns: list[Any]) -> Any:
     return nest.select(whole, nest.names_under(whole, columns))
 
 
-def _selected(batches: Callable[[], Iterator[Any]], columns: list[Any]) -> Iterator[Any]:
+def _selected(batches: Callable[[], Iterator[Batch]], columns: list[Any]) -> Iterator[Batch]:
     return (_select(batch, columns) for batch in batches())
 
 
 def each_file(
-    read: Callable[..., Iterator[Any]], files: Iterable[Location], *args: Any
+    read: Callable[..., Iterator[Batch]], files: Iterable[Location], *args: Any
 ) -> Callable[[], list[Part]]:
     """`Foreign.parts`, for a format whose batches are `read(files, *args)`."""
     return lambda: [Part(file, partial(read, [file], *args)) for file in files]
@@ -83,7 +106,7 @@ class Restart(Exception):
     """
 
 
-def opaque_spec(spec: Any) -> Any:
+def opaque_spec(spec: Spec | None) -> Spec:
     """The spec for records that are kept as they are. The user's may give the column a name."""
     if spec is None:
         return Column("bytes")

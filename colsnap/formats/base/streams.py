@@ -8,7 +8,7 @@ from __future__ import annotations
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import cramjam
 from cramjam import snappy
@@ -20,6 +20,10 @@ from colsnap.codecs.tensors import Array
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError
 
+Piece: TypeAlias = "bytes | memoryview | Array"
+"""Some bytes of a file that is being written."""
+
+BATCH_BYTES = 4 << 20  # about how much of a file is decoded or encoded at a time
 SNAPPY_BLOCK = 256 << 10  # `Dataset.load` refuses a block that expands to more
 GZIP_MAGIC = b"\x1f\x8b\x08"
 _SNAPPY_RATIO = 22  # no Snappy tag gives more than 64 bytes for 3
@@ -165,7 +169,7 @@ def open_compressed(file: Location, head: bytes) -> Stream:
     return _SnappyBlocks(file) if agree else Stream(file)
 
 
-def compress(pieces: Iterable[Any], compression: str | None) -> Iterator[Any]:
+def compress(pieces: Iterable[Any], compression: str | None) -> Iterator[Piece]:
     """The pieces of a file with these contents."""
     if compression is None:
         yield from pieces

@@ -16,10 +16,29 @@ from colsnap.engine.read.source import Source
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
 from colsnap.formats.base import streams
-from colsnap.formats.tensorflow.framing import BATCH_BYTES
+from colsnap.formats.base.streams import BATCH_BYTES, Piece
 
-Write: TypeAlias = Callable[[Location, range, Callable[[int], Any]], None]
-"""Makes a file of the elements with these numbers, and reports each step's count."""
+Advance: TypeAlias = Callable[[int], object]
+"""Told how many more elements are done."""
+
+Contents: TypeAlias = Callable[[range, Advance], Iterator[Piece]]
+"""The bytes of a file that holds the elements with these numbers, of which there may be none."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user asked of `export`, checked against the format's row in the table.
+
+    Attributes:
+        format: one of the row's `writes`.
+        place: where the export will be. A format writes nothing there itself.
+    """
+
+    format: str
+    place: Location
+    compression: str | None
+    shards: int
+    float32: bool
 
 
 @dataclass(frozen=True)
@@ -30,30 +49,32 @@ class Target:
         shards: the path of each data file in the export's folder. `[""]` if it is one bare file.
         in_turns: whether rows are dealt to the shards in turns, rather than in long runs.
         extras: the contents of any other files, by path.
+        blank_name: a folder export also gets a hidden file with no elements. If the format's
+            readers insist on a suffix, this is its name, inside a hidden folder.
     """
 
-    write: Write
+    contents: Contents
     shards: list[str]
     in_turns: bool = False
     extras: dict[str, bytes] = field(default_factory=dict)
+    blank_name: str = ""
 
 
-def writer(source: Source, encode: Callable[[list[Chunk]], Any], compression: str | None) -> Write:
-    """Writes files that are what `encode` makes of each few rows, compressed as a whole."""
+def encoded(
+    source: Source, encode: Callable[[list[Chunk]], Piece], compression: str | None
+) -> Contents:
+    """Files that are what `encode` makes of each few rows, compressed as a whole."""
 
     @cache
     def cuts() -> list[int]:
         return [0, *accumulate(len(chunks[0]) for chunks in _runs(source, range(source.count)))]
 
-    def write(file: Location, rows: range, advance: Callable[[int], Any]) -> None:
-        def pieces() -> Iterator[Any]:
-            for chunks in _runs(source, rows) if rows.step == 1 else _dealt(source, rows, cuts()):
-                yield encode(chunks)
-                advance(len(chunks[0]))
+    def pieces(rows: range, advance: Advance) -> Iterator[Piece]:
+        for chunks in _runs(source, rows) if rows.step == 1 else _dealt(source, rows, cuts()):
+            yield encode(chunks)
+            advance(len(chunks[0]))
 
-        file.write(streams.compress(pieces(), compression))
-
-    return write
+    return lambda rows, advance: streams.compress(pieces(rows, advance), compression)
 
 
 def _runs(source: Source, rows: range) -> Iterator[list[Chunk]]:

@@ -19,11 +19,10 @@ from colsnap.codecs.tensors import Array
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, Error, FormatError
 from colsnap.formats.base import streams
-from colsnap.formats.base.streams import Stream
+from colsnap.formats.base.streams import BATCH_BYTES, Stream
 
 T = TypeVar("T")
 
-BATCH_BYTES = 4 << 20
 _READ_AHEAD = 32 << 20  # shared among the shards that are read in turns
 _HELD_BLOCKS = 128 << 20
 

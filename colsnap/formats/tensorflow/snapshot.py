@@ -1,4 +1,4 @@
-"""Reads tf.data snapshots of every version."""
+"""tf.data snapshots of every version."""
 
 from __future__ import annotations
 
@@ -12,19 +12,26 @@ from colsnap.codecs import nest
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import UNTYPED, Column
 from colsnap.codecs.protobuf.wire import Spans, Strings
+from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError, SpecError
 from colsnap.formats.base import streams
-from colsnap.formats.base.foreign import Foreign, Restart
-from colsnap.formats.tensorflow import framing, tf_spec, tf_tensors
+from colsnap.formats.base.foreign import Foreign, Request, Restart
+from colsnap.formats.tensorflow import framing, snapshot_layout, tf_spec, tf_tensors
 from colsnap.formats.tensorflow.framing import FRAMES, TFRECORD, Records
+from colsnap.formats.tensorflow.snapshot_export import target
 from colsnap.formats.tensorflow.snapshot_layout import METADATA, Layout, shard_id
 from colsnap.formats.tensorflow.tf_messages import CODES, dtype_of
+
+__all__ = ["open_folder", "target"]
 
 _MAX_CORES = 1024
 
 
-def open_snapshot(layout: Layout, given: Any) -> Foreign:
-    """A snapshot's elements. A `given` spec takes the place of any structure that it stores."""
+def open_folder(folder: Location, request: Request) -> Foreign | None:
+    """A snapshot's elements. The user's spec takes the place of any structure that it stores."""
+    if (layout := snapshot_layout.find(folder)) is None:
+        return None
+    given = request.spec
     reader, spec = _Reader(layout), _stored_spec(layout) if given is None else given
     # `Dataset.snapshot` may have put each element's position first.
     positions = layout.may_hold_positions and reader.width > 1
@@ -40,7 +47,8 @@ def open_snapshot(layout: Layout, given: Any) -> Foreign:
         raise (CorruptError if given is None else SpecError)(
             f"the spec has {count} tensors, but each element in {layout.folder} has {reader.width}"
         )
-    return Foreign(layout.kind, batches, spec, layout.metadata, layout.count)
+    places = [layout.folder, *layout.files]
+    return Foreign(layout.kind, batches, spec, layout.metadata, layout.count, places=places)
 
 
 def _stored_spec(layout: Layout) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 from cramjam import snappy
 
@@ -11,8 +13,15 @@ from colsnap.codecs.protobuf import wire
 from colsnap.codecs.protobuf.wire import Parts, Strings
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read.source import Source
-from colsnap.errors import SpecError
-from colsnap.formats.base.target import Target, refusal, refuse_none, refuse_oversize, writer
+from colsnap.errors import SpecError, UsageError
+from colsnap.formats.base.target import (
+    Settings,
+    Target,
+    encoded,
+    refusal,
+    refuse_none,
+    refuse_oversize,
+)
 from colsnap.formats.tensorflow import tf_spec, tf_tensors
 from colsnap.formats.tensorflow.framing import FRAMES, TFRECORD
 from colsnap.formats.tensorflow.snapshot_layout import METADATA, SPEC
@@ -24,8 +33,14 @@ _RUN = "0"
 _DENSE_ONLY = ("float8", "float4", "int4", "uint4", "int2", "uint2")
 
 
-def target(source: Source, version: int, compression: str | None, shards: int) -> Target:
+def target(source: Source, settings: Settings) -> Target:
     """The layout of a snapshot."""
+    if special := re.search(r"[*?\[\\]", settings.place.path):
+        raise UsageError(
+            f"TensorFlow takes the {special[0]!r} in {settings.place} as a pattern, and would load "
+            "no elements; export to another path"
+        )
+    version, compression = int(settings.format.removeprefix("tf-v")), settings.compression
     spec, columns = source.spec, list(source.columns.items())
     for name, column in columns:
         _check_column(name, column)
@@ -57,8 +72,8 @@ def target(source: Source, version: int, compression: str | None, shards: int) -
         finalized=True,
     )
     return Target(
-        writer(source, encode, None if packed else compression),
-        [f"{_RUN}/{index:08}.shard/00000000.snapshot" for index in range(shards)],
+        encoded(source, encode, None if packed else compression),
+        [f"{_RUN}/{index:08}.shard/00000000.snapshot" for index in range(settings.shards)],
         in_turns=True,  # as TensorFlow reads them
         extras={METADATA: metadata.SerializeToString(), SPEC: tf_spec.encode(spec)},
     )

@@ -1,4 +1,4 @@
-"""Reads TFRecord files of `Example`, of `SequenceExample`, or of opaque records."""
+"""TFRecord files of `Example`, of `SequenceExample`, or of opaque records."""
 
 from __future__ import annotations
 
@@ -19,17 +19,29 @@ from colsnap.codecs.protobuf.wire import Spans, Strings
 from colsnap.codecs.tensors import Array
 from colsnap.engine.storage import Location
 from colsnap.errors import FormatError, SpecError
-from colsnap.formats.base.foreign import Foreign, Part, Restart, each_file, opaque_spec
+from colsnap.formats.base import streams
+from colsnap.formats.base.foreign import Foreign, Part, Request, Restart, each_file, opaque_spec
 from colsnap.formats.tensorflow import features, framing
 from colsnap.formats.tensorflow.features import SECTIONS, Feature, Key
 from colsnap.formats.tensorflow.framing import TFRECORD, Records
+from colsnap.formats.tensorflow.tfrecord_export import target
+
+__all__ = ["read", "recognises", "target"]
 
 _EXAMPLES = "TFRecord of Examples"
 _BATCH_CELLS = 4 << 20  # a feature that a record lacks takes a slot all the same
 
 
-def open_records(files: Sequence[Location], spec: Any) -> Foreign:
+def recognises(file: Location, head: bytes) -> bool:
+    """Whether the file, plain or compressed, starts with a record's header and its CRC."""
+    return TFRECORD.starts(head) or TFRECORD.starts(
+        bytes(streams.open_compressed(file, head).read(12))
+    )
+
+
+def read(request: Request) -> Foreign:
     """TFRecord files, one after another. A spec that is just `bytes` keeps the records opaque."""
+    files, spec = request.files, request.spec
     may_be_opaque = spec is None or list(nest.flatten(spec).values()) == [Column("bytes")]
     if spec == Column("bytes") or (may_be_opaque and not _holds_examples(files)):
         spec = opaque_spec(spec)

@@ -13,19 +13,20 @@ from colsnap.codecs.protobuf.wire import Parts, Strings
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read.source import Source
 from colsnap.formats.base.target import (
+    Settings,
     Target,
+    encoded,
     part_names,
     records_of,
     refusal,
     refuse_oversize,
-    writer,
 )
 from colsnap.formats.tensorflow import features
 from colsnap.formats.tensorflow.features import TAGS, Key
 from colsnap.formats.tensorflow.framing import TFRECORD
 
 
-def target(source: Source, compression: str | None, shards: int, float32: bool) -> Target:
+def target(source: Source, settings: Settings) -> Target:
     """The layout of TFRecord files. With `float32`, wider floats are rounded and not refused."""
     spec, columns, keys = source.spec, source.columns, features.keys_of(source.spec)
     for key, (name, column) in zip(keys, columns.items(), strict=True):
@@ -39,7 +40,7 @@ def target(source: Source, compression: str | None, shards: int, float32: bool) 
         sections: tuple[Parts, Parts] = ([], [])
         total = 12  # for the sections' own tags and lengths
         for name, key, chunk in zip(columns, keys, chunks, strict=True):
-            entry = _entry(name, key, chunk, float32)
+            entry = _entry(name, key, chunk, settings.float32)
             sections[key.listed].extend(entry)
             refuse_oversize(name, total := total + wire.size_of(entry))
         context, lists = sections
@@ -47,9 +48,9 @@ def target(source: Source, compression: str | None, shards: int, float32: bool) 
         return TFRECORD.build([payload], chunks[0].count)
 
     opaque = isinstance(spec, Column) and spec.form == "bytes"
-    suffix = {None: "", "gzip": ".gz", "zlib": ".zz"}[compression]
-    names = part_names(shards, f".tfrecord{suffix}")
-    return Target(writer(source, records if opaque else examples, compression), names)
+    suffix = {None: "", "gzip": ".gz", "zlib": ".zz"}[settings.compression]
+    names = part_names(settings.shards, f".tfrecord{suffix}")
+    return Target(encoded(source, records if opaque else examples, settings.compression), names)
 
 
 def _list_type(column: Column) -> str | None:

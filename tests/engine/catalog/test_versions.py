@@ -17,8 +17,7 @@ from samples import assert_holds, every_kind
 import colsnap
 from colsnap.dataset import source_of
 from colsnap.engine import storage
-from colsnap.engine.catalog import versions
-from colsnap.engine.write import cleaning
+from colsnap.engine.catalog import cleaning, versions
 
 
 def shards(path):

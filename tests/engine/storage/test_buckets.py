@@ -133,7 +133,8 @@ def test_a_damaged_cache_is_fetched_again(bucket, stored, read, whole):
 
 def test_a_replaced_dataset_shows_its_new_rows(bucket, stored):
     assert stored()[0] == element(0)
-    locate(bucket.url, bucket.options).delete(tree=True)
+    for path in (root := locate(bucket.url, bucket.options)).contents():
+        (root / path).delete()
     colsnap.write(bucket.url, [element(5)], storage_options=bucket.options)
     assert list(stored()) == [element(5)]
 

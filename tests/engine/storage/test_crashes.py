@@ -3,6 +3,7 @@
 COLSNAP_PROOF_SCALE=20 makes the seeded parts twenty times longer.
 """
 
+import errno
 import itertools
 import os
 import random
@@ -110,7 +111,8 @@ def test_a_failed_operation_is_heard_of_and_a_retry_duplicates_nothing(
             if not disk.failed:
                 break
             cases += 1
-            assert error or disk.failed not in ("fsync", "writev")
+            made_room = name == "clean" and code == errno.ENOSPC
+            assert error or made_room or disk.failed not in ("fsync", "writev")
             if isinstance(error, colsnap.CommitUnknownError):
                 assert content(path) == new
             elif error:

@@ -6,7 +6,7 @@ import pytest
 from samples import assert_holds, every_kind
 
 import colsnap
-from colsnap.engine.storage import locate
+from colsnap.engine.storage import locate, staging
 
 
 @pytest.fixture(params=["disk", "s3"])
@@ -48,14 +48,13 @@ def test_what_is_missing_is_not_found(root):
     gone.delete()
 
 
-def test_folders_list_match_and_delete(root):
+def test_folders_list_and_match(root):
     for name in ("a/1.rec", "a/b/2.rec", "a/3.txt", "ab/4.rec"):
         put(root / name)
     assert (root / "a").names() == ["1.rec", "3.txt", "b"]
     assert (root / "a*/?.rec").glob() == [root / "a/1.rec", root / "ab/4.rec"]
     assert (root / "a/**/*.rec").glob() == [root / "a/1.rec", root / "a/b/2.rec"]
-    (root / "a").delete(tree=True)
-    assert (root / "**/*.*").glob() == [root / "ab/4.rec"]
+    assert (root / "**/*.txt").glob() == [root / "a/3.txt"]
 
 
 def test_a_listing_of_several_pages_is_whole(root):
@@ -80,22 +79,18 @@ def test_of_many_who_publish_one_name_exactly_one_wins(root):
     assert (root / "name").read() == b"new" and root.names() == ["name"]
 
 
-def test_what_is_staged_appears_whole_and_overwrites_only_when_asked(root):
+def test_a_draft_appears_whole_and_only_the_old_paths_go(root):
     target = root / "out"
-    with pytest.raises(RuntimeError), target.staged(overwrite=False) as draft:
+    with pytest.raises(RuntimeError), staging.drafted(target) as draft:
         put(draft / "half")
         raise RuntimeError
-    assert not target.exists()
-    with target.staged(overwrite=False) as draft:
-        put(draft / "old/one")
-    with pytest.raises(colsnap.ExistsError), target.staged(overwrite=False):
-        pass
-    with target.staged(overwrite=True) as draft:
-        put(draft / "new/two")
-    assert (target / "*/*").glob() == [target / "new/two"]
-    with (root / "lone").staged(overwrite=False) as draft, draft.create() as file:
-        file.write(b"a file")
-    assert (root / "lone").read() == b"a file"
+    assert not root.contents().keys() - {""}
+    for name in "old/one", "new/two":
+        with staging.drafted(target) as draft:
+            put(draft / name)
+            staging.install(draft, target, target.contents())
+    files = {path: entry.size for path, entry in root.contents().items() if entry.kind == "file"}
+    assert files == {"out/new/two": 1}
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])

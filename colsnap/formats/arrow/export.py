@@ -1,0 +1,58 @@
+"""Writes files of record batches, whatever their format."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from colsnap.codecs import arrow_types
+from colsnap.codecs.arrow import batches as arrow_batches
+from colsnap.engine.read.source import Source
+from colsnap.errors import SpecError
+from colsnap.formats.base.streams import Piece
+from colsnap.formats.base.target import Advance, Settings, Target, part_names
+from colsnap.views import arrow
+
+_ROW_GROUP_BYTES = 64 << 20
+
+
+class _Collector(io.RawIOBase):
+    """A file for pyarrow to write to, which keeps the bytes until they are taken."""
+
+    def __init__(self) -> None:
+        self._pieces: list[Piece] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._pieces.append(memoryview(data).cast("B"))
+        return len(data)
+
+    def take(self) -> list[Piece]:
+        taken, self._pieces = self._pieces, []
+        return taken
+
+
+def target(source: Source, settings: Settings, new_writer: Callable[..., Any]) -> Target:
+    """The layout of files that are written by pyarrow's `new_writer(file, schema)`."""
+    schema = arrow_types.schema_of(source.spec, source.metadata)
+
+    def contents(rows: range, advance: Advance) -> Iterator[Piece]:
+        step, file = source.step(_ROW_GROUP_BYTES), _Collector()
+        batches = arrow.batches(source, schema, rows.start, rows.stop, step)
+        try:
+            with new_writer(file, schema) as writer:
+                for batch in arrow_batches.resized(schema, batches, _ROW_GROUP_BYTES):
+                    writer.write_batch(batch)
+                    yield from file.take()
+                    advance(len(batch))
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowCapacityError) as error:
+            raise SpecError(f"cannot export as {settings.format}: {error}") from None
+        yield from file.take()
+
+    suffix = f".{settings.format}"  # Polars refuses a folder whose files differ in that
+    return Target(contents, part_names(settings.shards, suffix), blank_name=f"empty{suffix}")
