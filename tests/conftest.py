@@ -32,6 +32,12 @@ def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def unjoined(monkeypatch):
+    """Each batch reaches the writer alone, as large ones do."""
+    monkeypatch.setattr("colsnap.codecs.arrow.batches._joined", list)
+
+
 @pytest.fixture(scope="session")
 def s3_port(tmp_path_factory):
     """The port of a real S3 server on loopback."""

@@ -16,21 +16,15 @@ import pytest
 import samples
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from samples import listed
 
 import colsnap
 from colsnap import Column
-from colsnap.codecs.arrow import batches as arrow_batches
 from colsnap.codecs.protobuf import blobs
 from colsnap.dataset import source_of
 
 WAYS = ["table", "stream", "storage", "parquet", "arrow"]
 pytestmark = pytest.mark.usefixtures("in_a_folder")
-
-
-@pytest.fixture
-def unjoined(monkeypatch):
-    """Each batch reaches the writer alone, as large ones do."""
-    monkeypatch.setattr(arrow_batches, "_joined", list)
 
 
 def round_trip(ds, way):
@@ -51,17 +45,6 @@ def store(data, path="ds", **options):
     with colsnap.Writer(path, **options) as writer:
         writer.write_batch(data)
     return colsnap.open(path)
-
-
-def listed(ds):
-    """The elements as Arrow's `to_pylist` would give them."""
-
-    def plain(value):
-        if isinstance(value, dict):
-            return {key: plain(item) for key, item in value.items()}
-        return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-
-    return list(map(plain, ds))
 
 
 @pytest.mark.parametrize("way", WAYS)

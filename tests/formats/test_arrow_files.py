@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from test_arrow import listed, unjoined  # noqa: F401
+from samples import listed
 
 import colsnap
 from colsnap import Column
@@ -34,7 +34,7 @@ def refused(source, error, message, **options):
     assert not Path("refused").exists()
 
 
-def test_only_a_null_makes_a_parquet_column_optional(unjoined):  # noqa: F811
+def test_only_a_null_makes_a_parquet_column_optional(unjoined):
     rows = [{"a": i, "b": i, "s": {"x": i}, "t": {"x": i}} for i in range(3000)]
     rows[-1] |= {"b": None, "t": None}
     pq.write_table(pa.Table.from_pylist(rows), "f.parquet", row_group_size=500)
@@ -290,7 +290,7 @@ def test_a_nan_in_hugging_faces_note_is_kept_as_text():
     assert colsnap.convert(table, "ds").metadata == {"huggingface": {"x": "NaN"}}
 
 
-def test_a_look_at_a_file_lists_a_struct_with_a_null_once(unjoined):  # noqa: F811
+def test_a_look_at_a_file_lists_a_struct_with_a_null_once(unjoined):
     for at, row in enumerate([{"x": 1}, None, {"x": 2}]):
         parquet(f"in/{at}.parquet", {"s": pa.array([row], pa.struct({"x": pa.int64()}))})
     found = overview.of_path("in", 3)

@@ -107,3 +107,14 @@ def assert_holds(ds, elements, seed=0):
             wanted = [expected[i] for i in np.arange(count)[key]]
             assert [exact(row) for row in unbatch(ds.spec, ds[key])] == wanted
         assert [exact(element) for element in ds] == expected
+
+
+def listed(ds):
+    """The elements as Arrow's `to_pylist` would give them."""
+
+    def plain(value):
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+    return list(map(plain, ds))

@@ -144,7 +144,7 @@ def test_views_of_the_files_are_read_only_and_outlive_close(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("copied", [0, 40_000, 1 << 28])
+@pytest.mark.parametrize("copied", [0, 400_000, 1 << 28])
 def test_mappings_are_lazy_bounded_and_hold_no_descriptor(tmp_path, monkeypatch, copied):
     def mappings():
         return Path("/proc/self/maps").read_text().count(str(tmp_path))
