@@ -18,14 +18,17 @@ import pyarrow as pa
 from pyarrow import types
 
 from colsnap.codecs import nest, pages
-from colsnap.codecs.column import Column, numpy_dtype
+from colsnap.codecs.column import NOT_NUMBERS, Column, numpy_dtype
 from colsnap.errors import SpecError
 
 MARK = b"colsnap"
 LONE_NAME = "value"  # of the field for elements that are one leaf
 LEAVE_OUT = "to leave it out, name the others with columns= (--columns)"
 MAX_INT32 = (1 << 31) - 1
-STRINGS = {"str": pa.large_string(), "bytes": pa.large_binary(), "variant": pa.large_binary()}
+STRINGS = {
+    name: pa.large_string() if stored == "str" else pa.large_binary()
+    for name, stored in NOT_NUMBERS.items()
+}
 
 FIXED_TENSOR, VARIABLE_TENSOR = "arrow.fixed_shape_tensor", "arrow.variable_shape_tensor"
 # The same with large lists, which pyarrow refuses. It is as long, to take its place in a file.

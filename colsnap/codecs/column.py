@@ -32,7 +32,7 @@ QUANTIZED = {
 # These come from ml_dtypes, which is imported only when one is used.
 _ML_PREFIXES = ("bfloat16", "float8_", "float6_", "float4_", "int4", "uint4", "int2", "uint2")
 # Each dtype that is no number, and how a column with one such value in each row is stored.
-_NOT_NUMBERS: dict[str, Storage] = {"bytes": "bytes", "str": "str", "variant": "blob"}
+NOT_NUMBERS: dict[str, Storage] = {"bytes": "bytes", "str": "str", "variant": "blob"}
 
 
 @cache
@@ -49,7 +49,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 @cache
 def dtype_name(dtype: Any) -> str:
     """The name that specs use for anything that NumPy takes as a dtype."""
-    if isinstance(dtype, str) and (dtype in _NOT_NUMBERS or dtype in QUANTIZED):
+    if isinstance(dtype, str) and (dtype in NOT_NUMBERS or dtype in QUANTIZED):
         return dtype
     try:
         found = numpy_dtype(dtype) if isinstance(dtype, str) else np.dtype(dtype)
@@ -118,8 +118,8 @@ class Column:
             return "untyped"
         if self.kind != "dense" or self.shape is None:
             return "blob"
-        if self.dtype in _NOT_NUMBERS:
-            return "blob" if self.shape else _NOT_NUMBERS[self.dtype]
+        if self.dtype in NOT_NUMBERS:
+            return "blob" if self.shape else NOT_NUMBERS[self.dtype]
         return "numbers"
 
     @cached_property

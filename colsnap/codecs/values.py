@@ -12,6 +12,7 @@ from colsnap import lazy
 from colsnap.codecs.column import (
     EMPTY,
     NONE,
+    NOT_NUMBERS,
     Column,
     cached_column,
     dtype_name,
@@ -104,7 +105,7 @@ def describe_array(array: Array, column: Column) -> tuple[Column, Any]:
 
 
 def _holds_numbers(column: Column) -> bool:
-    return column.dtype not in (None, "bytes", "str", "variant")
+    return column.dtype is not None and column.dtype not in NOT_NUMBERS
 
 
 def _empty_strings(array: Array, column: Column) -> str:

@@ -21,7 +21,7 @@ import numpy as np
 from colsnap.codecs import values
 from colsnap.codecs.aliases import ColumnBatch
 from colsnap.codecs.chunk import Chunk, offsets_of
-from colsnap.codecs.column import Column, numpy_dtype
+from colsnap.codecs.column import NOT_NUMBERS, Column, numpy_dtype
 from colsnap.codecs.forms.stored import Contiguous, StoredRows
 from colsnap.codecs.tensors import Array, Variant
 
@@ -61,7 +61,7 @@ class Form(ABC):
     def empty(self) -> Any:
         """The value of a row that was written as `[]`."""
         column = self.column
-        dtype = np.dtype(object) if column.dtype in ("bytes", "str") else numpy_dtype(column.dtype)
+        dtype = np.dtype(object) if column.dtype in NOT_NUMBERS else numpy_dtype(column.dtype)
         return np.empty((0, *(size or 0 for size in column.dims[1:])), dtype)
 
     @abstractmethod

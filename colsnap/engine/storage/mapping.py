@@ -9,6 +9,7 @@ import os
 import resource
 import sys
 import weakref
+from functools import partial
 
 import numpy as np
 
@@ -22,7 +23,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-_sizes: dict[int, int] = {}  # of each mapping, by its address
+# For each mapping, a weak reference that forgets it, with one that unmaps it and its size.
+_mapped: dict[object, tuple[object, int]] = {}
 _copied = [0]
 
 
@@ -39,6 +41,10 @@ class Region:
         }
 
 
+class _Reference(weakref.ref[Region]):
+    _as_parameter_ = 0  # a callback is given its reference, which ctypes must be able to pass
+
+
 def map_file(descriptor: int, size: int) -> Array | None:
     """A mapping that holds no descriptor, or None if there should be no more.
 
@@ -46,7 +52,7 @@ def map_file(descriptor: int, size: int) -> Array | None:
     """
     if not size or not _has_room(size):
         return None
-    if len(_sizes) >= MAX_MAPPINGS:
+    if len(_mapped) >= MAX_MAPPINGS:
         return _copy(descriptor, size)
     address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
     if address == -1:
@@ -55,8 +61,9 @@ def map_file(descriptor: int, size: int) -> Array | None:
             return None
         raise OSError(code, os.strerror(code))
     region = Region(address, size)
-    _sizes[address] = size
-    weakref.finalize(region, _unmap, address, size).atexit = False
+    # Both callbacks are C functions, so a Ctrl-C cannot land in one and be lost with the mapping.
+    unmapper = _Reference(region, partial(_libc.munmap, address, size))
+    _mapped[_Reference(region, _mapped.pop)] = unmapper, size
     return np.asarray(region)
 
 
@@ -81,10 +88,5 @@ def _has_room(size: int) -> bool:
         return True
     with open("/proc/self/statm", "rb") as status:
         used = int(status.read().split()[0]) * mmap.PAGESIZE
-    mapped = sum(_sizes.values())
+    mapped = sum(size for _, size in list(_mapped.values()))
     return 4 * (mapped + size) <= limit - (used - mapped)
-
-
-def _unmap(address: int, size: int) -> None:
-    _sizes.pop(address, None)
-    _libc.munmap(address, size)

@@ -152,7 +152,7 @@ def test_mappings_are_lazy_bounded_and_hold_no_descriptor(tmp_path, monkeypatch,
     elements = every_kind(30)
     colsnap.write(tmp_path, elements, shard_size=1)
     gc.collect()
-    monkeypatch.setattr(mapping, "MAX_MAPPINGS", len(mapping._sizes) + 10)
+    monkeypatch.setattr(mapping, "MAX_MAPPINGS", len(mapping._mapped) + 10)
     monkeypatch.setattr(mapping, "MAX_COPIED", copied)
     ds = colsnap.open(tmp_path)
     assert mappings() == 0
