@@ -14,7 +14,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 # A module imports only from its own part and from those before it.
 LAYERS = [
-    *["errors", "lazy"],
+    *["errors", "forks", "lazy"],
     *["codecs", "codecs.protobuf", "codecs.forms", "codecs.arrow", "index"],
     *["engine", "engine.storage", "engine.catalog", "engine.read", "engine.write"],
     *["views", "formats", "show", "tf", "dataset", "mixture", "jobs", "__init__"],

@@ -16,9 +16,10 @@ import numpy as np
 
 from colsnap.codecs.tensors import Array
 from colsnap.errors import UsageError
+from colsnap.forks import mend_after_fork
 
 TRAINER_KEY = "trainer"
-"""Where a state has the count of the trainer that saved it. It says nothing of the order."""
+"""The key under which a state holds a trainer's own count. It has no bearing on the order."""
 
 _UNEVEN = ("error", "drop", "repeat", "allow")
 
@@ -87,6 +88,7 @@ class Schedule:
         return position // max(1, self.count)
 
     def _left(self, position: int) -> int:
+        """How many positions there are from this one to the end of its epoch."""
         return self.count and self.count - position % self.count
 
     def _odd(self, left: int) -> int:
@@ -96,14 +98,17 @@ class Schedule:
         return left % self.world_size
 
     def _used(self, left: int) -> int:
+        """How many of an epoch's last `left` positions are not dropped."""
         if self.drop_last:
             return left - left % (self.batch_size * self.world_size)
         return left - self._odd(left) if self.uneven == "drop" else left
 
     def _steps(self, left: int) -> int:
+        """How many steps an epoch's last `left` positions make."""
         return -(-self._used(left) // (self.batch_size * self.world_size))
 
     def _own_steps(self, left: int) -> int:
+        """As `_steps`, less a last step that has no element for this rank."""
         return self._steps(left) - (self.uneven == "allow" and 0 < self._odd(left) <= self.rank)
 
     def check(self, position: int) -> None:
@@ -155,7 +160,7 @@ class Schedule:
         epoch, offset = divmod(position, self.count)
         size, ranks = self.batch_size, self.world_size
         used, steps, full = self._used(left), self._steps(left), size * ranks
-        # A last step with fewer elements than ranks evens itself out with the step before.
+        # If the last step would leave a rank with nothing, the last two share their elements.
         borrows = size > 1 and steps > 1 and 0 < used % full < ranks
         if plain := steps - borrows - (left % full > 0):
             return Run(position, full, min(most, plain), epoch, offset + self.rank * size, size)
@@ -171,12 +176,25 @@ class Schedule:
 
 
 class Cursor:
-    """A position in a stream, safe across threads. `identity` says which data, in which order."""
+    """A position in a stream. `identity` says which data, in which order.
+
+    The position is the only truth, and changes in one assignment. Whatever else a subclass keeps
+    must be a cache that it checks against the position, since a Ctrl-C or a fork can come between
+    any two lines. The lock only makes threads take turns.
+    """
 
     def __init__(self, schedule: Schedule, identity: dict[str, Any], position: int = 0) -> None:
         self._schedule, self._identity = schedule, identity
         self._position = self._clamped(position)
-        self._lock = threading.Lock()
+        self._renew_lock()
+        mend_after_fork(self)
+
+    def _renew_lock(self) -> None:
+        # Reentrant, because a signal handler may use the cursor while its own thread is inside it.
+        self._lock = threading.RLock()
+
+    def _after_fork(self) -> None:
+        self._renew_lock()  # a thread that held the old one is not there to release it
 
     @property
     def position(self) -> int:
@@ -195,6 +213,16 @@ class Cursor:
         """Jump to a position. The caller holds the lock."""
         self._position = position
 
+    def _undo_step(self, start: int, end: int | None) -> None:
+        """Take back a step whose value never reached the caller. `end` is None if none was made.
+
+        Python raises a pending Ctrl-C just after it releases the lock, which is after the step.
+        """
+        if end is not None:
+            with self._lock:
+                if self._position == end:  # or another thread has gone on, and must not repeat
+                    self._position = start
+
     def skip(self, count: int) -> Self:
         """Pass over `count` elements, counted over all ranks, without reading them."""
         count = whole("the count to skip", count)
@@ -211,14 +239,14 @@ class Cursor:
 
     def state_dict(self) -> dict[str, Any]:
         """The position and what it is a position in, as a small dict that JSON can hold."""
-        # No lock, so that a signal handler can save while its own thread is inside `next`.
+        # No lock, so that saving never waits for a thread that is inside a slow `next`.
         return {**self._identity, "position": self._position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, whatever batch size and world size it was saved under."""
         if not isinstance(state, Mapping) or not {"data", "position"} <= state.keys():
             raise UsageError(f"expected a dict from state_dict(), found {state!r:.200}")
-        # A key that only the state has counts too: it is a mix's, or a later release's.
+        # Keys that only the state has must agree too: a mix or a later release wrote them.
         for key in {**self._identity, **state}:
             if key in ("position", TRAINER_KEY):
                 continue
@@ -241,7 +269,9 @@ class Cursor:
         return {name: value for name, value in vars(self).items() if name != "_lock"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+        vars(self).update(state)
+        self._renew_lock()
+        mend_after_fork(self)
 
 
 class Splits(Cursor):
@@ -257,12 +287,19 @@ class Splits(Cursor):
         return self
 
     def __next__(self) -> range:
-        with self._lock:
-            if (run := self._schedule.run(self._position, 1)) is None:
-                self._position = self._schedule.count
-                raise StopIteration
-            self._position = run.end
-        return range(run.offset, run.offset + run.size)
+        start, end = 0, None
+        try:
+            with self._lock:
+                start = self._position
+                if (run := self._schedule.run(start, 1)) is None:
+                    self._position = self._schedule.count
+                    raise StopIteration
+                split = range(run.offset, run.offset + run.size)
+                self._position = end = run.end
+                return split
+        except BaseException:
+            self._undo_step(start, end)
+            raise
 
     def reset(self) -> None:
         """Start again from the first range."""

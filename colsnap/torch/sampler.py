@@ -225,7 +225,7 @@ class _Draws:
 
 def _steps_of(stream: Stream) -> Iterator[tuple[int, Any]]:
     """The position after each step, and its index or indices."""
-    for run, picks in stream.plan(stream.first):
+    for run, picks in stream.planned_reads(stream.first):
         indices = as_array(picks).reshape(-1, run.size) if stream.batched else as_array(picks)
         ends = range(run.position + run.stride, run.end + 1, run.stride)
         yield from zip(ends, indices.tolist(), strict=True)

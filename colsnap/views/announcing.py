@@ -1,4 +1,9 @@
-"""Tells slow storage what a stream is about to read."""
+"""Tells slow storage what a stream is about to read, so that it can fetch that meanwhile.
+
+A source is cold while its reads have to wait for a disk or a bucket. A global shuffle then
+announces the elements of its next read. A block shuffle announces whole blocks, since it will
+soon need every element in them.
+"""
 
 from __future__ import annotations
 
@@ -13,44 +18,48 @@ from colsnap.index.cursor import Run, Schedule
 from colsnap.index.picks import Picks, as_array
 from colsnap.index.shuffle import Order
 
-Plan: TypeAlias = Iterator[tuple[Run, Picks]]
+PlannedReads: TypeAlias = Iterator[tuple[Run, Picks]]
+"""Reads that are yet to be made: the steps of each, and the elements that those take."""
 
-_SAMPLE = 128  # elements, of which each of the blocks being mixed is all but sure to have one
+_SAMPLE = 128  # consecutive positions: enough to meet every block that is being mixed
 _RANKS_PER_MACHINE = 8
-_WORTH_A_REQUEST = 1 << 20  # bytes that it saves from being fetched
+_WORTH_A_REQUEST = 1 << 20  # a request of its own pays if it avoids fetching this many bytes
 
 
-def announce(plan: Plan, source: Source, order: Order, schedule: Schedule) -> Plan:
-    """The same plan. While the source is cold, it hears of reads before they are made."""
+def announce(reads: PlannedReads, source: Source, order: Order, schedule: Schedule) -> PlannedReads:
+    """The same reads. While the source is cold, it hears of each before it is made."""
     if type(order) is Order:  # storage reads ahead of a scan by itself
-        return plan
+        return reads
     # Among many ranks, a machine needs so little of a block that single elements are cheaper.
-    elsewhere = schedule.world_size - _RANKS_PER_MACHINE
-    if order.reach and elsewhere <= source.step(_WORTH_A_REQUEST):
-        return _blocks_ahead(plan, source, order, schedule)
-    return _one_read_ahead(plan, source)
+    ranks_elsewhere = schedule.world_size - _RANKS_PER_MACHINE
+    if order.reach and ranks_elsewhere <= source.step(_WORTH_A_REQUEST):
+        return _blocks_ahead(reads, source, order, schedule)
+    return _one_read_ahead(reads, source)
 
 
-def _one_read_ahead(plan: Plan, source: Source) -> Plan:
-    yield from islice(plan, 1)  # this goes out at once, and tells whether the source is cold
-    for current in plan:
-        while source.is_cold() and (following := next(plan, None)):
+def _one_read_ahead(reads: PlannedReads, source: Source) -> PlannedReads:
+    yield from islice(reads, 1)  # only a first read can tell whether the source is cold
+    for current in reads:
+        while source.is_cold() and (following := next(reads, None)):
             source.announce(as_array(following[1]))
             yield current
             current = following
         yield current
 
 
-def _blocks_ahead(plan: Plan, source: Source, order: Order, schedule: Schedule) -> Plan:
+def _blocks_ahead(
+    reads: PlannedReads, source: Source, order: Order, schedule: Schedule
+) -> PlannedReads:
     remote = any(origin.root.is_remote for origin in source.origins())
-    # A block is forgotten once it is out of use, since a cache may drop it before the next epoch.
-    recent, earlier, renewal = set[range](), set[range](), 0
-    for number, (run, picks) in enumerate(plan):
+    # Only the blocks of the last two periods count as announced. Older ones are announced again
+    # when they come up in the next epoch, since a cache may have dropped them by then.
+    recent, earlier, period_end = set[range](), set[range](), 0
+    for number, (run, picks) in enumerate(reads):
         # From a bucket even the first read needs whole blocks, or it would be a request a row.
         if source.is_cold() if number else remote:
             blocks = order.blocks(as_array(picks))
-            if number and run.position >= renewal:
-                recent, earlier, renewal = set(), recent, run.position + order.reach // 2
+            if number and run.position >= period_end:
+                recent, earlier, period_end = set(), recent, run.position + order.reach // 2
                 blocks += _coming(order, run, schedule)
             for block in blocks:
                 if block not in recent and block not in earlier:
@@ -60,7 +69,7 @@ def _blocks_ahead(plan: Plan, source: Source, order: Order, schedule: Schedule) 
 
 
 def _coming(order: Order, run: Run, schedule: Schedule) -> list[range]:
-    """This rank's share of the blocks that will be needed soon. A machine's ranks pool theirs."""
+    """This rank's share of the blocks that come next. A machine's ranks share one cache."""
     later = run.offset + order.reach + np.arange(min(_SAMPLE, order.reach))
     if later[-1] >= order.count:
         return []

@@ -1,19 +1,25 @@
-"""The iterator: a cursor over a stream."""
+"""The iterator: a cursor over a stream.
+
+The position alone decides what comes next. The read that is loaded, and the feed that makes the
+reads after it, only save work: each is used if it fits the position, and replaced if not.
+"""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Iterator as Feed
-from dataclasses import replace
+from collections import abc
+from dataclasses import dataclass, replace
 from time import perf_counter
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
-from colsnap.codecs.aliases import Rows
+from colsnap.codecs.aliases import Batch, Element, Rows
 from colsnap.codecs.forms.rows import size_of_rows
 from colsnap.errors import UsageError
 from colsnap.index.cursor import Cursor, whole
 from colsnap.views.prefetch import Prefetcher
 from colsnap.views.stream import Read, Stream
+
+_Feed: TypeAlias = abc.Iterator[tuple[Read, Rows]]
+"""Consecutive reads, each with the values of its steps."""
 
 
 class Stats(NamedTuple):
@@ -30,94 +36,143 @@ class Stats(NamedTuple):
     wait_seconds: float = 0.0
 
 
+@dataclass(slots=True)
+class _Loaded:
+    """The read whose steps are being handed out, for positions from `start` up to `end`."""
+
+    counted_before: tuple[int, int] = (0, 0)  # the elements and bytes of all earlier reads
+    read: Read | None = None
+    values: Rows = ()
+    start: int = 0
+    end: int = 0
+    stride: int = 1
+
+
 class Iterator(Cursor):
-    """Elements or batches, from `iterate`. Threads may share it, and each value goes to one."""
+    """Elements or batches, from `iterate`. Threads may share it, and each value goes to one.
+
+    A `next` that raises, even for a Ctrl-C, takes no step. A forked child has its own copy, which
+    goes on from the position at the fork.
+    """
 
     def __init__(self, stream: Stream, prefetch: int = 0) -> None:
-        super().__init__(stream.schedule, stream.identity, stream.first)
         self._stream, self._prefetch = stream, whole("prefetch", prefetch)
-        self._feed: Feed[tuple[Read, Rows]] | None = None
+        self._loaded = _Loaded()
+        self._feed: _Feed | None = None
+        # Where the feed's next read begins. None while it is in use, so that a feed which an
+        # error, a Ctrl-C or a fork caught halfway is never trusted again.
+        self._feed_position: int | None = None
         self._closed = False
+        self._waited = 0.0
         columns = stream.source.columns.values()
         self._listed = [(place, c) for place, c in enumerate(columns) if not c.stacks]
         self._stacked_bytes = sum(
             (c.row_items or 0) * c.item_dtype.itemsize for c in columns if c.stacks
         )
-        # The read that is being handed out. `_stats` counts those before it.
-        self._read: Read | None = None
-        self._values: Rows = ()
-        self._step = self._steps = self._stride = 0
-        self._stats, self._waited = (0, 0), 0.0
+        super().__init__(stream.schedule, stream.identity, stream.first)
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Any:
-        with self._lock:
-            if self._step == self._steps:
-                self._refill()
-            value = self._values[self._step]
-            self._step += 1
-            self._position += self._stride
-            return value
-
-    def _refill(self) -> None:
-        self._retire()
-        began = perf_counter()
+    def __next__(self) -> Element | Batch:
+        lock, position, end = self._lock, 0, None
         try:
-            if self._feed is None or (isinstance(self._feed, Prefetcher) and self._feed.inherited):
-                self._check_open()
-                self._feed = self._start()
-            self._check_open()  # again, since `close` may have missed the new thread
-            loaded = next(self._feed, None)
+            try:
+                lock.acquire()  # `with` would add a third to the cost of a step
+                while True:
+                    loaded, position = self._loaded, self._position
+                    if loaded.start <= position < loaded.end:
+                        value = loaded.values[(position - loaded.start) // loaded.stride]
+                        if self._position == position:  # unless a signal handler has moved it
+                            self._position = end = position + loaded.stride
+                            return value
+                    else:
+                        del loaded  # so that its memory can serve the next read
+                        self._load()
+            finally:
+                try:  # noqa: SIM105
+                    lock.release()
+                except RuntimeError:  # a Ctrl-C ended the wait for the lock
+                    pass
+        except BaseException:
+            self._undo_step(position, end)
+            raise
+
+    def _load(self) -> None:
+        """Get the read that begins at the position. The caller holds the lock."""
+        self._unload()
+        position, began = self._position, perf_counter()
+        try:
+            feed = self._feed if self._feed_position == position else None
+            self._feed_position = None
+            feed = feed or self._start_feed(position)
+            self._check_open()  # after the feed is in place, so that `close` misses no thread
+            following = next(feed, None)
             self._check_open()
         except BaseException:
-            self._stop()  # the next call tries the same position again
+            self._stop_feed()
             raise
         finally:
             self._waited += perf_counter() - began
-        if loaded is None:
-            self._position = self._schedule.stop or self._position
+        if following is not None:
+            read, values = following
+            start, end, counted = read.run.position, read.run.end, self._loaded.counted_before
+            loaded = _Loaded(counted, read, values, start, end, read.run.stride)
+        if self._feed is not feed or self._position != position:
+            return  # a signal handler has moved the position, or forked
+        if following is None:
+            self._move(self._schedule.stop or position)
+            if isinstance(feed, Prefetcher):
+                feed.join()
             raise StopIteration
-        self._read, self._values = loaded
-        self._position, self._stride, self._steps = self._read.run[:3]
+        # `start` is past the position if the rest of an epoch has no step for this rank.
+        self._position, self._loaded, self._feed_position = start, loaded, end
 
-    def _start(self) -> Feed[tuple[Read, Rows]]:
+    def _unload(self) -> None:
+        self._loaded = _Loaded(self._counted())
+
+    def _start_feed(self, position: int) -> _Feed:
+        self._stop_feed()
+        self._check_open()
         stream = self._stream  # the thread must not hold `self`, or it would never be dropped
-        feed = ((read, stream.values(read)) for read in stream.reads(self._position))
-        if not self._prefetch:
-            return feed
-        ahead = Prefetcher(feed, lambda loaded: loaded[0].run.steps, self._prefetch)
-        self._stop_thread = weakref.finalize(self, ahead.stop)
-        return ahead
+        feed: _Feed = ((read, stream.values(read)) for read in stream.reads(position))
+        if self._prefetch and position != self._schedule.stop:
+            self._feed = feed = Prefetcher(feed, lambda item: item[0].run.steps, self._prefetch)
+            feed.start()
+        else:
+            self._feed = feed
+        return feed
+
+    def _stop_feed(self) -> None:
+        self._feed_position = None
+        if isinstance(feed := self._feed, Prefetcher):
+            feed.stop()
+        self._feed = None
 
     def _check_open(self) -> None:
         if self._closed:
             raise UsageError("this iterator is closed")
 
     def _counted(self) -> tuple[int, int]:
-        elements, nbytes = self._stats
-        if self._read is not None:
-            rows = self._step * self._read.run.size
+        """The elements and bytes that have been handed out."""
+        loaded = self._loaded
+        elements, nbytes = loaded.counted_before
+        if loaded.read is not None:
+            rows = max(0, self._position - loaded.start) // loaded.stride * loaded.read.run.size
             elements += rows
             nbytes += rows * self._stacked_bytes
             for place, column in self._listed:
-                nbytes += size_of_rows(self._read.flat[place][:rows], column)
+                nbytes += size_of_rows(loaded.read.flat[place][:rows], column)
         return elements, nbytes
 
-    def _retire(self) -> None:
-        self._stats = self._counted()
-        self._read, self._values, self._step, self._steps = None, (), 0, 0
-
-    def _stop(self) -> None:
-        feed, self._feed = self._feed, None
-        if isinstance(feed, Prefetcher):
-            self._stop_thread()
-
     def _move(self, position: int) -> None:
-        self._retire()
-        self._stop()
+        self._unload()
+        self._stop_feed()
         self._position = position
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._stop_feed()  # its thread was left behind
 
     @property
     def rest(self) -> Stream:
@@ -134,9 +189,11 @@ class Iterator(Cursor):
         """End the prefetch thread. `next` now raises, even if it was waiting; the state stays."""
         self._closed = True
         if isinstance(feed := self._feed, Prefetcher):
-            feed.stop(wait=True)  # before the lock, which a waiting caller holds
+            feed.stop()  # before the lock, which a waiting caller holds
         with self._lock:
             self._move(self._position)
+        if isinstance(feed, Prefetcher):
+            feed.join()
 
     def __enter__(self) -> Self:
         return self

@@ -22,7 +22,7 @@ from colsnap.errors import Error
 from colsnap.index.cursor import Run, Schedule
 from colsnap.index.picks import Picks
 from colsnap.index.shuffle import Order
-from colsnap.views.announcing import Plan, announce
+from colsnap.views.announcing import PlannedReads, announce
 from colsnap.views.padding import Padder
 
 _READ_BYTES = 1 << 20  # small enough to be in the processor's cache still when it is used
@@ -57,7 +57,7 @@ class Stream:
         """What a saved state must agree on."""
         return {"data": self.source.fingerprint, **self.order.identity}
 
-    def plan(self, position: int, size: int | None = None) -> Plan:
+    def planned_reads(self, position: int, size: int | None = None) -> PlannedReads:
         """The steps from `position` on, about `size` bytes at a time, with their elements."""
         if size is None:
             size = _READ_BYTES * min(_MAX_FAN_OUT, self.source.fan_out())
@@ -65,7 +65,7 @@ class Stream:
         plan = self._cut(position, max(1, rows // self.schedule.batch_size))
         return announce(plan, self.source, self.order, self.schedule)
 
-    def _cut(self, position: int, per_read: int) -> Plan:
+    def _cut(self, position: int, per_read: int) -> PlannedReads:
         schedule, in_order = self.schedule, type(self.order) is Order
         schedule.check(position)
         per_plan, most = max(1, _PLANNED_ROWS // schedule.batch_size), 1
@@ -83,8 +83,8 @@ class Stream:
             position, most = run.end, min(per_plan, most * _GROWTH)
 
     def reads(self, position: int, size: int | None = None) -> Iterator[Read]:
-        """The steps from `position` on, read as `plan` cuts them."""
-        for run, picks in self.plan(position, size):
+        """The steps from `position` on, read as `planned_reads` cuts them."""
+        for run, picks in self.planned_reads(position, size):
             yield from self.reads_of(run, picks)
 
     def read(self, picks: Picks) -> FlatBatch:

@@ -16,6 +16,7 @@ import pytest
 import samples
 from hypothesis import given
 from hypothesis import strategies as st
+from mishaps import prefetching, signalled
 from samples import every_kind, exact, unbatch
 
 import colsnap
@@ -56,10 +57,6 @@ def numbers(count, **options):
 
 def flat(batches):
     return [int(number) for batch in batches for number in np.ravel(batch)]
-
-
-def prefetching():
-    return [thread for thread in threading.enumerate() if thread.name == "colsnap-prefetch"]
 
 
 @pytest.fixture(scope="module")
@@ -232,6 +229,17 @@ def test_close_wakes_a_waiting_caller_and_ends_the_thread():
         source_of(ds).gate.set()
         closing.result(30)
     assert not any(thread.is_alive() for thread in threads) and steps.position == 0
+
+
+def test_a_ctrl_c_while_waiting_for_another_threads_step_takes_no_step():
+    ds = numbers(100)
+    source_of(ds).gate.clear()
+    steps = ds.iterate(4)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(next, steps)
+        assert source_of(ds).entered.wait(30) and signalled(steps.__next__, 0.01)
+        source_of(ds).gate.set()
+        assert flat([first.result(30), *steps]) == list(range(100))
 
 
 def test_prefetching_is_bounded_and_ends_with_a_dropped_iterator():
