@@ -44,7 +44,7 @@ def _random(bench: Bench, data: Data) -> Iterator[Row]:
                 system.evict(path)
                 system.warm_memory(data.nbytes)
                 rows, before = next(batches), system.bytes_read()
-                taken = seconds(lambda: data.workload.touch(reader.take(rows)))
+                taken = seconds(reader.take, rows)
                 fetched.setdefault(store.name, []).append(system.bytes_read() - before)
             return taken
 
@@ -66,8 +66,8 @@ def _sequential(bench: Bench, data: Data) -> Row:
 
     def scan() -> None:
         with closing(store.open(path, "sequential")) as reader:
-            for batch in reader.scan():
-                data.workload.touch(batch)
+            for _ in reader.scan():
+                pass
 
     def cold(work: partial[None]) -> float:
         system.evict(path)
@@ -102,7 +102,7 @@ def _second_epoch(
     name: str, workload: str, count: int, path: Path, group: Path, limit: float
 ) -> float:
     store = STORES[name](WORKLOADS[workload])
-    touch, epoch = store.workload.touch, shuffled(count)
+    epoch = shuffled(count)
     with closing(store.open(path, "cold")) as reader:  # loads its code outside the cap
         reader.get(0)
     system.evict(path)
@@ -110,9 +110,9 @@ def _second_epoch(
     system.join(group)
     with closing(store.open(path, "cold")) as reader:
         # A store too slow to finish its first epoch has long filled its cache when it stops.
-        first = map(reader.take, epoch)
-        if seconds_each(touch, first, limit) * len(epoch) < 10 * limit:
-            for batch in first:
-                touch(batch)
-        second = map(reader.take, cycle(shuffled(count, seed=1)))
-        return statistics.median(seconds_each(touch, second, limit / 3) for _ in range(3))
+        first = iter(epoch)
+        if seconds_each(reader.take, first, limit) * len(epoch) < 10 * limit:
+            for rows in first:
+                reader.take(rows)
+        second = cycle(shuffled(count, seed=1))
+        return statistics.median(seconds_each(reader.take, second, limit / 3) for _ in range(3))

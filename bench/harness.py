@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
@@ -17,7 +17,7 @@ from bench import system, timing
 from bench.stores import BATCH, STORES, Access, Reader, Store
 from bench.stores.base import spans
 from bench.timing import Sampler
-from bench.workloads import ODD_WORKLOADS, WORKLOADS, Data, expect
+from bench.workloads import ODD_WORKLOADS, WORKLOADS, Data, expect, expect_own
 
 QUICK_DIVISOR = 50
 
@@ -41,10 +41,12 @@ class Bench:
                     self._data[name] = generate(name, self.quick)
                 yield self._data[name]
 
-    def stores(self, data: Data, *, zstd: bool = False, random: bool = False) -> list[Store]:
+    def stores(
+        self, data: Data, *, zstd: bool = False, random: bool = False, views: bool = False
+    ) -> list[Store]:
         """The chosen stores: all, those that compress, or those with random access."""
         return [
-            kind(data.workload, zstd)
+            kind(data.workload, zstd, views)
             for kind in map(STORES.__getitem__, self.store_names)
             if kind.holds(data.workload)
             and (kind.compresses or not zstd)
@@ -113,7 +115,7 @@ class Bench:
             batches = (
                 map(reader.take, shuffled(data.count)) if access == "random" else reader.scan()
             )
-            timing.seconds_each(data.workload.touch, batches, self.limit(limit))
+            timing.seconds_each(store.use, batches, self.limit(limit))
             yield reader
 
 
@@ -130,13 +132,21 @@ def shuffled(size: int, seed: int = 0) -> list[np.ndarray]:
 
 
 def check(store: Store, path: Path, data: Data) -> None:
-    """Raises WrongValue unless every way of reading gives back what was written."""
-    where = f"{store.name}, {data.name}"
-    with closing(store.open(path, "random")) as reader:
-        first = [data.batch(np.arange(*span)) for span in islice(spans(data.count), 2)]
-        expect(list(islice(reader.scan(), 2)), first, f"{where}, batches")
-        if store.random_access:
-            rows = np.random.default_rng(0).integers(0, data.count, min(data.count, BATCH))
-            expect(reader.take(rows), data.batch(rows), f"{where}, random batch")
-            for index in (0, data.count - 1, *rows[:8].tolist()):
-                expect(reader.get(index), data.element(index), f"{where}, element {index}")
+    """Raises WrongValue unless every way of reading gives back what was written.
+
+    Copies must also be the caller's own: they are overwritten before the same is read again.
+    """
+    rows = np.random.default_rng(0).integers(0, data.count, min(data.count, BATCH))
+    first = [data.batch(np.arange(*span)) for span in islice(spans(data.count), 2)]
+    for views in (True, False):
+        with closing(replace(store, views=views).open(path, "random")) as reader:
+            reads = {"batches": (lambda r=reader: list(islice(r.scan(), 2)), first)}
+            if store.random_access:
+                reads["random batch"] = partial(reader.take, rows), data.batch(rows)
+                for index in (0, data.count - 1, *rows[:8].tolist()):
+                    reads[f"element {index}"] = partial(reader.get, index), data.element(index)
+            for what, (read, expected) in reads.items():
+                where = f"{store.name}, {data.name}, {what}"
+                if not views:
+                    expect_own(read(), where)
+                expect(read(), expected, where)

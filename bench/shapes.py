@@ -81,7 +81,8 @@ def _reads(bench: Bench, data: Data) -> Iterator[Row]:
             figures = _takes(bench, readers, data, _random(size))
             yield Row(f"{size} random", data.name, figures, AHEAD)
         if data.row_bytes < HUGE:
-            scans = {name: partial(read.scan, r.scan, data) for name, r in readers.items()}
+            stores = bench.stores(data, random=True)
+            scans = {s.name: partial(read.scan, data, s, readers[s.name]) for s in stores}
             yield Row("sequential batch", data.name, bench.race(scans, 5, 0.5), AHEAD)
 
 

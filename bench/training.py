@@ -143,11 +143,13 @@ def _loaders(bench: Bench, data: Data) -> Iterator[Row]:
     from colsnap.torch import Loader
 
     ds = colsnap.open(bench.cached(Colsnap(data.workload), data))
-    peers: list[Store] = [
-        STORES[name](data.workload) for name in ("lmdb", "datasets") if name in bench.store_names
+    peers: list[Store] = [  # views, since their collate functions copy
+        STORES[name](data.workload, views=True)
+        for name in ("lmdb", "datasets")
+        if name in bench.store_names
     ]
     streaming = litdata_dataset(bench, data) if find_spec("litdata") else None
-    unpack = Packing(data.workload).many
+    unpack = Packing(data.workload, views=True).many
     with ExitStack() as stack, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about forks, and the number of cores
         readers = {peer.name: stack.enter_context(bench.warm(peer, data)) for peer in peers}

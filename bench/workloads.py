@@ -361,3 +361,16 @@ def expect(found: Any, expected: Any, where: str) -> None:
             raise WrongValue(f"{where}: the {found.dtype} array of shape {found.shape} differs")
     elif found != expected:
         raise WrongValue(f"{where}: expected {expected!r:.60}, found {found!r:.60}")
+
+
+def expect_own(found: Any, where: str) -> None:
+    """Raises unless every array can be written to, and overwrites it."""
+    if isinstance(found, np.ndarray):
+        if not found.flags.writeable:
+            raise WrongValue(f"{where}: a {found.dtype} array of shape {found.shape} is read-only")
+        found[...] = 0
+    elif isinstance(found, Sparse):
+        expect_own((found.indices, found.values), where)
+    elif isinstance(found, dict | list | tuple):
+        for part in found.values() if isinstance(found, dict) else found:
+            expect_own(part, where)

@@ -1,5 +1,6 @@
 """The benchmarks run, and notice a store that is wrong. Nothing here asserts a time."""
 
+import functools
 import json
 from dataclasses import replace
 
@@ -35,10 +36,17 @@ def retyped(batch):
     return batch | {"id": batch["id"].astype(np.int32)}
 
 
+def frozen(batch):
+    batch["id"].setflags(write=False)
+    return batch
+
+
 FAULTS = {
     "another element": lambda good: replace(good, get=lambda i: good.get(i // 2)),
     "another order": lambda good: replace(good, take=lambda rows: good.take(np.sort(rows))),
     "another dtype": lambda good: replace(good, take=lambda rows: retyped(good.take(rows))),
+    "a read-only copy": lambda good: replace(good, take=lambda rows: frozen(good.take(rows))),
+    "a shared copy": lambda good: replace(good, get=functools.cache(good.get)),
     "an empty scan": lambda good: replace(good, scan=lambda: iter(())),
 }
 

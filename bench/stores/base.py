@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -30,10 +30,15 @@ class Reader:
 
 @dataclass(frozen=True)
 class Store:
-    """One way to keep a workload in a folder. The caller syncs what a peer wrote."""
+    """One way to keep a workload in a folder. The caller syncs what a peer wrote.
+
+    Its readers give writable arrays that are the caller's own, with the cheapest copy that we know
+    wherever the store does not make one. With `views` they add no copy.
+    """
 
     workload: Workload
     zstd: bool = False
+    views: bool = field(default=False, compare=False)  # the files are the same either way
 
     name: ClassVar[str]
     module: ClassVar[str] = "numpy"  # must be importable for the store to take part
@@ -63,6 +68,15 @@ class Store:
 
     def open(self, path: Path, access: Access) -> Reader:
         raise NotImplementedError
+
+    def owned(self, array: np.ndarray) -> np.ndarray:
+        """An array that a reader has just made, copied if it is read-only and views will not do."""
+        return array if self.views or array.flags.writeable else array.copy()
+
+    def use(self, batch: Any) -> None:
+        """Makes sure that a batch has really been read. Making a copy has done that already."""
+        if self.views:
+            self.workload.touch(batch)
 
 
 def as_list(rows: Any) -> list[int]:

@@ -1,4 +1,4 @@
-"""colsnap on its defaults, and the floor that no store can be expected to beat."""
+"""colsnap, and the floor that no store can be expected to beat."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Colsnap(Store):
                 writer.write(element)
 
     def open(self, path: Path, access: Access) -> Reader:
-        ds = colsnap.open(path)
+        ds = colsnap.open(path, copy=not self.views)
         return Reader(ds.__getitem__, ds.__getitem__, lambda: ds.iterate(BATCH), ds.close)
 
 
@@ -76,7 +76,8 @@ class Floor(Store):
 
     def open(self, path: Path, access: Access) -> Reader:
         nest = self.workload.nest
-        columns = [_column(path / str(i), leaf) for i, leaf in enumerate(self.workload.leaves)]
+        leaves = enumerate(self.workload.leaves)
+        columns = [_column(path / str(i), leaf, self.views) for i, leaf in leaves]
         getters, takers, counts = zip(*columns, strict=True)
 
         def take(rows: Any) -> Any:
@@ -94,16 +95,21 @@ def _map(path: Path) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def _column(path: Path, leaf: Leaf) -> tuple[Callable[[int], Any], Callable[[Any], Any], int]:
+def _column(
+    path: Path, leaf: Leaf, views: bool
+) -> tuple[Callable[[int], Any], Callable[[Any], Any], int]:
     """How to read one row of a column, how to read many, and how many there are."""
     mapped = _map(path)
     array = np.frombuffer(mapped, leaf.dtype).reshape(-1, *leaf.shape)
     if leaf.kind == "fixed":
 
         def gather(rows: Any) -> Any:  # `take` is quicker than indexing by an array
-            return array[rows] if type(rows) is slice else array.take(rows, 0)
+            if type(rows) is not slice:
+                return array.take(rows, 0)
+            return array[rows] if views else array[rows].copy()
 
-        return array.__getitem__, gather, len(array)
+        copies = leaf.shape and not views
+        return (lambda i: array[i].copy()) if copies else array.__getitem__, gather, len(array)
 
     offsets = np.frombuffer(_map(path.with_suffix(".offsets")), np.int64)
     starts, ends, at = offsets[:-1], offsets[1:], memoryview(offsets)
@@ -119,4 +125,6 @@ def _column(path: Path, leaf: Leaf) -> tuple[Callable[[int], Any], Callable[[Any
 
     if leaf.kind == "str":
         return lambda i: get(i).decode(), lambda rows: [x.decode() for x in take(rows)], len(ends)
+    if leaf.kind == "ragged" and not views:
+        return lambda i: get(i).copy(), lambda rows: [x.copy() for x in take(rows)], len(ends)
     return get, take, len(ends)

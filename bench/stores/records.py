@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,11 @@ class Packing:
     """The cheapest record that we know: the leaves' raw bytes in a row, with no tags or checks.
 
     Fixed leaves come first. A batch of them is decoded as one structured array, whose fields are
-    handed out as they are, strided, to spare the peer a second copy.
+    handed out as they are, strided, to spare the peer a second copy. Without `views`, a record
+    with arrays is copied once, whole, and its arrays share that copy.
     """
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, views: bool = False) -> None:
         leaves = workload.leaves
         head = [(str(i), x.dtype, x.shape) for i, x in enumerate(leaves) if x.kind == "fixed"]
         self.head = np.dtype(head)
@@ -42,6 +43,15 @@ class Packing:
         elif tail:
             self.pack, self.unpack = _last_leaf(leaves[-1], self.head.itemsize)
             self.one, self.many = self._one_other, self._many_other
+        if views:
+            return
+        one, many = self.one, self.many
+        if tail in (["ragged"], ["sparse"]) or len(self.scalars) < len(head):
+            self.one = lambda record: one(bytearray(record))
+        if tail == ["ragged"]:
+            self.many = self._many_ragged_copies
+        elif tail == ["sparse"]:
+            self.many = lambda records: many(list(map(bytearray, records)))
 
     def pack_elements(self, elements: Iterable[Any]) -> Iterator[bytes]:
         return map(self.pack, map(self.flatten, elements))
@@ -66,7 +76,7 @@ class Packing:
         return values
 
     def _columns(self, heads: Sequence[Any]) -> list[Any]:
-        rows = np.frombuffer(b"".join(heads), self.head)
+        rows = np.frombuffer(bytearray().join(heads), self.head)
         return [rows[name] for name in self.names]
 
     def _one_fixed(self, record: Any) -> Any:
@@ -82,6 +92,13 @@ class Packing:
     def _many_ragged(self, records: Sequence[Any]) -> Any:
         size, item, view = self.head.itemsize, self.item, np.frombuffer
         tails = [view(record, item, -1, size) for record in records]
+        return self.nest([*self._columns([record[:size] for record in records]), tails])
+
+    def _many_ragged_copies(self, records: Sequence[Any]) -> Any:
+        size, width = self.head.itemsize, self.item.itemsize
+        items, skip = np.frombuffer(bytearray().join(records), self.item), size // width
+        ends = accumulate([len(record) // width for record in records], initial=0)
+        tails = [items[start + skip : end] for start, end in pairwise(ends)]
         return self.nest([*self._columns([record[:size] for record in records]), tails])
 
     def _one_other(self, record: Any) -> Any:
@@ -142,7 +159,7 @@ def _last_leaf(leaf: Leaf, start: int) -> tuple[Callable[[Any], bytes], Callable
 class RecordStore(Store):
     @cached_property
     def packing(self) -> Packing:
-        return Packing(self.workload)
+        return Packing(self.workload, self.views)
 
     def write_records(self, path: Path, records: Iterator[bytes]) -> None:
         raise NotImplementedError

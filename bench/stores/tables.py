@@ -20,7 +20,10 @@ def _sparse_fields(leaf: Leaf) -> tuple[Leaf, ...]:
 
 
 class TableStore(Store):
-    """Arrays are kept as binary values, which Arrow gathers faster than lists of numbers."""
+    """Arrays are kept as binary values, which Arrow gathers faster than lists of numbers.
+
+    What `take` gathers is new and writable memory, so that is not copied again.
+    """
 
     fixed_size_binary = True
 
@@ -64,16 +67,17 @@ class TableStore(Store):
         if leaf.kind == "sparse":
             return list(map(sparse, *map(self._to_numpy, _sparse_fields(leaf), array.flatten())))
         if leaf.kind == "fixed" and not leaf.shape:
-            return array.to_numpy(zero_copy_only=False)
+            return self.owned(array.to_numpy(zero_copy_only=False))
         buffers, count = array.buffers(), len(array)
         if leaf.kind == "fixed" and self.fixed_size_binary:
             start = array.offset * leaf.width
-            return np.ndarray((count, *leaf.shape), leaf.dtype, buffers[1], start)
+            return self.owned(np.ndarray((count, *leaf.shape), leaf.dtype, buffers[1], start))
         offsets = np.frombuffer(buffers[1], np.int64, count + 1, 8 * array.offset)
         if leaf.kind == "fixed":
-            return np.ndarray((count, *leaf.shape), leaf.dtype, buffers[2], offsets[0])
-        values = np.ndarray((offsets[-1] // leaf.width, *leaf.shape), leaf.dtype, buffers[2])
-        return [values[a:b] for a, b in pairwise((offsets // leaf.width).tolist())]
+            return self.owned(np.ndarray((count, *leaf.shape), leaf.dtype, buffers[2], offsets[0]))
+        ends = ((offsets - offsets[0]) // leaf.width).tolist()
+        values = self.owned(np.ndarray((ends[-1], *leaf.shape), leaf.dtype, buffers[2], offsets[0]))
+        return [values[a:b] for a, b in pairwise(ends)]
 
     def many(self, table: Any) -> Any:
         return self.workload.nest(list(map(self._to_numpy, self.workload.leaves, table.columns)))

@@ -78,6 +78,8 @@ class TfData(Store):
     def _many(self, arrays: Any) -> Any:
         columns = []
         for leaf, array in zip(self.workload.leaves, arrays, strict=False):
+            if leaf.kind in ("fixed", "ragged"):
+                array = self.owned(array)
             if leaf.kind == "ragged":
                 array = [row[:size] for row, size in zip(array, arrays[-1].tolist(), strict=True)]
             elif leaf.kind != "fixed":
