@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from types import TracebackType
-from typing import Any, Literal, Self, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypedDict, cast
 
 from colsnap.codecs import nest
-from colsnap.codecs.column import UNTYPED
+from colsnap.codecs.aliases import Batch, Element, Spec
+from colsnap.codecs.column import UNTYPED, Column
 from colsnap.engine.catalog import versions
 from colsnap.engine.catalog.cleaning import mention_waste
 from colsnap.engine.catalog.manifest import Manifest, WrittenShard
 from colsnap.engine.storage import PathLike, StorageOptions, locate, unique_name
+from colsnap.engine.write import copying
 from colsnap.engine.write.batches import write_batch
 from colsnap.engine.write.intake import Intake
 from colsnap.engine.write.sink import SHARD_SIZE, Sink
@@ -26,10 +28,26 @@ from colsnap.errors import (
     UsageError,
 )
 
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
 Mode: TypeAlias = Literal["create", "overwrite", "append"]
 Compression: TypeAlias = "str | Mapping[Any, str | None] | None"
+GivenSpec: TypeAlias = "Column | DTypeLike | Mapping[Any, GivenSpec] | tuple[GivenSpec, ...]"
+"""A `Spec` in which a bare dtype may stand for a column of scalars."""
 
 MAX_METADATA = 16 << 20
+
+
+class WriterOptions(TypedDict, total=False):
+    """The options of `Writer`, for functions that pass them on."""
+
+    mode: Mode
+    compression: Compression
+    shard_size: int
+    spec: GivenSpec | None
+    metadata: Mapping[str, Any] | None
+    storage_options: StorageOptions
 
 
 class Writer:
@@ -46,6 +64,7 @@ class Writer:
         shard_size: about how many bytes go in each shard, before compression.
         spec: a nest of `Column` to enforce. By default it comes from the data.
         metadata: a dict that JSON can hold. An append adds its keys to those that are there.
+            By default, that of a dataset which is given to `write_all`.
         storage_options: the endpoint, credentials and other settings for a bucket.
 
     Attributes:
@@ -60,7 +79,7 @@ class Writer:
         mode: Mode = "create",
         compression: Compression = None,
         shard_size: int = SHARD_SIZE,
-        spec: Any = None,
+        spec: GivenSpec | None = None,
         metadata: Mapping[str, Any] | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
@@ -68,6 +87,8 @@ class Writer:
             raise UsageError(f"mode must be 'create', 'overwrite' or 'append', found {mode!r}")
         self.root = locate(path, storage_options)
         self._mode, self._metadata = mode, _checked_metadata(metadata)
+        self._inherits_metadata = metadata is None
+        self._inherited: dict[str, Any] = {}
         self.manifest: Manifest | None = None
         if mode == "create" and versions.numbers(self.root):
             raise self._exists()
@@ -93,7 +114,7 @@ class Writer:
         """The elements so far, with those that were there before an append."""
         return self._intake.count
 
-    def write(self, element: Any) -> None:
+    def write(self, element: Element) -> None:
         """Add one element."""
         if self._ended:
             raise UsageError(self._ended)
@@ -103,11 +124,20 @@ class Writer:
             self._fail(error)
             raise
 
-    def write_all(self, elements: Iterable[Any]) -> None:
-        """Add each of `elements`."""
+    def write_all(self, elements: Iterable[Element]) -> None:
+        """Add each of `elements`.
+
+        A dataset or a view brings its spec and metadata, unless the writer was given its own. Keys
+        of metadata that the target has already keep their values.
+        """
         if self._ended:
             raise UsageError(self._ended)
-        write = self._intake.write
+        write: Callable[[Element | Batch], None] = self._intake.write
+        if (source := copying.source_behind(elements)) is not None:
+            if self._inherits_metadata:
+                self._inherited = _checked_metadata(source.metadata | self._inherited)
+            if copying.has_same_columns(source, self._intake.spec):
+                write, elements = self._intake.write_batch, copying.batches_of(source)
         for element in elements:
             try:
                 write(element)
@@ -115,14 +145,14 @@ class Writer:
                 self._fail(error)
                 raise
 
-    def write_through(self, elements: Iterable[Any]) -> Iterator[Any]:
+    def write_through(self, elements: Iterable[Element]) -> Iterator[Element]:
         """Add each of `elements`, and then yield it. For colsnap's use."""
         write = self._intake.write
         for element in elements:
             write(element)
             yield element
 
-    def write_batch(self, batch: Any) -> None:
+    def write_batch(self, batch: Batch) -> None:
         """Add elements, nested as one is, with an array or a list of rows at each leaf."""
         if self._ended:
             raise UsageError(self._ended)
@@ -159,7 +189,7 @@ class Writer:
         return self.manifest_after(base, self._intake.spec, written)
 
     def manifest_after(
-        self, base: Manifest | None, found: Any, written: list[WrittenShard]
+        self, base: Manifest | None, found: Spec | None, written: list[WrittenShard]
     ) -> Manifest:
         """`base` with shards of the spec `found`, as this writer's mode says. For colsnap's use."""
         spec = UNTYPED if found is None else found
@@ -179,7 +209,7 @@ class Writer:
                 spec = base.spec if found is None else nest.join_specs(base.spec, spec)
             except SpecError as error:
                 raise ConflictError(f"another writer changed {self.root} first: {error}") from None
-        metadata = {**(base.metadata if base and appends else {}), **self._metadata}
+        metadata = self._inherited | (base.metadata if base and appends else {}) | self._metadata
         return replace(target.appended(written, spec), metadata=metadata)
 
     def close(self) -> None:
@@ -218,7 +248,7 @@ _CLOSED = "this writer is closed"
 _MUST_YIELD = "the function must yield its elements, but it returned"
 
 
-def elements_of(given: Any, rule: str = _MUST_YIELD) -> Iterable[Any]:
+def elements_of(given: object, rule: str = _MUST_YIELD) -> Iterable[Element]:
     """What a user gave, once it is known to be a series of elements."""
     if isinstance(given, Mapping | str | bytes) or not (
         isinstance(given, Iterable) or hasattr(given, "__getitem__")
@@ -230,7 +260,7 @@ def elements_of(given: Any, rule: str = _MUST_YIELD) -> Iterable[Any]:
             else ""
         )
         raise UsageError(f"{rule} {found}{hint}")
-    return cast(Iterable[Any], given)
+    return cast(Iterable[Element], given)
 
 
 def _is_blank(manifest: Manifest) -> bool:
@@ -250,7 +280,7 @@ def _checked_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(json.loads(text))
 
 
-def _check_keys(node: Any, depth: int) -> None:
+def _check_keys(node: object, depth: int) -> None:
     if depth > nest.MAX_DEPTH:
         raise UsageError(f"metadata may be nested at most {nest.MAX_DEPTH} levels deep")
     if isinstance(node, dict) and (odd := [key for key in node if not isinstance(key, str)]):

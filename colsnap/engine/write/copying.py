@@ -1,0 +1,42 @@
+"""A dataset or a view, on its way to an intake.
+
+It goes as chunks, which know their columns. Its elements do not: a `Decimal` does not say how many
+digits its column allows, and a selection may happen to hold no None, or no element at all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from colsnap.codecs import nest
+from colsnap.codecs.aliases import Batch, Spec
+from colsnap.codecs.chunk import Chunk
+from colsnap.codecs.column import UNTYPED
+from colsnap.engine.read.source import Source
+
+
+def source_behind(elements: object) -> Source | None:
+    """What `elements` reads from, if it is an open `Dataset`."""
+    source = getattr(elements, "_source", None)  # the class itself is in a higher layer
+    return source if isinstance(source, Source) else None
+
+
+def has_same_columns(source: Source, spec: Spec | None) -> bool:
+    """Whether chunks can fit `spec`. A struct may be one column there, and several here."""
+    return spec is None or nest.flatten(spec).keys() == source.columns.keys()
+
+
+def batches_of(source: Source) -> Iterator[Batch]:
+    """Every element, with a chunk at each leaf. Without elements, one batch still has the spec."""
+    if source.count:
+        for chunks in source.chunks(0, source.count):
+            yield source.nest(map(_without_history, chunks))
+    elif source.spec != UNTYPED:  # which has not even fixed a nesting
+        empty = source.as_chunks([[] for _ in source.columns], 0)
+        yield source.nest(map(_without_history, empty))
+
+
+def _without_history(chunk: Chunk) -> Chunk:
+    """The elements that widened a column have other numbers in the copy, or are not in it."""
+    return replace(chunk, column=replace(chunk.column, variable_since=None, optional_since=None))
