@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias, Unpack
 
 import numpy as np
 
@@ -31,6 +31,8 @@ from colsnap.views.windows import Windows
 if TYPE_CHECKING:
     import pyarrow as pa
     import tensorflow as tf
+
+    from colsnap.engine.write.writer import WriterOptions
 
 Indices: TypeAlias = "slice | Sequence[int] | Sequence[bool] | Array"
 
@@ -316,8 +318,11 @@ def open(
     return Dataset(Reader(root, versions.load(root, version), columns, mmap, copy))
 
 
-def write(path: PathLike, elements: Iterable[Element], **options: Any) -> Dataset:
-    """Write `elements` in one commit, and return the dataset. The options are `Writer`'s."""
+def write(path: PathLike, elements: Iterable[Element], **options: Unpack[WriterOptions]) -> Dataset:
+    """Write `elements` in one commit, and return the dataset. The options are `Writer`'s.
+
+    A dataset or a view keeps its spec and its metadata, unless `spec` or `metadata` is given.
+    """
     with IMPORTING:
         from colsnap.engine.write.writer import Writer, elements_of
 

@@ -13,7 +13,6 @@ from samples import DTYPES, KINDS, Box, assert_holds, every_kind, exact, random_
 
 import colsnap
 from colsnap import Column
-from colsnap.codecs.forms import form_of
 from colsnap.codecs.protobuf import blobs
 from colsnap.dataset import source_of
 
@@ -439,9 +438,6 @@ def test_a_long_list_of_complex_tensors_is_stored_as_its_rows_are(tmp_path, make
     each, whole = colsnap.write(tmp_path / "a", elements), write_list(tmp_path / "b", elements)
     assert whole.spec == each.spec
     assert exact(whole[:]) == exact(each[:])
-    ((expected,),) = source_of(each).chunks(0, len(each))
-    present = [row for row in elements if row is not None]
-    assert bytes(form_of(each.spec).whole_batch(present).values) == bytes(expected.values)
 
 
 def changed(value, **parts):

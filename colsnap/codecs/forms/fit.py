@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from colsnap.codecs import values
+from colsnap.codecs.aliases import ColumnBatch
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import Column, cached_column
 from colsnap.codecs.forms import rows
 from colsnap.codecs.forms.stage import Misfit, encode_rows
+from colsnap.codecs.tensors import Array
 from colsnap.errors import SpecError
 
 
@@ -19,13 +21,19 @@ def widened(name: str, column: Column, found: Column | str, element: int, enforc
     """`column`, made wide enough for what `element` holds. Raises where that is not allowed."""
     wider = None if isinstance(found, str) else column.join(found, element)
     if wider is None or wider == column or enforced:
-        where = f"element {element}, column {name!r}" if name else f"element {element}"
-        expected = "" if column.dtype is None and not enforced else f"expected {column}, "
-        raise SpecError(f"{where}: {expected}found {found}")
+        raise _refusal(name, column, found, element, enforced)
     return wider
 
 
-def fit(name: str, leaf: Any, column: Column, first: int, enforced: bool) -> Chunk:
+def _refusal(
+    name: str, column: Column, found: Column | str, element: int, enforced: bool
+) -> SpecError:
+    where = f"element {element}, column {name!r}" if name else f"element {element}"
+    expected = "" if column.dtype is None and not enforced else f"expected {column}, "
+    return SpecError(f"{where}: {expected}found {found}")
+
+
+def fit(name: str, leaf: ColumnBatch | Chunk, column: Column, first: int, enforced: bool) -> Chunk:
     """The rows in `leaf`, numbered from `first`, as a chunk of `column` or of a wider one.
 
     The chunk may share memory with an array or a chunk that it was given.
@@ -34,7 +42,7 @@ def fit(name: str, leaf: Any, column: Column, first: int, enforced: bool) -> Chu
         try:
             leaf = _from_array(leaf, column)
         except SpecError as error:
-            widened(name, column, str(error), first, enforced)
+            raise _refusal(name, column, str(error), first, enforced) from None
     if isinstance(leaf, Chunk):
         wider = column.join(leaf.column)
         if wider == column:
@@ -49,17 +57,15 @@ def fit(name: str, leaf: Any, column: Column, first: int, enforced: bool) -> Chu
             column = widened(name, column, misfit.found, first + misfit.row, enforced)
 
 
-def _from_array(array: Any, column: Column) -> Chunk | list[Any]:
+def _from_array(array: Array, column: Column) -> Chunk | list[Any]:
     if array.dtype.kind in "OSUT" or column.kind == "arrow":
         return list(array.tolist() if array.ndim == 1 else array)
-    if column.is_stacked_in(array):
-        return Chunk(column, len(array), array.ravel())
     found, array = values.describe_array(array, column)
     return Chunk(cached_column(found.dtype, array.shape[1:]), len(array), array.ravel())
 
 
 def _with_causes(column: Column, wider: Column, chunk: Chunk, first: int) -> Column:
-    """`wider`, with the rows of `chunk` that made `column` variable or optional."""
+    """`wider`, with the numbers of the elements in `chunk` that made it variable or optional."""
     if wider.optional > column.optional:
         valid = (
             chunk.values.is_valid() if wider.form == chunk.column.form == "arrow" else chunk.valid

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,22 @@ from colsnap.codecs.forms.stored import StoredRows
 from colsnap.codecs.tensors import Array
 
 _PYTHON_NUMBERS = {"b": bool, "i": int, "u": int, "f": float}
+_OUT_OF_RANGE = (struct.error, OverflowError)
+
+
+class _Packing(NamedTuple):
+    """How `struct` makes a dtype's bytes from the one Python type that needs no conversion."""
+
+    python_type: type
+    mode: str
+    code: str
+
+    def all(self, numbers: list[Any]) -> bytes | None:
+        """Their bytes, if each has just that type and is in range."""
+        if set(map(type, numbers)) == {self.python_type}:
+            with suppress(*_OUT_OF_RANGE):
+                return struct.pack(f"{self.mode}{len(numbers)}{self.code}", *numbers)
+        return None
 
 
 class Numbers(Form):
@@ -27,23 +44,24 @@ class Numbers(Form):
     def encode(self, value: Array) -> bytes:
         return value.tobytes()
 
-    def packing(self) -> tuple[type, str, str] | None:
-        """The Python numbers that the column takes as they are, with `struct`'s mode and code."""
+    def _packing(self) -> _Packing | None:
         dtype = self.column.item_dtype
         if dtype.kind not in _PYTHON_NUMBERS or dtype.isbuiltin != 1:
             return None
         # Floats take the standard mode, which alone reports overflow.
-        return _PYTHON_NUMBERS[dtype.kind], "=" if dtype.kind == "f" else "@", dtype.char
+        return _Packing(_PYTHON_NUMBERS[dtype.kind], "=" if dtype.kind == "f" else "@", dtype.char)
 
     def _put_list(self, append: Append, convert: Put) -> Put:
-        packing, allows = self.packing(), lru_cache(1024)(self.column.allows)
+        """`put_exact` for a flat list of Python numbers, as tokenizers and JSON give."""
+        if len(self.column.dims) != 1 or not (packing := self._packing()):
+            return convert
+        (length,) = self.column.dims
 
         def put(value: Any) -> int:
-            fits = type(value) is list and allows((len(value),))
-            if not (packing and fits and (row := _packed(value, *packing))):
-                return convert(value)
-            append(row)
-            return len(row)
+            if type(value) is list and length in (None, len(value)) and (row := packing.all(value)):
+                append(row)
+                return len(row)
+            return convert(value)
 
         return put
 
@@ -56,17 +74,42 @@ class Fixed(Numbers):
         return column.form == "numbers" and column.row_items is not None
 
     def put_exact(self, append: Append, append_shape: Append, convert: Put) -> Put:
-        # The stage takes exact arrays and scalars itself, since a call would cost more than that.
-        return self._put_list(append, convert) if len(self.column.dims) == 1 else convert
+        dtype, shape, ndarray = self.column.item_dtype, self.column.dims, np.ndarray
+        if not shape and (packing := self._packing()):
+            return self._put_scalar(packing, append, convert)
+        size, put_list = math.prod(shape) * dtype.itemsize, self._put_list(append, convert)
+
+        def put(value: Any) -> int:
+            if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
+                append(value.tobytes())
+                return size
+            return put_list(value)
+
+        return put
+
+    def _put_scalar(self, packing: _Packing, append: Append, convert: Put) -> Put:
+        scalar, size = self.column.item_dtype.type, self.column.item_dtype.itemsize
+        python_type, pack = packing.python_type, struct.Struct(packing.mode + packing.code).pack
+
+        def put(value: Any) -> int:
+            if type(value) is scalar:
+                append(value)  # it is immutable, and a buffer of its own bytes
+                return size
+            if type(value) is python_type:
+                try:
+                    append(pack(value))
+                    return size
+                except _OUT_OF_RANGE:
+                    pass
+            return convert(value)
+
+        return put
 
     def whole_batch(self, rows: list[Any]) -> Chunk | None:
-        if self.column.dims or not (packing := self.packing()):
+        packing = self._packing()
+        if self.column.dims or not packing or not (data := packing.all(rows)):
             return None
-        if set(map(type, rows)) == {self.column.item_dtype.type}:
-            return self.joined(rows)
-        data = _packed(rows, *packing)
-        dtype = self.column.item_dtype
-        return Chunk(self.column, len(rows), np.frombuffer(data, dtype)) if data else None
+        return Chunk(self.column, len(rows), np.frombuffer(data, self.column.item_dtype))
 
     def row(self, stored: Array) -> Any:
         return stored.reshape(self.column.dims)[()]
@@ -89,23 +132,19 @@ class Variable(Numbers):
         return column.form == "numbers" and column.row_items is None
 
     def put_exact(self, append: Append, append_shape: Append, convert: Put) -> Put:
-        dtype, ndarray = self.column.item_dtype, np.ndarray
+        dtype, ndarray, has_shapes = self.column.item_dtype, np.ndarray, self.column.stores_shapes
         allows, put_list = lru_cache(1024)(self.column.allows), self._put_list(append, convert)
 
-        def put_vector(value: Any) -> int:
-            if type(value) is ndarray and value.dtype is dtype and value.ndim == 1:
-                append(row := value.tobytes())
-                return len(row)
-            return put_list(value)
-
-        def put_tensor(value: Any) -> int:
-            if type(value) is ndarray and value.dtype is dtype and allows(value.shape):
+        def put(value: Any) -> int:
+            exact = type(value) is ndarray and value.dtype is dtype
+            if not (exact and (allows(value.shape) if has_shapes else value.ndim == 1)):
+                return put_list(value)
+            if has_shapes:
                 append_shape(value.shape)
-                append(row := value.tobytes())
-                return len(row)
-            return convert(value)
+            append(row := value.tobytes())
+            return len(row)
 
-        return put_tensor if self.column.stores_shapes else put_vector
+        return put
 
     def whole_batch(self, rows: list[Any]) -> Chunk | None:
         if self.column.stores_shapes or set(map(type, rows)) != {np.ndarray}:
@@ -133,10 +172,3 @@ class Variable(Numbers):
         if self.column.stores_shapes:
             return sum([row.nbytes for row in rows])
         return sum(map(len, rows)) * self.column.item_dtype.itemsize
-
-
-def _packed(numbers: list[Any], native: type, mode: str, code: str) -> bytes | None:
-    if set(map(type, numbers)) == {native}:
-        with suppress(struct.error, OverflowError):
-            return struct.pack(f"{mode}{len(numbers)}{code}", *numbers)
-    return None

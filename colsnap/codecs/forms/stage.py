@@ -1,28 +1,42 @@
-"""Rows of one column on their way in: each is checked and copied, then all make a chunk."""
+"""Rows on their way in: each is checked and copied, and then all make a chunk.
+
+There are three ways in, and the first two only save time:
+
+    an exact element      `Form.put_exact`     a value that has just its column's type is copied
+    a whole batch         `Form.whole_batch`   so is a list of such values, with no call for each
+    convert or explain    `Stage._convert`     any other value is converted, or raises `Misfit`
+
+`fit` answers a `Misfit` by widening the column, or with an error that names the element.
+"""
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from colsnap.codecs import nest
+from colsnap.codecs.aliases import ColumnBatch, Element, Spec
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import EMPTY, NONE, Column
 from colsnap.codecs.forms import form_of
 from colsnap.codecs.forms.base import Put, without_nones
-from colsnap.codecs.forms.numbers import Fixed
 from colsnap.errors import SpecError
 
-_SMALL_BYTES = 1 << 16
+_SMALL_BYTES = 1 << 16  # a larger leaf of a batch is better off as a chunk of its own
 
 
 class Misfit(Exception):
-    """A row needs another column, or, where `found` is a description, fits no column."""
+    """A value does not fit as things stand.
 
-    def __init__(self, found: Column | str, row: int = 0) -> None:
+    Attributes:
+        found: the column that it needs, or else what is wrong with it.
+        row: its place in a batch.
+    """
+
+    def __init__(self, found: Column | str = "", row: int = 0) -> None:
         self.found, self.row = found, row
 
 
@@ -31,7 +45,6 @@ class Stage:
 
     Attributes:
         put: adds a row and returns its size, or raises `Misfit` or `SpecError` and adds nothing.
-        slot: the size of a row, if all have the same.
         rows: a private copy of each row, or None for a None.
     """
 
@@ -39,14 +52,14 @@ class Stage:
         self.column, self.form = column, form_of(column)
         self.rows: list[Any] = []
         self._shapes: list[tuple[int, ...]] = []
-        self.slot = (column.row_items or 0) * column.item_dtype.itemsize
-        self.put = self.form.put_exact(self.rows.append, self._shapes.append, self._put)
+        self._size_of_none = (column.row_items or 0) * column.item_dtype.itemsize
+        self.put = self.form.put_exact(self.rows.append, self._shapes.append, self._convert)
 
-    def _put(self, value: Any) -> int:
+    def _convert(self, value: object) -> int:
         column = self.column
         if value is None and column.optional and not column.stores_shapes:
             self.rows.append(None)
-            return self.slot
+            return self._size_of_none
         found, value = self.form.describe(value)
         if found is NONE or found is EMPTY:
             if column.join(found) != column:
@@ -63,16 +76,16 @@ class Stage:
         if column.stores_shapes:
             self._shapes.append((0,) * len(column.dims) if value is None else value.shape)
         self.rows.append(row)
-        return self.slot if row is None else int(getattr(row, "nbytes", 0)) or len(row)
+        return self._size_of_none if row is None else int(getattr(row, "nbytes", 0)) or len(row)
 
-    def put_all(self, leaf: Any) -> int:
-        """`put`, for a leaf of a small batch. After an error, some of its rows may be staged."""
+    def put_small_batch(self, leaf: ColumnBatch | Chunk) -> int:
+        """`put` for each row of a batch's leaf. After an error, some of its rows may be staged."""
         column = self.column
         if type(leaf) is list and column.row_items is None:
             size = 0
             for row in leaf:
                 if (size := size + self.put(row)) > _SMALL_BYTES:
-                    raise Misfit("")
+                    raise Misfit
             return size
         if not (
             type(leaf) is np.ndarray
@@ -80,8 +93,9 @@ class Stage:
             and leaf.nbytes <= _SMALL_BYTES
             and column.is_stacked_in(leaf)
         ):
-            raise Misfit("")
-        self.rows += [leaf.tobytes()] + [b""] * (len(leaf) - 1)  # they are only counted and joined
+            raise Misfit
+        # Rows of one size are only counted and joined, so the first may hold the bytes of all.
+        self.rows += [leaf.tobytes()] + [b""] * (len(leaf) - 1)
         return leaf.nbytes
 
     def truncate(self, count: int) -> None:
@@ -97,64 +111,32 @@ class Stage:
         return chunk
 
 
-def putter(
-    stages: dict[Any, Stage | Put], usual: type | None, unusual: Callable[[Any], Any]
-) -> Put:
-    """A function that stages each child of a node, by key, and returns their size.
+def put_for(spec: Spec, stages: Iterator[Stage]) -> Put:
+    """A `Put` for whole elements, which gives each leaf to the next of `stages`.
 
-    A node that is not of the `usual` type and size goes through `unusual` first. Leaves of fixed
-    size are dealt with inline, since a call for each would cost more than the work.
+    After an error, some of the leaves may be staged.
     """
-    scalars, arrays, others, fixed = [], [], [], 0
-    for key, stage in stages.items():
-        if not isinstance(stage, Stage):
-            others.append((key, stage))
-        elif not isinstance(stage.form, Fixed):
-            others.append((key, stage.put))
-        else:
-            dtype, shape, fixed = stage.column.item_dtype, stage.column.shape, fixed + stage.slot
-            if not shape and (packing := stage.form.packing()):
-                slower = (packing[0], struct.Struct("".join(packing[1:])).pack, stage.put)
-                scalars.append((key, dtype.type, stage.rows.append, slower))
-            else:
-                arrays.append((key, dtype, shape, stage.rows.append, stage.put))
-    width, ndarray = len(stages), np.ndarray
+    children = nest.children(spec)
+    if children is None:
+        return next(stages).put
+    parts = [(key, put_for(child, stages)) for key, child in children.items()]
+    is_tuple, width = isinstance(spec, tuple), len(parts)
+    plain = dict if not is_tuple else None if hasattr(spec, "_fields") else tuple
 
-    def put(node: Any) -> int:
-        kind: Any = type(node)
-        if kind is not usual or len(node) != width:
-            node = unusual(node)
-        for key, scalar, append, rest in scalars:
-            value = node[key]
-            if type(value) is scalar:
-                append(value)  # immutable, and a buffer of its own bytes
-                continue
-            native, pack, general = rest
-            if type(value) is native:
-                try:
-                    append(pack(value))
-                    continue
-                except (struct.error, OverflowError):
-                    pass
-            general(value)
-        for key, dtype, shape, append, general in arrays:
-            value = node[key]
-            if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
-                append(value.tobytes())
-            else:
-                general(value)
-        size = fixed
-        for key, general in others:
-            size += general(node[key])
+    def put(node: Element) -> int:
+        # A plain node of the right width has the right keys, or else raises KeyError below.
+        if type(node) is not plain or len(node) != width:
+            found = nest.children(node)
+            alike = isinstance(node, tuple) == is_tuple
+            if found is None or not alike or found.keys() != children.keys():
+                raise Misfit
+            node = found
+        size = 0
+        for key, put_child in parts:
+            size += put_child(node[key])
         return size
 
     return put
-
-
-def lone_putter(stage: Stage) -> Put:
-    """`putter` for a leaf that is in no nest."""
-    put = putter({0: stage}, tuple, tuple)
-    return lambda value: put((value,))
 
 
 def encode_rows(rows: list[Any], column: Column) -> Chunk:
@@ -164,7 +146,7 @@ def encode_rows(rows: list[Any], column: Column) -> Chunk:
         if chunk := form_of(column).whole_batch(present):
             return chunk.spread(valid)
     stage = Stage(column)
-    put = stage.put if column.row_items is None else lone_putter(stage)
+    put = stage.put
     try:
         for row in rows:
             put(row)

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from colsnap.codecs.aliases import ColumnBatch
-from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import Column
-from colsnap.codecs.forms.base import Append, Form, Put, offsets_for, with_nones
+from colsnap.codecs.forms.base import Append, Form, Put, with_nones
 from colsnap.codecs.forms.stored import StoredRows
 from colsnap.codecs.tensors import Array
 
@@ -32,9 +29,6 @@ class Bytes(Form):
             return len(value)
 
         return put
-
-    def whole_batch(self, rows: list[Any]) -> Chunk | None:
-        return self.joined(rows) if set(map(type, rows)) == {bytes} else None
 
     def row(self, stored: memoryview) -> Any:
         return bytes(stored)
@@ -67,12 +61,6 @@ class Text(Bytes):
             return len(row)
 
         return put
-
-    def whole_batch(self, rows: list[Any]) -> Chunk:
-        if not (text := "".join(rows)).isascii():
-            return self.joined(list(map(str.encode, rows)))
-        items = np.frombuffer(text.encode(), np.uint8)
-        return Chunk(self.column, len(rows), items, offsets_for(rows))
 
     def row(self, stored: memoryview) -> str:
         return str(stored, "utf-8")

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 
 from colsnap.codecs import nest
+from colsnap.codecs.aliases import Key
 from colsnap.codecs.arrow import batches as arrow_batches
 from colsnap.codecs.arrow import inward as arrow_in
 from colsnap.codecs.arrow import outward as arrow_out
@@ -19,10 +20,11 @@ from colsnap.engine.read.reader import Reader
 from colsnap.engine.write.intake import Intake, Moment
 from colsnap.errors import Error, FormatError, SpecError
 
-Places: TypeAlias = dict[tuple[Any, ...], Any]  # an Arrow type for each of some key paths
+Places: TypeAlias = dict[tuple[Key, ...], pa.DataType]
+"""Where in a spec a column of Arrow pages is needed, and of which type."""
 
 
-def write(intake: Intake, data: Any) -> None:
+def write(intake: Intake, data: object) -> None:
     """Add the rows of a table, batch or stream: all of them, or after an error none."""
     schema, stream, _ = arrow_batches.open_stream(data)
     start, enforced = intake.mark(), intake.enforced
@@ -30,7 +32,7 @@ def write(intake: Intake, data: Any) -> None:
         for batch in arrow_batches.resized(schema, stream):
             chunks = arrow_in.chunks_of(batch, intake.spec, enforced)
             if intake.spec is not None and (places := arrow_in.outgrown(intake.spec, chunks)):
-                start = _rewrite(intake, _written(intake, places, enforced), places, start[0])
+                start = _rewrite(intake, _written(intake, places, enforced), places, start.elements)
             if isinstance(data, arrow_batches.Owned):
                 for chunk in nest.flatten(chunks).values():
                     chunk.owned = True
@@ -68,12 +70,12 @@ def _rewrite(intake: Intake, written: Reader, places: Places, marked: int) -> Mo
 
     intake.sink.release()
     try:
-        intake.rewind((0, None, intake.sink.mark()))
+        intake.rewind(Moment(0, None, intake.sink.mark()))
         copy(0, marked)
         mark = intake.mark()
         copy(marked, written.count)
         return mark
-    except (SpecError, pa.ArrowException) as error:  # no SpecError, which lets the writer go on
+    except (SpecError, pa.ArrowException) as error:  # after a SpecError the writer would go on
         raise FormatError(f"cannot make room for a null in the elements so far: {error}") from error
     finally:
         for name in written.manifest.shard_names:
@@ -81,7 +83,7 @@ def _rewrite(intake: Intake, written: Reader, places: Places, marked: int) -> Mo
                 versions.shard_file(written.root, name).delete()
 
 
-def _paged(node: Any, path: tuple[Any, ...], places: Places, count: int) -> Any:
+def _paged(node: Any, path: tuple[Key, ...], places: Places, count: int) -> Any:
     if path in places:
         array = arrow_out.as_type(node, places[path], count)
         return Chunk(Column(array.type, optional=bool(array.null_count)), count, array)

@@ -6,7 +6,6 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
 
 from colsnap.codecs import compression
 from colsnap.codecs.column import Column
@@ -15,15 +14,16 @@ from colsnap.engine.catalog import versions
 from colsnap.engine.catalog.manifest import Group, Manifest, WrittenShard
 from colsnap.engine.read.shards import GroupShards
 from colsnap.engine.storage import Location
+from colsnap.engine.write.intake import Compression
 from colsnap.engine.write.receipts import Receipt, Recipe
 from colsnap.engine.write.sink import Sink
 from colsnap.errors import ConflictError
 
 
-def compact(root: Location, shard_size: int, codecs: Any) -> Manifest:
+def compact(root: Location, shard_size: int, codecs: Compression) -> Manifest:
     """Commit a version with the same elements in fewer shards, if there can be fewer."""
-    start, codecs = versions.load(root), compression.parse_all(codecs)
-    chosen = compression.by_column(codecs, start.spec)
+    start, parsed = versions.load(root), compression.parse_all(codecs)
+    chosen = compression.by_column(parsed, start.spec)
     merges: list[tuple[int, range, list[WrittenShard], dict[str, int]]] = []
     with closing(Sink(root, shard_size)) as sink:
         for place, group in enumerate(start.groups):
@@ -31,7 +31,7 @@ def compact(root: Location, shard_size: int, codecs: Any) -> Manifest:
             if not (runs := _small_runs(group, sink.shard_size)):
                 continue
             shards = GroupShards(root, group, columns, mmap=False)
-            settings = _settings_found(shards, runs) if codecs is None else chosen
+            settings = _settings_found(shards, runs) if parsed is None else chosen
             sink.start({name: settings.get(name) for name in columns})
             for run in runs:
                 mark = sink.mark()

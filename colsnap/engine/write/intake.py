@@ -1,26 +1,43 @@
-"""Checks elements and batches against a spec, widens the spec, and feeds a sink."""
+"""Checks elements and batches against a spec, widens the spec, and feeds a sink.
+
+Elements and small batches that fit the spec as it is wait in a `Stage` for each column, until
+there are enough for a chunk. Everything else becomes chunks at once, through `fit`, which widens
+the spec or says what is wrong.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from colsnap.codecs import compression, nest, values
+from colsnap.codecs.aliases import Batch, ColumnBatch, Element, Spec
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import UNTYPED, Column
 from colsnap.codecs.forms import fit
 from colsnap.codecs.forms.base import Put
-from colsnap.codecs.forms.stage import Misfit, Stage, lone_putter, putter
+from colsnap.codecs.forms.stage import Misfit, Stage, put_for
 from colsnap.engine.write.sink import Mark, Sink
 from colsnap.errors import SpecError
 
-Moment: TypeAlias = tuple[int, Any, Mark]  # how many elements, their spec, and the sink's mark
+Compression: TypeAlias = "str | Mapping[Any, str | None] | None"
+"""A codec for all columns, or one for each of some."""
+
+_Leaf: TypeAlias = "ColumnBatch | Chunk"
 
 _STAGE_BYTES = 1 << 20  # small enough that staged rows are still in the CPU's cache when joined
-_FEW_ROWS = 64
+_SMALL_BATCH = 64  # rows
 _ROW_COST = 48  # of the Python object that holds a staged row
+
+
+class Moment(NamedTuple):
+    """A moment that an intake can go back to."""
+
+    elements: int
+    spec: Spec | None
+    mark: Mark
 
 
 class Intake:
@@ -30,8 +47,10 @@ class Intake:
         spec: the spec so far, or None before anything has fixed the nesting.
     """
 
-    def __init__(self, sink: Sink, spec: Any, enforced: bool, first: int, codecs: Any) -> None:
-        self.spec: Any = None
+    def __init__(
+        self, sink: Sink, spec: Spec | None, enforced: bool, first: int, codecs: Compression
+    ) -> None:
+        self.spec: Spec | None = None
         self.sink, self.enforced, self._shard_size = sink, enforced, sink.shard_size
         self._codecs = compression.parse_all(codecs)
         self._first = first  # the number of the first staged element
@@ -47,20 +66,20 @@ class Intake:
         """The number that the next element gets."""
         return self._first + self._staged
 
-    def _adopt(self, spec: Any) -> None:
+    def _adopt(self, spec: Spec) -> None:
         columns = nest.flatten(spec)
         if not columns:
             raise SpecError("an element needs at least one leaf")
         self.spec, self._columns = spec, columns
         self._stages = [Stage(column) for column in columns.values()]
-        self._put = _putter(spec, iter(self._stages))
+        self._put = put_for(spec, iter(self._stages))
         self._overhead = _ROW_COST * len(columns)
         self._reset_room()
 
     def _reset_room(self) -> None:
         self._room = min(_STAGE_BYTES + 1024 * self._overhead, self._shard_size)
 
-    def write(self, element: Any) -> None:
+    def write(self, element: Element) -> None:
         """Add one element."""
         try:
             self._room -= self._put(element) + self._overhead
@@ -71,24 +90,23 @@ class Intake:
             if self._room <= 0:
                 self.drain()
             return
-        # The general path widens the spec, or says what is wrong.
         spec, leaves = self._match(element, f"element {self.count}")
-        self._add(spec, [[leaf] for leaf in leaves], 1)
+        self._add_as_chunks(spec, [[leaf] for leaf in leaves], 1)
 
     def _unstage(self, error: BaseException) -> None:
-        """Undo a call that failed. Raises, unless the general path can do better."""
+        """Undo a call that failed. Raises, unless `fit` may do better."""
         for stage in self._stages:
             stage.truncate(self._staged)
         if not isinstance(error, Misfit | SpecError | KeyError):
             raise error
 
-    def _stage_batch(self, leaves: list[Any]) -> bool:
+    def _stage_small_batch(self, leaves: list[_Leaf]) -> bool:
         """Stage a few rows, if they fit as they are. A chunk of their own would cost more."""
         count = len(leaves[0]) if type(leaves[0]) in (list, np.ndarray) else 0
-        if not (self._stages and 0 < count <= _FEW_ROWS):
+        if not (self._stages and 0 < count <= _SMALL_BATCH):
             return False
         try:
-            size = sum(map(Stage.put_all, self._stages, leaves))
+            size = sum(map(Stage.put_small_batch, self._stages, leaves))
         except BaseException as error:
             self._unstage(error)
             return False
@@ -98,7 +116,7 @@ class Intake:
             self.drain()
         return True
 
-    def write_batch(self, batch: Any) -> None:
+    def write_batch(self, batch: Batch) -> None:
         """Add elements, given as a column of rows for each leaf."""
         spec, leaves = self._match(batch, f"the batch at element {self.count}")
         names = self._columns if spec is self.spec else nest.flatten(spec)
@@ -107,10 +125,11 @@ class Intake:
         if len(lengths := dict(zip(map(len, leaves), names, strict=True))) > 1:
             found = ", ".join(f"{name!r} has {length}" for length, name in lengths.items())
             raise SpecError(f"the columns of a batch must have as many rows each, but {found}")
-        if not self._stage_batch(leaves):
-            self._add(spec, leaves, len(leaves[0]))
+        if not self._stage_small_batch(leaves):
+            self._add_as_chunks(spec, leaves, len(leaves[0]))
 
-    def _match(self, value: Any, what: str) -> tuple[Any, list[Any]]:
+    def _match(self, value: Element | Batch, what: str) -> tuple[Spec, list[Any]]:
+        """The spec, or the first one, and what `value` has at each of its leaves."""
         try:
             spec = self.spec
             if spec is None:
@@ -121,7 +140,7 @@ class Intake:
             raise SpecError(f"{what}: {error}") from None
         return spec, leaves
 
-    def _add(self, spec: Any, leaves: list[Any], count: int) -> None:
+    def _add_as_chunks(self, spec: Spec, leaves: list[_Leaf], count: int) -> None:
         self.drain()
         before = self._columns if spec is self.spec else nest.flatten(spec)
         sink = self.sink
@@ -129,7 +148,8 @@ class Intake:
             sink.start(compression.by_column(self._codecs, spec))
         columns, mark = list(before.values()), sink.mark()
         borrowed = {place for place, leaf in enumerate(leaves) if _is_borrowed(leaf)}
-        step = _step(leaves, columns, max(self._shard_size // 4, _STAGE_BYTES)) if count > 1 else 1
+        budget = max(self._shard_size // 4, _STAGE_BYTES)
+        step = _rows_at_a_time(leaves, columns, budget) if count > 1 else 1
         try:
             for start in range(0, max(count, 1), step):
                 stop = min(count, start + step)
@@ -151,7 +171,7 @@ class Intake:
     def mark(self) -> Moment:
         """The present moment, for `rewind`."""
         self.drain()
-        return self._first, self.spec, self.sink.mark()
+        return Moment(self._first, self.spec, self.sink.mark())
 
     def rewind(self, moment: Moment) -> None:
         """Forget the batches that were added since `moment`, and what they did to the spec."""
@@ -169,31 +189,12 @@ class Intake:
             self.sink.add([stage.drain() for stage in self._stages])
 
 
-def _refuse(element: Any) -> int:
-    raise Misfit("")
+def _refuse(element: Element) -> int:
+    """The `Put` until an element has fixed the nesting."""
+    raise Misfit
 
 
-def _putter(spec: Any, stages: Iterator[Stage]) -> Put:
-    """A function that stages each leaf of an element, and returns their size."""
-    children = nest.children(spec)
-    if children is None:
-        return lone_putter(next(stages))
-    keyed = not isinstance(spec, tuple)
-
-    def unusual(node: Any) -> Any:
-        found = nest.children(node)
-        if found is None or isinstance(node, tuple) == keyed or found.keys() != children.keys():
-            raise Misfit("")
-        return found
-
-    parts = {
-        key: next(stages) if isinstance(child, Column) else _putter(child, stages)
-        for key, child in children.items()
-    }
-    return putter(parts, dict if keyed else None if hasattr(spec, "_fields") else tuple, unusual)
-
-
-def speaks_arrow(value: Any) -> bool:
+def speaks_arrow(value: object) -> bool:
     """Whether this is a table, a stream or an array that should be taken in as Arrow."""
     kind = type(value)
     if kind.__module__.startswith("pandas"):  # a Series would give its NaNs to Arrow as nulls
@@ -203,7 +204,7 @@ def speaks_arrow(value: Any) -> bool:
     return hasattr(kind, "__arrow_c_stream__") or hasattr(kind, "__arrow_c_array__")
 
 
-def _as_rows(name: str, leaf: Any, column: Column, enforced: bool) -> Any:
+def _as_rows(name: str, leaf: Any, column: Column, enforced: bool) -> _Leaf:
     """A leaf of a batch as a list, an array or a chunk."""
     if isinstance(leaf, (list, Chunk)) or (type(leaf) is np.ndarray and leaf.ndim):
         return leaf
@@ -222,16 +223,16 @@ def _as_rows(name: str, leaf: Any, column: Column, enforced: bool) -> Any:
     )
 
 
-def _is_borrowed(leaf: Any) -> bool:
+def _is_borrowed(leaf: _Leaf) -> bool:
     """Whether a leaf's chunk may be the caller's memory. A list's rows are always copied."""
     return not (leaf.owned if isinstance(leaf, Chunk) else isinstance(leaf, list))
 
 
-def _cut(leaf: Any, start: int, stop: int) -> Any:
+def _cut(leaf: _Leaf, start: int, stop: int) -> _Leaf:
     return leaf.slice(start, stop) if isinstance(leaf, Chunk) else leaf[start:stop]
 
 
-def _step(leaves: list[Any], columns: list[Column], budget: int) -> int:
+def _rows_at_a_time(leaves: list[_Leaf], columns: list[Column], budget: int) -> int:
     """How many rows to convert at a time, so that a huge batch is never copied whole."""
     row_bytes = 0
     for leaf, column in zip(leaves, columns, strict=True):
@@ -246,7 +247,7 @@ def _step(leaves: list[Any], columns: list[Column], budget: int) -> int:
     return max(1, budget // row_bytes) if row_bytes else len(leaves[0])
 
 
-def _guess_size(row: Any) -> int:
+def _guess_size(row: object) -> int:
     if isinstance(row, list | str | bytes):
         return len(row) * (8 if isinstance(row, list) else 1)
     return int(getattr(row, "nbytes", 8))

@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any, TypeAlias
 
 from colsnap.codecs import nest
+from colsnap.codecs.aliases import Batch, Element, Spec
 from colsnap.codecs.column import Column
 from colsnap.engine.catalog import versions
 from colsnap.engine.catalog.builds import building as building
@@ -26,7 +27,7 @@ from colsnap.engine.catalog.manifest import (
 )
 from colsnap.engine.storage import Location
 from colsnap.engine.write.batches import write_batch
-from colsnap.engine.write.intake import Intake
+from colsnap.engine.write.intake import Compression, Intake
 from colsnap.engine.write.sink import Sink
 from colsnap.errors import (
     ConflictError,
@@ -37,7 +38,7 @@ from colsnap.errors import (
     UsageError,
 )
 
-Join: TypeAlias = Callable[[Manifest | None, Any, list[WrittenShard]], Manifest]
+Join: TypeAlias = Callable[[Manifest | None, Spec | None, list[WrittenShard]], Manifest]
 
 _SHARD_NAME = re.compile(SHARD_NAME)
 
@@ -56,12 +57,12 @@ class Receipt:
         inputs: the files that the task read, with stamps that tell whether they have changed.
     """
 
-    specs: list[Any]
+    specs: list[Spec]
     shards: list[WrittenShard]
     inputs: dict[str, str] = field(default_factory=dict)
 
     @property
-    def spec(self) -> Any:
+    def spec(self) -> Spec | None:
         """The spec that holds all the elements, or None if nothing has fixed one."""
         return self.specs[-1] if self.specs else None
 
@@ -138,9 +139,9 @@ class Recipe:
     """How every task of one parallel write makes its shards. The fields are `Writer`'s."""
 
     root: Location
-    spec: Any
+    spec: Spec | None
     enforced: bool
-    compression: Any
+    compression: Compression
     shard_size: int
 
     def check_shared(self) -> None:
@@ -148,11 +149,11 @@ class Recipe:
         if not self.root.is_remote and not folder(self.root).exists():
             raise UsageError(f"a worker cannot see {self.root}; use a shared volume or a bucket")
 
-    def fill(self, sink: Sink, values: Iterable[Any], batched: bool) -> Receipt:
+    def fill(self, sink: Sink, values: Iterable[Element | Batch], batched: bool) -> Receipt:
         """Write elements or batches to a sink, which still owns the shards afterwards."""
         intake = Intake(sink, self.spec, self.enforced, 0, self.compression)
         write, rest = partial(write_batch, intake) if batched else intake.write, iter(values)
-        specs = []
+        specs: list[Any] = []
         for value in islice(rest, 1):
             write(value)
             specs.append(intake.spec)
@@ -164,7 +165,7 @@ class Recipe:
             specs = [*specs, intake.spec] if _fit(specs, intake.spec) else [intake.spec]
         return Receipt(specs, sink.flush())
 
-    def write(self, values: Iterable[Any], batched: bool) -> Receipt:
+    def write(self, values: Iterable[Element | Batch], batched: bool) -> Receipt:
         """Write shards for a later commit."""
         with closing(Sink(self.root, self.shard_size)) as sink:
             receipt = self.fill(sink, values, batched)
@@ -179,7 +180,7 @@ class Misfit(SpecError):
 
 
 def join(
-    spec: Any, receipts: Sequence[Receipt], first: int, title: Callable[[int], str]
+    spec: Spec | None, receipts: Sequence[Receipt], first: int, title: Callable[[int], str]
 ) -> Receipt:
     """Receipts end to end, from element `first` on, under a spec that holds `spec` and them all.
 
@@ -224,13 +225,13 @@ def landed(root: Location, whole: Receipt) -> Manifest | None:
     return newest if newest and newest.shard_names.issuperset(whole.names) else None
 
 
-def _fit(specs: list[Any], other: Any) -> bool:
+def _fit(specs: list[Spec], other: Spec | None) -> bool:
     with suppress(SpecError):
         return all(nest.join_specs(spec, other) is not None for spec in specs)
     return False
 
 
-def _widened(spec: Any, other: Any, first: int) -> Any:
+def _widened(spec: Spec | None, other: Spec, first: int) -> Spec:
     """Join in the spec of a task, whose element 0 is element `first` of the dataset."""
 
     if other == spec and nest.flatten(other) == nest.flatten(spec):  # a tuple ignores its names
@@ -252,4 +253,5 @@ def _widened(spec: Any, other: Any, first: int) -> Any:
     joined = other if spec is None else nest.join_specs(spec, other)
     after = list(nest.flatten(joined).values())
     before = [None] * len(after) if spec is None else nest.match(joined, spec)
-    return nest.unflatten(joined, map(settle, before, nest.match(joined, other), after))
+    settled: Spec = nest.unflatten(joined, map(settle, before, nest.match(joined, other), after))
+    return settled

@@ -8,7 +8,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Container
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from typing import IO, Any, NamedTuple, TypeAlias
+from typing import IO, NamedTuple, TypeAlias
 
 from colsnap.codecs import compression
 from colsnap.codecs.chunk import Chunk
@@ -125,7 +125,7 @@ class Sink:
         self._unpublished.append(name)
         future: Future[WrittenShard] = Future()
 
-        def write(columns: dict[str, Column], batches: list[Any]) -> None:
+        def write(columns: dict[str, Column], batches: list[list[Chunk]]) -> None:
             try:
                 future.set_result(self._write(name, columns, batches))
             except BaseException as error:
@@ -139,7 +139,9 @@ class Sink:
         self._shards.append(future)
         self._pending, self._size = [], 0
 
-    def _write(self, name: str, columns: dict[str, Column], batches: list[Any]) -> WrittenShard:
+    def _write(
+        self, name: str, columns: dict[str, Column], batches: list[list[Chunk]]
+    ) -> WrittenShard:
         segments, items, sizes, raw_sizes = {}, {}, {}, {}
         for (key, column), *stored in zip(columns.items(), *batches, strict=True):
             chunks = [fit.conform(chunk, column) for chunk in stored]

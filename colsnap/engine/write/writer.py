@@ -18,6 +18,7 @@ from colsnap.engine.catalog.manifest import Manifest, WrittenShard
 from colsnap.engine.storage import PathLike, StorageOptions, locate, unique_name
 from colsnap.engine.write import copying
 from colsnap.engine.write.batches import write_batch
+from colsnap.engine.write.intake import Compression as Compression
 from colsnap.engine.write.intake import Intake
 from colsnap.engine.write.sink import SHARD_SIZE, Sink
 from colsnap.errors import (
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 Mode: TypeAlias = Literal["create", "overwrite", "append"]
-Compression: TypeAlias = "str | Mapping[Any, str | None] | None"
 GivenSpec: TypeAlias = "Column | DTypeLike | Mapping[Any, GivenSpec] | tuple[GivenSpec, ...]"
 """A `Spec` in which a bare dtype may stand for a column of scalars."""
 
