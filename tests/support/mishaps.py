@@ -1,6 +1,7 @@
 """Interrupts and forks at moments that a seed picks."""
 
 import contextlib
+import faulthandler
 import itertools
 import os
 import random
@@ -71,6 +72,7 @@ def passes_in_a_child(check):
         return os.waitpid(pid, 0)[1] == 0
     try:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        faulthandler.register(signal.SIGALRM, 2, chain=True)  # shows where it hung
         signal.alarm(20)
         check()
         os._exit(0)
