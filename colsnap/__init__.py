@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from colsnap.lazy import IMPORTING
+
 if TYPE_CHECKING:
     from colsnap.codecs.column import Column as Column
     from colsnap.codecs.tensors import Ragged as Ragged
@@ -82,5 +84,6 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:
             raise AttributeError(f"module 'colsnap' has no attribute {name!r}")
-        globals()[name] = getattr(import_module(f"colsnap.{_MODULES[name]}"), name)
+        with IMPORTING:
+            globals()[name] = getattr(import_module(f"colsnap.{_MODULES[name]}"), name)
         return globals()[name]

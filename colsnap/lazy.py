@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging  # noqa: F401 (see below)
 import os
 import sys
 import threading
@@ -15,6 +16,8 @@ IMPORTING = threading.RLock()
 """Held around an import that a read may make. A fork waits for it, since a module that another
 thread was importing would stay locked and half made in the child."""
 
+# The hook that is registered last runs first. Were that logging's, a fork would hold its lock
+# while it waited here for an import that makes a logger.
 os.register_at_fork(
     before=IMPORTING.acquire, after_in_parent=IMPORTING.release, after_in_child=IMPORTING.release
 )
