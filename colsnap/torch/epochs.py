@@ -53,6 +53,7 @@ class Epochs(Cursor):
         self._emptied: int | None = None  # an epoch whose loop found nothing left of it
         self._began = self._position  # where the latest loop started
         self._running: Stream | None = None  # what that loop yields
+        self._spent = False  # whether it was drawn from until it ended
         self._tally = Tally(self._schedule.count, self._endless)
 
     def _check_rank(self) -> None:
@@ -96,10 +97,10 @@ class Epochs(Cursor):
             stream = replace(stream, schedule=replace(stream.schedule, stop=start))
             self._emptied = self._chosen
         else:
-            self._tally.loop_begins(start)
+            self._tally.loop_begins(start, cycled=self._spent and not self._placed)
             self._placed = self._restored = False
         self._position = self._began = start
-        self._running, self._chosen = stream, None
+        self._running, self._chosen, self._spent = stream, None, False
         return stream
 
     def __len__(self) -> int:
@@ -152,18 +153,28 @@ class Epochs(Cursor):
         """Have the next loop start somewhere, because an epoch was named."""
         self._move(start)
 
+    def _in_use(self) -> bool:
+        """Whether the running loop is known to be the one that a trainer will go on with."""
+        return False
+
     def _follow_trainer(self, epoch: int) -> None:
         """Take in the number of the epoch that a trainer is about to run."""
         tally, epoch = self._tally, whole("epoch", epoch)
+        taken = self._steps_taken(self._began, self._position)
+        # Lightning draws a batch before it names its first epoch, if some loader has no length.
+        early = tally.epoch is None and self._in_use()
+        if tally.epoch is None and not self._spent:
+            tally.held = taken if early else 0
         if self._endless:
-            drawn = self._steps_taken(self._began, self._position) if self._running else 0
-            tally.mix_epoch_begins(epoch, drawn)
+            tally.mix_epoch_begins(epoch)
             return
         if resume := tally.resume:
             tally.check_room(epoch, self._steps_left(resume.position, resume.position), len(self))
         with self._lock:
-            start, over = tally.epoch_begins(epoch)
-            if over:
+            start, over = tally.epoch_begins(epoch, self._position, taken)
+            if early and start == self._began:
+                tally.loop_begins(start)
+            elif over:
                 self._move(start)
                 self._chosen = self._schedule.epoch_of(start) - 1
             else:
@@ -201,6 +212,28 @@ class TrainerHook:
     def steps_left(self) -> int:
         """How many steps the position's epoch still has. At its beginning, all of them."""
         return self._owner._steps_left(self._owner.position, self._owner.position)
+
+    def recounted(self, closed: int | None) -> None:
+        """Trust the trainer's count after a resume, and yield nothing in the `closed` epoch."""
+        self.tally.adapted, self.tally.closed = True, closed
+
+    def go_on_from(self, state: Mapping[str, Any] | None) -> None:
+        """If the loader is new to the adapter, follow on from the last epoch's `state`."""
+        owner, tally = self._owner, self.tally
+        new, tally.adapted = not tally.adapted, True
+        if not new or state is None or tally.resume or tally.epoch is None:
+            return
+        # Other data begins at the trainer's epoch, but a mix has no such place.
+        if owner._endless or owner._identity.items() <= state.items():
+            owner.load_state_dict(state)
+            owner._follow_trainer(tally.epoch)
+
+    def start_over(self) -> None:
+        """Have the next loop be like the first, unless the trainer has begun it already."""
+        owner = self._owner
+        if not owner._in_use():
+            owner._move(owner._stream.first)
+            owner._chosen, self.tally.state_lost = None, False
 
 
 def distributed_place() -> tuple[int, int]:

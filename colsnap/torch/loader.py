@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from typing import Any, Self
 
 import torch.utils.data
@@ -16,6 +15,7 @@ from colsnap.mixture import Mix
 from colsnap.torch.batches import Batches, pinned
 from colsnap.torch.epochs import Epochs, distributed_place
 from colsnap.torch.nesting import NumberedSteps, StepNumbers, refuse_nesting
+from colsnap.torch.tally import ADVICE
 from colsnap.torch.transfer import Receiver
 from colsnap.views.stream import Read, Stream
 
@@ -66,6 +66,7 @@ class Loader(Epochs):
         self._task_bytes = 0 if self._batches.custom else _TASK_BYTES
         if self._stream.padders:
             self._task_bytes //= _PADDING_GROWTH
+        self._awaited = False  # whether the latest iterator has yet to be drawn from
         self._pool: Any = None
         self._drop_pool: Callable[[], object] = int
         self._receiver = Receiver()
@@ -83,11 +84,21 @@ class Loader(Epochs):
 
     def __iter__(self) -> Iterator[Any]:
         self._epoch_from(self._next_start())  # so that a mistake is raised at once
+        self._awaited = True
         return self._run()
 
+    def _in_use(self) -> bool:
+        return self._running is not None and not self._awaited
+
     def _run(self) -> Iterator[Any]:
+        tally, self._awaited = self._tally, False
+        if tally.epoch is not None and tally.epoch == tally.closed:
+            return
         if not self._rank_given:
             refuse_nesting(self._schedule.world_size)
+        if tally.epoch is None and tally.resume and tally.resume.ends_loop(tally.length):
+            # A trainer is drawing ahead, in an epoch that other loaders have not finished.
+            self._chosen, tally.held = self.epoch - 1, 1
         stream = self._begin()
         try:
             if self._workers:
@@ -101,7 +112,7 @@ class Loader(Epochs):
                     yield value
                     if self._running is not stream:
                         self._check_running(stream)
-            self._position = stream.schedule.stop or self._position
+            self._position, self._spent = stream.schedule.stop or self._position, True
         except Exception:
             if self._running is stream:
                 self.close()  # a worker may have died, and the next loop needs them all
@@ -113,7 +124,11 @@ class Loader(Epochs):
 
     def _check_running(self, stream: Stream) -> None:
         if self._running is not stream:
-            raise UsageError("the loader was moved, closed or started again since this loop began")
+            advice = f". To resume it beside a loader that has no length, {ADVICE}"
+            raise UsageError(
+                "the loader was moved, closed or started again since this loop began"
+                + (advice if self._tally.held else "")
+            )
 
     def _here(self, reads: Iterator[Read]) -> Iterator[tuple[Run, Iterator[Any]]]:
         return ((read.run, self._batches.values(read)) for read in reads)
@@ -148,8 +163,8 @@ class Loader(Epochs):
 
         Pass `steps` if something between the loader and the model holds batches back.
         """
-        if steps is None and (behind := self._tally.held + self._tally.unfinished()):
-            steps = max(0, self._steps_taken(self._began, self._position) - behind)
+        if steps is None and self._tally.held and not self._spent:
+            steps = max(0, self._steps_taken(self._began, self._position) - self._tally.held)
         state = super().state_dict() if steps is None else self._state_after(whole("steps", steps))
         return self._with_tally(state, self._began)
 
@@ -200,7 +215,7 @@ class Loader(Epochs):
             "_receiver": Receiver(),
             "_placed": True,
         }
-        return {**super().__getstate__(), **fresh, "_tally": replace(self._tally, unfinished=int)}
+        return {**super().__getstate__(), **fresh}
 
 
 class _Tasks:

@@ -202,6 +202,7 @@ class _Draws:
             if sampler._tally.resume:  # a trainer may have named its epoch since the first draw
                 sampler._tally.loop_begins(stream.first)
         if step is None:
+            sampler._spent |= sampler._running is stream
             raise StopIteration
         return step
 

@@ -43,6 +43,7 @@ class Trainer(transformers.Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As the original, but a resume takes its place in the data from the checkpoint."""
+        _refuse_mix(self.eval_dataset)
         folder = resume_from_checkpoint
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
@@ -59,7 +60,22 @@ class Trainer(transformers.Trainer):
 
     def get_train_dataloader(self) -> Any:
         """The loader, at the checkpoint's position if this is a resume."""
-        self._keeper.loader = loader = self._new_loader()
+        try:
+            self._keeper.loader = loader = self._placed_loader()
+            iter(loader)  # raises if the ranks cannot share what is left
+        except UsageError as error:
+            if "pass uneven=" not in str(error):
+                raise
+            raise UsageError(f"{error}, as in loader_options={{'uneven': 'drop'}}") from None
+        return _Unnumbered(loader)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """The original's, for anything but a mix."""
+        _refuse_mix(self.eval_dataset if eval_dataset is None else eval_dataset)
+        return super().get_eval_dataloader(eval_dataset)
+
+    def _placed_loader(self) -> Loader:
+        loader = self._new_loader()
         if self._saved is not None and not self._ignore_position:
             states: Any = self._saved.stateful_callbacks
             if _KEY not in states:
@@ -68,7 +84,7 @@ class Trainer(transformers.Trainer):
                     "save it: pass ignore_data_skip=True to go on from the data's beginning"
                 )
             loader.load_state_dict(states[_KEY])
-        return _Unnumbered(loader)
+        return loader
 
     def _new_loader(self) -> Loader:
         data: Any = self.train_dataset
@@ -108,9 +124,11 @@ class Trainer(transformers.Trainer):
         """The original's figures, with the epochs and steps that the position leaves."""
         epochs, updates, *others, max_steps = super().set_initial_training_values(args, dataloader)
         loader = self._keeper.loader
-        if self._saved is None or loader is None or loader.sampler.endless:
+        if self._saved is None or loader is None:
             return epochs, updates, *others, max_steps
         taken = self._saved.global_step
+        if loader.sampler.endless:  # the original looks at `max_steps` only after a step
+            return epochs if taken < max_steps else 0, updates, *others, max_steps
         rest = math.ceil(loader.sampler.steps_left() / args.gradient_accumulation_steps)
         if args.max_steps <= 0 and not self._ignore_position:
             max_steps += taken + rest - (loader.epoch + 1) * updates
@@ -118,6 +136,14 @@ class Trainer(transformers.Trainer):
         loops = 1 + math.ceil(max(0, left - rest) / updates) if left > 0 else 0
         # The original numbers its first loop by the steps taken.
         return taken // updates + loops, updates, *others, max_steps
+
+
+def _refuse_mix(data: Any) -> None:
+    if any(isinstance(one, Mix) for one in (data.values() if isinstance(data, dict) else [data])):
+        raise UsageError(
+            "a mix never ends, so it cannot be an eval_dataset: pass its datasets in a dict, "
+            "which scores each of them"
+        )
 
 
 class _Unnumbered:

@@ -47,7 +47,8 @@ def test_the_steps_are_those_of_one_unbroken_stream_or_the_run_is_refused(folder
         assert len(steps) == MIX_STEPS or stream.position >= EPOCHS * COUNT
     else:
         assert stream.position == EPOCHS * COUNT
-    if case.way.startswith("lightning") and case.kind != "mix" and "other_ranks" not in case.run:
+    validates = case.way.startswith("lightning") and not re.search("alone|cycles|beside", case.way)
+    if validates and case.kind != "mix" and "other_ranks" not in case.run:
         limited = "validat" in case.way
         assert len(validations) >= EPOCHS - 1
         assert all(ids == (validations[0] if limited else [*range(COUNT)]) for ids in validations)

@@ -1,8 +1,8 @@
 """What `test_trainers.py` runs, and the program that runs it: `trainer_cases.py FOLDER`.
 
 Importing the frameworks takes longer than all the training, so three processes do everything: one
-alone, and two as ranks. A case is a row of legs, each ended by a kill, and a leg that follows one
-on another number of ranks waits for its record.
+alone, and two as ranks. A case is a row of legs, each ended by a kill or a stop, and a leg that
+follows one on another number of ranks waits for its record.
 """
 
 import faulthandler
@@ -43,6 +43,10 @@ class Case(NamedTuple):
             "mid_epoch": [(ranks, epoch + 2), (ranks, None)],
             "last_step": [(ranks, epoch), (ranks, None)],
             "epoch_end": [(ranks, epoch), (ranks, None)],
+            "stopped": [(ranks, epoch + 2), (ranks, None)],
+            "stopped_at_epoch_end": [(ranks, epoch), (ranks, None)],
+            "after_last_step": [(ranks, epoch), (ranks, epoch + 2), (ranks, None)],
+            "second_last_step": [(ranks, 2 * epoch), (ranks, None)],
             "twice": [(ranks, epoch + 1), (ranks, epoch + 2), (ranks, None)],
             "other_ranks": [(ranks, epoch + 2), (other, None)],
             "other_ranks_at_last_step": [(ranks, epoch), (other, None)],
@@ -87,6 +91,36 @@ CASES += [
     Case("lightning_with_loader", "dataset", "other_ranks_at_last_step", 2, 0, "ExactResume"),
     Case("lightning_with_loader", "mix", "other_ranks", 1),
     Case("lightning_by_steps", "dataset", "epoch_end", 1),
+    Case("lightning_by_steps_alone", "dataset", "epoch_end", 1),
+    Case("lightning_by_steps", "dataset", "stopped", 1, 0, "last 4 steps of epoch 1.*ExactResume"),
+    Case("lightning_by_steps_alone", "dataset", "stopped_at_epoch_end", 1),
+    Case("lightning_recipe_by_steps_alone", "dataset", "epoch_end", 1),
+    Case("lightning_recipe_by_steps_alone", "dataset", "stopped", 2),
+    Case("lightning_recipe_by_steps_alone", "dataset", "stopped_at_epoch_end", 1),
+    Case("lightning_recipe", "dataset", "stopped", 1),
+    Case("lightning_recipe", "dataset", "after_last_step", 1),
+    Case("lightning_recipe", "mix", "stopped", 1),
+    Case("lightning_is_told_to_stop", "dataset", "stopped", 1),
+    Case("lightning_takes_up_the_recipe", "dataset", "stopped", 1),
+    Case("lightning_takes_up_the_recipe", "dataset", "after_last_step", 1),
+    Case("lightning_fits_again", "dataset", "fresh", 1),
+    Case("lightning_fits_again", "mix", "fresh", 1),
+    Case("lightning_accumulates", "dataset", "mid_epoch", 1),
+    Case("lightning_accumulates", "mix", "mid_epoch", 2),
+    Case("lightning_cycles", "dataset", "fresh", 1),
+    Case("lightning_cycles", "dataset", "last_step", 1),
+    Case("lightning_cycles", "dataset", "twice", 1),
+    Case("lightning_recipe_cycles", "dataset", "stopped_at_epoch_end", 1),
+    Case("lightning_recipe_cycles", "dataset", "second_last_step", 2),
+    Case("lightning_beside_a_mix", "dataset", "twice", 1),
+    Case("lightning_recipe_beside_a_mix", "dataset", "last_step", 1, 2),
+    Case("lightning_recipe_beside_a_mix", "dataset", "stopped", 2),
+    Case("lightning_reloads", "mix", "last_step", 1),
+    Case("lightning_reloads", "mix", "epoch_end", 1),
+    Case("lightning_reloads", "mix", "stopped_at_epoch_end", 1),
+    Case("lightning_validates_shuffled", "dataset", "epoch_end", 1),
+    Case("lightning_tests_twice", "mix", "fresh", 1),
+    Case("lightning_saves_at_every_hook", "dataset", "fresh", 1),
     Case("lightning_saves_on_validation", "dataset", "mid_epoch", 1),
     Case("lightning_saves_on_validation", "dataset", "last_step", 1),
     Case("lightning_saves_on_validation", "dataset", "other_ranks", 1),
@@ -100,6 +134,10 @@ CASES += [
     Case("lightning_recipe_in_short_epochs", "mix", "last_step", 1),
     Case("lightning_validates_on_a_mix", "dataset", "epoch_end", 1),
     Case("lightning_could_share_again", "dataset", "fresh", 2),
+    Case("trainer_resumes_its_end", "mix", "fresh", 1),
+    Case("trainer_resumes_its_end", "dataset", "fresh", 1),
+    Case("trainer_evaluates", "mix", "fresh", 1, 0, "cannot be an eval_dataset"),
+    Case("trainer_cannot_share", "dataset", "fresh", 2, 0, "loader_options="),
     Case("trainer_accumulates", "dataset", "mid_epoch", 1),
     Case("trainer_accumulates", "dataset", "other_ranks", 1),
     Case("trainer_prepares_sampler", "dataset", "mid_epoch", 1, 2),
@@ -151,6 +189,7 @@ def work(folder, rank, ranks):
             resumes, at_end = number > 0, case.run == "epoch_end"
             place = folder / case.name, case.kind, rank, ranks, case.workers
             leg = trainer_drivers.Leg(*place, resumes, stop, at_end, before[1])
+            leg.stops = case.run.startswith("stopped") and not resumes
             print("case", case.name, number, flush=True)
             faulthandler.dump_traceback_later(60, exit=True)
             refusal = trainer_drivers.run(case.way, leg)

@@ -5,6 +5,7 @@ end or saves at the leg's stop and dies a step later.
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -12,10 +13,10 @@ import accelerate
 import lightning
 import torch
 import transformers
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
-from trainer_cases import BATCH, EPOCHS, MIX_STEPS, data_of
+from trainer_cases import BATCH, COUNT, EPOCHS, MIX_STEPS, data_of
 
 import colsnap
 from colsnap.torch import Loader, Sampler
@@ -38,6 +39,7 @@ class Leg:
     stop: int | None  # the step to save after, counted over all legs
     at_epoch_end: bool  # whether to save in the trainer's hook for that, and not after the step
     before: int  # steps of the earlier legs
+    stops: bool = False  # whether the trainer ends the run at `stop`, and is saved afterwards
     steps: list = field(default_factory=list)
     validations: list = field(default_factory=list)
 
@@ -250,22 +252,33 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0)
 
 
-def fit(leg, make, *callbacks, module=Module, **options):
-    when = {} if leg.at_epoch_end else {"every_n_train_steps": leg.stop or 999}
-    when = options.pop("when", when)
-    saver = ModelCheckpoint(leg.folder, "saved", enable_version_counter=False, **when)
+def new_trainer(leg, *callbacks, **options):
     length = {"max_steps": MIX_STEPS} if leg.endless else {"max_epochs": EPOCHS}
-    trainer = lightning.Trainer(
+    return lightning.Trainer(
         accelerator="cpu",
         devices=leg.ranks,
         strategy="ddp" if leg.ranks > 1 else "auto",
-        callbacks=[*callbacks, saver],
+        callbacks=list(callbacks),
         logger=False,
+        enable_checkpointing=any(isinstance(one, ModelCheckpoint) for one in callbacks),
         enable_progress_bar=False,
         enable_model_summary=False,
         **length | options,
     )
-    trainer.fit(module(leg, make), ckpt_path=leg.folder / "saved.ckpt" if leg.resumes else None)
+
+
+def fit(leg, make, *callbacks, module=Module, **options):
+    file = leg.folder / "saved.ckpt"
+    if leg.stops:
+        trainer = new_trainer(leg, *callbacks, **options | {"max_steps": leg.stop})
+        trainer.fit(module(leg, make))
+        trainer.save_checkpoint(file)
+        return
+    when = {} if leg.at_epoch_end else {"every_n_train_steps": leg.stop or 999}
+    when = options.pop("when", when)
+    saver = ModelCheckpoint(leg.folder, "saved", enable_version_counter=False, **when)
+    trainer = new_trainer(leg, *callbacks, saver, **options)
+    trainer.fit(module(leg, make), ckpt_path=file if leg.resumes else None)
 
 
 def lightning_recipe(leg):
@@ -287,8 +300,106 @@ def lightning_stateful(leg):
 # The ways below are each about one setting or mistake.
 
 
-def lightning_by_steps(leg):
-    fit(leg, leg.loader, max_epochs=-1, max_steps=EPOCHS * 6)
+def lightning_by_steps(leg, *callbacks, make=None, **options):
+    length = {"max_epochs": -1, "max_steps": EPOCHS * 6 // leg.ranks}
+    fit(leg, make or leg.loader, *callbacks, **length, **options)
+
+
+def lightning_by_steps_alone(leg):
+    lightning_by_steps(leg, limit_val_batches=0)
+
+
+def lightning_recipe_by_steps_alone(leg):
+    lightning_by_steps(leg, ExactResume(), limit_val_batches=0)
+
+
+def lightning_is_told_to_stop(leg):
+    def stop(trainer, *_):
+        trainer.should_stop = leg.step == leg.stop
+
+    leg.stops = False  # so that the default `ModelCheckpoint` saves it
+    fit(leg, leg.loader, ExactResume(), LambdaCallback(on_train_batch_end=stop), when={})
+
+
+def lightning_takes_up_the_recipe(leg):
+    fit(leg, leg.loader, *[] if leg.stop else [ExactResume()])
+
+
+def lightning_fits_again(leg):
+    loader = leg.loader()
+    trainer, module = new_trainer(leg, ExactResume()), Module(leg, lambda: loader)
+    for steps in (6, 8, trainer.max_steps):
+        trainer.fit_loop.epoch_loop.max_steps = steps
+        trainer.fit(module)
+
+
+def lightning_accumulates(leg):
+    """An exception in the middle of an update takes that update's batches back."""
+    each, updates = (2, MIX_STEPS // 2) if leg.endless else (3, -1)
+    options = {"accumulate_grad_batches": each, "max_steps": updates}
+    try:
+        fit(leg, leg.loader, ExactResume(), when={"save_on_exception": True}, **options)
+    except Killed:
+        assert len(leg.steps) % each
+        del leg.steps[-(len(leg.steps) % each) :]
+
+
+class Second(Module):
+    """Records the second of two loaders."""
+
+    def training_step(self, batch):
+        return super().training_step(batch[1])
+
+
+def lightning_cycles(leg, *callbacks, **options):
+    """The recorded loader has two epochs in each of Lightning's."""
+    longer = colsnap.open(leg.folder.parent / "data")
+
+    def make():
+        return [Loader(longer, BATCH), leg.loader()]
+
+    lightning_by_steps(leg, *callbacks, make=make, module=Second, limit_val_batches=0, **options)
+
+
+def lightning_recipe_cycles(leg):
+    lightning_cycles(leg, ExactResume(), reload_dataloaders_every_n_epochs=1)
+
+
+def lightning_beside_a_mix(leg, *callbacks):
+    def make():
+        return [Loader(data_of(leg.folder.parent, "mix"), BATCH), leg.loader()]
+
+    lightning_by_steps(leg, *callbacks, make=make, module=Second)
+
+
+def lightning_recipe_beside_a_mix(leg):
+    lightning_beside_a_mix(leg, ExactResume())
+
+
+def lightning_saves_at_every_hook(leg):
+    """Each checkpoint of a run in short epochs goes on to the same steps."""
+    saved = {}
+
+    def save(trainer, *_):
+        if 2 <= leg.step <= 5 and not trainer.sanity_checking:
+            file = leg.folder / f"{len(saved)}.ckpt"
+            trainer.save_checkpoint(file)
+            saved[file] = min(leg.step, trainer.global_step * 2 - trainer.global_step // 2)
+
+    hooks = ["train_epoch_start", "train_batch_start", "train_batch_end", "train_epoch_end"]
+    hooks += ["validation_batch_start", "validation_end", "after_backward"]
+    saver = LambdaCallback(**{f"on_{hook}": save for hook in hooks})
+    options = {"limit_train_batches": 3, "accumulate_grad_batches": 2, "max_steps": 6}
+    options |= {"limit_val_batches": 2, "num_sanity_val_steps": 0}
+    new_trainer(leg, saver, ExactResume(), **options).fit(Module(leg, leg.loader))
+    unbroken, scored = leg.steps, leg.validations[0]
+    for file, trained in saved.items():
+        leg.steps, leg.validations = [], []
+        new_trainer(leg, ExactResume(), **options).fit(Module(leg, leg.loader), ckpt_path=file)
+        assert leg.steps == unbroken[trained:], file
+        assert all(ids == scored for ids in leg.validations), file
+    leg.steps, leg.validations = [], []
+    lightning_recipe(leg)  # the steps above are no unbroken stream, so give the test one
 
 
 def lightning_saves_on_validation(leg):
@@ -300,13 +411,39 @@ def lightning_saves_on_exception(leg):
     fit(leg, leg.loader, ExactResume(), when={"save_on_exception": True})
 
 
-def lightning_in_short_epochs(leg, *callbacks):
+def lightning_in_short_epochs(leg, *callbacks, **options):
     length = {"max_steps": -1, "max_epochs": EPOCHS, "limit_train_batches": 6 // leg.ranks}
-    fit(leg, leg.loader, *callbacks, **length)
+    fit(leg, leg.loader, *callbacks, **length, **options)
 
 
 def lightning_recipe_in_short_epochs(leg):
     lightning_in_short_epochs(leg, ExactResume())
+
+
+def lightning_reloads(leg):
+    lightning_in_short_epochs(leg, ExactResume(), reload_dataloaders_every_n_epochs=1)
+
+
+def lightning_validates_shuffled(leg):
+    class Shuffled(Module):
+        def val_dataloader(self):
+            return Loader(self.leg.data, COUNT - 5, shuffle=True, drop_last=True)
+
+    fit(leg, leg.loader, ExactResume(), module=Shuffled)
+
+
+def lightning_tests_twice(leg):
+    class Tested(Module):
+        def test_step(self, batch):
+            tested.append(batch["id"].tolist())
+
+    tested, loader, module = [], leg.loader(), Tested(leg, leg.loader)
+    trainer = new_trainer(leg, ExactResume(), limit_test_batches=1, limit_predict_batches=1)
+    trainer.fit(module)
+    for _ in range(2):
+        trainer.test(module, loader, verbose=False)
+    module.predict_step = lambda batch: batch["id"].tolist()
+    assert tested == 2 * trainer.predict(module, loader) == 2 * leg.steps[:1]
 
 
 def lightning_validates_on_a_mix(leg):
@@ -320,6 +457,22 @@ def lightning_validates_on_a_mix(leg):
 def lightning_could_share_again(leg):
     sampler = Sampler(leg.data, shuffle=True, **leg.place)
     fit(leg, lambda: DataLoader(leg.data, BATCH * leg.ranks // 2, sampler=sampler))
+
+
+def trainer_resumes_its_end(leg):
+    leg.at_epoch_end = True
+    trainer_recipe(leg)
+    leg.resumes = True
+    trainer_recipe(leg)
+
+
+def trainer_evaluates(leg):
+    hugging_face(leg, partial(Trainer, eval_dataset={"mix": leg.data}))
+
+
+def trainer_cannot_share(leg):
+    leg.data = leg.data.select(range(5))
+    hugging_face(leg, partial(Trainer, loader_options={"batch_size": 1}))
 
 
 def trainer_accumulates(leg):
