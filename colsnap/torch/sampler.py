@@ -66,7 +66,7 @@ class Sampler(Epochs, torch.utils.data.Sampler[Any]):
             raise UsageError(
                 f"there are {ranks} ranks, and a Sampler cannot tell who shares the data among "
                 "them: pass this process's rank= and world_size=, or rank=0, world_size=1 if "
-                "Accelerate's prepare or a Trainer will. colsnap.torch.Loader needs neither"
+                "Accelerate's prepare will. colsnap.torch.Loader needs neither"
             )
 
     def __iter__(self) -> Iterator[Any]:
