@@ -8,6 +8,7 @@ follows one on another number of ranks waits for its record.
 import faulthandler
 import gc
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -19,6 +20,12 @@ from typing import NamedTuple
 import colsnap
 
 COUNT, BATCH, EPOCHS, MIX_STEPS = 24, 4, 3, 14
+NEEDED_BY_WORKERS = [
+    "colsnap.torch",
+    "torchdata.stateful_dataloader",
+    "transformers.data.data_collator",
+    "transformers.trainer_utils",
+]
 
 
 class Case(NamedTuple):
@@ -172,6 +179,12 @@ def record(folder, case, leg, rank):
 
 
 def work(folder, rank, ranks):
+    if ranks > 1:
+        # A rank has gloo's threads, and a worker forked beside them may inherit a held lock. So
+        # here workers come from a server without threads, and only the lone process forks.
+        multiprocessing.set_start_method("forkserver")
+        multiprocessing.set_forkserver_preload(NEEDED_BY_WORKERS)
+
     import torch
     import trainer_drivers
 
