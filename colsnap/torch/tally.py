@@ -83,7 +83,7 @@ class Tally:
                 f"the trainer is in epoch {self.epoch}, but gave this mix no state, so it would "
                 f"repeat its first elements: {ADVICE}"
             )
-        if self.epoch is not None:
+        if self.epoch is not None and self.length:
             if self.resume or cycled:
                 self._shift = start // self.length - self.epoch
             if not start % self.length:
