@@ -48,6 +48,7 @@ class ExactResume(Callback):
     def __init__(self) -> None:
         self._mark: _Mark | None = None
         self._restored: list[dict[str, Any]] = []  # the loaders' states in the checkpoint
+        self._withheld: list[Any] = []  # all its states, if Lightning was kept from loading them
         self._between_epochs = False  # whether that was saved once its epoch had ended
         self._left_off: dict[str, Any] | None = None  # the loop's state when `fit` last ended
 
@@ -116,14 +117,14 @@ class ExactResume(Callback):
         mark, loop = self._mark, self._left_off
         self._mark, self._left_off, self._restored, self._between_epochs = None, None, [], False
         if mark and loop and 0 < mark.global_step == trainer.global_step:  # `fit` is called again
-            self._prepare(loop)
+            self._prepare(trainer, loop)
             trainer.fit_loop.load_state_dict(loop)
 
     def on_load_checkpoint(self, trainer: Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit" and "loops" in checkpoint:
-            self._prepare(checkpoint["loops"]["fit_loop"])
+            self._prepare(trainer, checkpoint["loops"]["fit_loop"])
 
-    def _prepare(self, loop: dict[str, Any]) -> None:
+    def _prepare(self, trainer: Trainer, loop: dict[str, Any]) -> None:
         """Change the fit loop's state to be plainly in the middle of an epoch, or between two."""
         self._restored = list(filter(_is_ours, loop["state_dict"].get(_LOADERS, [])))
         self._between_epochs = False
@@ -145,7 +146,9 @@ class ExactResume(Callback):
         if between:
             batches.update(is_last_batch=True, total=_counts(batches["total"]["ready"]))
             # The next epoch may have other data, so `on_train_epoch_start` hands the states on.
-            del loop["state_dict"][_LOADERS]
+            states = loop["state_dict"].pop(_LOADERS)
+            would_load = trainer.max_steps != -1 or epochs["processed"] < epochs["ready"]
+            self._withheld = states if would_load else []
             self._between_epochs = True
         if not started:
             self._restored = []
@@ -157,6 +160,11 @@ class ExactResume(Callback):
             # of batches, and with any batch that it has drawn ahead.
             fit_loop.on_iteration_done()
             fit_loop.epoch_loop.on_iteration_done()
+            for loader, state in zip(
+                _stateful(trainer.train_dataloader), self._withheld, strict=False
+            ):
+                if not isinstance(loader, Loader):  # other libraries' get what they usually would
+                    loader.load_state_dict(state)
         elif self._restored:
             self._recount(trainer)
         if self._restored:
@@ -203,14 +211,18 @@ def _is_ours(state: Any) -> bool:
     return isinstance(state, Mapping) and {"data", "position"} <= state.keys()
 
 
-def _loaders(nest: Any) -> list[Loader]:
-    """The loaders in what a `*_dataloader` hook returned."""
+def _stateful(nest: Any) -> list[Any]:
+    """The loaders of any kind that have a state, in what a `*_dataloader` hook returned."""
     nest = getattr(nest, "iterables", nest)  # of a `CombinedLoader`
     if isinstance(nest, Mapping):
         nest = list(nest.values())
     if isinstance(nest, list | tuple):
-        return [loader for part in nest for loader in _loaders(part)]
-    return [nest] if isinstance(nest, Loader) else []
+        return [loader for part in nest for loader in _stateful(part)]
+    return [nest] if hasattr(nest, "state_dict") and hasattr(nest, "load_state_dict") else []
+
+
+def _loaders(nest: Any) -> list[Loader]:
+    return [loader for loader in _stateful(nest) if isinstance(loader, Loader)]
 
 
 def _start_over(nest: Any) -> None:

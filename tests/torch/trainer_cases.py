@@ -122,6 +122,7 @@ CASES += [
     Case("lightning_beside_a_mix", "dataset", "twice", 1),
     Case("lightning_recipe_beside_a_mix", "dataset", "last_step", 1, 2),
     Case("lightning_recipe_beside_a_mix", "dataset", "stopped", 2),
+    Case("lightning_beside_another_kind", "mix", "last_step", 1),
     Case("lightning_reloads", "mix", "last_step", 1),
     Case("lightning_reloads", "mix", "epoch_end", 1),
     Case("lightning_reloads", "mix", "stopped_at_epoch_end", 1),

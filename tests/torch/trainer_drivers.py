@@ -14,6 +14,7 @@ import lightning
 import torch
 import transformers
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 from trainer_cases import BATCH, COUNT, EPOCHS, MIX_STEPS, data_of
@@ -374,6 +375,15 @@ def lightning_beside_a_mix(leg, *callbacks):
 
 def lightning_recipe_beside_a_mix(leg):
     lightning_beside_a_mix(leg, ExactResume())
+
+
+def lightning_beside_another_kind(leg):
+    def make():
+        ours = Loader(data_of(leg.folder.parent, "dataset"), BATCH)
+        other = StatefulDataLoader(Around(leg.loader()), None)
+        return CombinedLoader([ours, other], "min_size")
+
+    fit(leg, make, ExactResume(), module=Second)
 
 
 def lightning_saves_at_every_hook(leg):
