@@ -66,7 +66,7 @@ class Sampler(Epochs, torch.utils.data.Sampler[Any]):
             raise UsageError(
                 f"there are {ranks} ranks, and a Sampler cannot tell who shares the data among "
                 "them: pass this process's rank= and world_size=, or rank=0, world_size=1 if "
-                "Accelerate's prepare or a Trainer will. colsnap.torch.Loader needs neither"
+                "Accelerate's prepare will. colsnap.torch.Loader needs neither"
             )
 
     def __iter__(self) -> Iterator[Any]:
@@ -202,6 +202,7 @@ class _Draws:
             if sampler._tally.resume:  # a trainer may have named its epoch since the first draw
                 sampler._tally.loop_begins(stream.first)
         if step is None:
+            sampler._spent |= sampler._running is stream
             raise StopIteration
         return step
 
