@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias, Unpack
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
@@ -35,6 +35,20 @@ if TYPE_CHECKING:
     from colsnap.engine.write.writer import WriterOptions
 
 Indices: TypeAlias = "slice | Sequence[int] | Sequence[bool] | Array"
+Pad: TypeAlias = bool | complex | Mapping[Key, complex] | None
+
+
+class StepOptions(TypedDict, total=False):
+    """The options of `Dataset.iterate` that a `Loader` or `Sampler` passes on."""
+
+    shuffle: bool | str
+    seed: int
+    epoch: int
+    start: int
+    drop_last: bool
+    uneven: str
+    pad: Pad
+    pad_multiple: int
 
 
 class Dataset:
@@ -131,7 +145,7 @@ class Dataset:
         drop_last: bool = False,
         uneven: str = "error",
         *,
-        pad: bool | complex | Mapping[Key, complex] | None = None,
+        pad: Pad = None,
         pad_multiple: int = 1,
         prefetch: int = 0,
     ) -> iterator.Iterator:

@@ -19,6 +19,7 @@ except ImportError as error:
 
 from colsnap import dataset
 from colsnap.codecs import arrow_types, nest
+from colsnap.codecs.aliases import ColumnNames, Spec
 from colsnap.codecs.arrow import inward as arrow_in
 from colsnap.dataset import Dataset, source_of
 from colsnap.engine.storage import PathLike, StorageOptions
@@ -80,12 +81,12 @@ def _is_rays_own(kind: Any) -> bool:
 def _batch(table: Any, recipe: Recipe) -> Any:
     """A block as a batch. Ray's own types, of tensors and of pickled objects, become values."""
 
-    def branch(arrays: list[Any], fields: Any, spec: Any) -> dict[str, Any]:
+    def branch(arrays: list[Any], fields: Any, spec: Spec | None) -> dict[str, Any]:
         wanted = nest.children(spec) or {}
         pairs = zip(arrays, fields, strict=True)
         return {field.name: node(array, field, wanted.get(field.name)) for array, field in pairs}
 
-    def node(array: Any, field: Any, spec: Any) -> Any:
+    def node(array: pa.Array, field: pa.Field, spec: Spec | None) -> Any:
         if not _is_rays_own(array.type):
             return arrow_in.node_of(array, field, spec, recipe.enforced, field.name)
         if pa.types.is_struct(array.type) and not array.null_count:
@@ -105,7 +106,7 @@ def _by_column(rows: list[Any]) -> Any:
     return rows
 
 
-def _for_ray(array: Any, field: Any) -> tuple[Any, Any]:
+def _for_ray(array: pa.Array, field: pa.Field) -> tuple[Any, Any]:
     """An array and its field, with tensors in the types that Ray turns into NumPy's arrays."""
     column = arrow_types.mark_of(field).get("column")
     if column is None and pa.types.is_struct(array.type):
@@ -160,7 +161,7 @@ def _blocks(ds: Dataset) -> Iterator[Any]:
 
 def read(
     path: PathLike | Dataset,
-    columns: Any = None,
+    columns: ColumnNames | None = None,
     version: int | None = None,
     *,
     storage_options: StorageOptions = None,

@@ -17,6 +17,7 @@ from colsnap.cli.group import (
     size_option,
     version_option,
 )
+from colsnap.codecs.aliases import ColumnNames
 from colsnap.formats import table
 from colsnap.show.display import counted
 
@@ -133,7 +134,12 @@ def convert(
 @click.option("--float32", is_flag=True, help="For tfrecord: round floats to float32.")
 @json_option
 def export(
-    path: str, target: str, columns: Any, version: int | None, as_json: bool, **options: Any
+    path: str,
+    target: str,
+    columns: ColumnNames | None,
+    version: int | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Write a dataset in another format."""
     ds = colsnap.open(path, columns, version)

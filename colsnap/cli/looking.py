@@ -21,6 +21,7 @@ from colsnap.cli.group import (
     say_json,
     version_option,
 )
+from colsnap.codecs.aliases import Spec
 from colsnap.show.display import column_name, column_type, counted, printable, size
 
 if TYPE_CHECKING:
@@ -140,7 +141,7 @@ def _version_row(version: dict[str, Any]) -> list[str]:
     return [str(version["version"]), version["time"], version["operation"], elements]
 
 
-def _show(spec: Any, elements: Iterable[tuple[int, Any]], as_json: bool) -> None:
+def _show(spec: Spec | None, elements: Iterable[tuple[int, Any]], as_json: bool) -> None:
     from colsnap.codecs import nest
     from colsnap.show import overview
 

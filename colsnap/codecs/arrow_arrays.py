@@ -26,7 +26,9 @@ _DAYS = "datetime64[D]"
 _WIDE_OFFSETS = {pa.large_string().id, pa.large_binary().id, pa.large_list(pa.null()).id}
 
 
-def build(type: Any, count: int, valid: Array | None, *data: Array, children: Any = None) -> Any:
+def build(
+    type: pa.DataType, count: int, valid: Array | None, *data: Array, children: Any = None
+) -> Any:
     """An array over the memory of `data`, which it keeps alive, and null where not `valid`."""
     bitmap = None if valid is None else np.packbits(valid, bitorder="little")
     buffers = [b if b is None else pa.py_buffer(b.ravel().view(np.uint8)) for b in (bitmap, *data)]
@@ -44,7 +46,7 @@ def from_numbers(items: Array, dtype: str = "int64", valid: Array | None = None)
     return build(item_type(dtype), len(items), valid, data)
 
 
-def to_numbers(array: Any, dtype: str = "int64") -> Array:
+def to_numbers(array: pa.Array, dtype: str = "int64") -> Array:
     """The inverse of `from_numbers`. What lies under a null is arbitrary."""
     stored = numpy_dtype(dtype)
     if not len(array):
@@ -64,7 +66,7 @@ def from_lists(items: Any, offsets: Array, valid: Array | None = None) -> Any:
     return build(pa.large_list(items.type), len(offsets) - 1, valid, offsets, children=[items])
 
 
-def to_lists(array: Any) -> tuple[Any, Array]:
+def to_lists(array: pa.Array) -> tuple[Any, Array]:
     """The items of lists or the bytes of strings, and their offset index. A null has none."""
     if types.is_fixed_size_binary(array.type):
         array = array.cast(pa.large_binary())
@@ -77,29 +79,29 @@ def to_lists(array: Any) -> tuple[Any, Array]:
     return items[first:last], (offsets - first if first else offsets).astype(np.int64, copy=False)
 
 
-def validity(array: Any) -> Array | None:
+def validity(array: pa.Array) -> Array | None:
     """False for each null, or None if there is none."""
     if array.null_count in (0, len(array)):
         return np.zeros(len(array), bool) if array.null_count else None
     return _flags(array, 0)
 
 
-def _window(array: Any, dtype: np.dtype[Any], count: int) -> Array:
+def _window(array: pa.Array, dtype: np.dtype[Any], count: int) -> Array:
     return np.frombuffer(array.buffers()[1], dtype, count, array.offset * dtype.itemsize)
 
 
-def _offsets(array: Any) -> Array:
+def _offsets(array: pa.Array) -> Array:
     dtype = np.dtype(np.int64 if array.type.id in _WIDE_OFFSETS else np.int32)
     return _window(array, dtype, len(array) + 1) if len(array) else np.zeros(1, dtype)
 
 
-def _flags(array: Any, buffer: int) -> Array:
+def _flags(array: pa.Array, buffer: int) -> Array:
     first = array.offset % 8
     packed = np.frombuffer(array.buffers()[buffer], np.uint8)[array.offset // 8 :]
     return np.unpackbits(packed, count=first + len(array), bitorder="little")[first:].view(bool)
 
 
-def plain(array: Any) -> Any:
+def plain(array: pa.Array) -> Any:
     """An array as its `plain_type`. A cast would do, but it garbles list views and lacks runs."""
     type, target, count = array.type, plain_type(array.type), len(array)
     if type.equals(target, check_metadata=True):
@@ -133,7 +135,7 @@ def plain(array: Any) -> Any:
     return build(target, count, validity(array), *index, children=children)
 
 
-def parts(array: Any) -> Iterator[Any]:
+def parts(array: pa.Array) -> Iterator[Any]:
     """A plain array, and every array of fields or items within it."""
     yield array
     array = getattr(array, "storage", array)
@@ -144,6 +146,6 @@ def parts(array: Any) -> Iterator[Any]:
             yield from parts(child)
 
 
-def has_nulls(array: Any) -> bool:
+def has_nulls(array: pa.Array) -> bool:
     """Whether there is a null at any depth."""
     return any(part.null_count for part in parts(array))

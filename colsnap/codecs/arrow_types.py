@@ -18,6 +18,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from colsnap.codecs import nest, pages
+from colsnap.codecs.aliases import Spec
 from colsnap.codecs.column import NOT_NUMBERS, Column, numpy_dtype
 from colsnap.errors import SpecError
 
@@ -64,7 +65,7 @@ def item_type(dtype: str) -> Any:
     return _TYPES.get(stored.name, other)
 
 
-def dtype_of(type: Any) -> str | None:
+def dtype_of(type: pa.DataType) -> str | None:
     """The dtype that holds every value of an Arrow type exactly, if there is one."""
     return _DTYPES.get(type) or ("bytes" if types.is_fixed_size_binary(type) else None)
 
@@ -99,7 +100,7 @@ def nat_is_null(column: Column) -> bool:
     return column.stacks and not column.dims and column.item_dtype.kind in "mM"
 
 
-def schema_of(spec: Any, metadata: Mapping[str, Any], extensions: bool = True) -> Any:
+def schema_of(spec: Spec, metadata: Mapping[str, Any], extensions: bool = True) -> Any:
     """The schema of a dataset. Without `extensions`, tensors have their storage types."""
     lone = isinstance(spec, Column)
     mark = {"leaf": True} if lone else _branch_mark(spec)
@@ -110,7 +111,7 @@ def schema_of(spec: Any, metadata: Mapping[str, Any], extensions: bool = True) -
     return pa.schema(fields, _marked(mark | {"metadata": metadata} if metadata else mark))
 
 
-def lone_table(array: Any) -> Any:
+def lone_table(array: pa.Array) -> Any:
     """A table whose elements are the rows of one array."""
     return pa.table({LONE_NAME: array}, metadata=_marked({"leaf": True}))
 
@@ -171,7 +172,7 @@ def _parse_mark(text: bytes) -> dict[str, Any]:
         raise SpecError(f"the colsnap metadata of a field is damaged: {text!r:.100}") from None
 
 
-def extension_of(field: Any) -> tuple[str, Any]:
+def extension_of(field: pa.Field) -> tuple[str, Any]:
     """A field's extension name, or "", and the parameters if it is a tensor.
 
     An extension that this process has not registered shows only in the field's metadata.
@@ -203,7 +204,7 @@ def refuse_duplicates(names: list[str]) -> None:
         raise SpecError(f"{count} columns are named {name!r}; rename them, or, {LEAVE_OUT}")
 
 
-def check_storable(field: Any, any_extension: bool, depth: int = 0) -> None:
+def check_storable(field: pa.Field, any_extension: bool, depth: int = 0) -> None:
     """Raise unless the values of this field would read back as they are."""
     (name, options), type = extension_of(field), storage_of(field.type)
     if name and not (any_extension or name.startswith("arrow.") or options):
@@ -224,17 +225,17 @@ def check_storable(field: Any, any_extension: bool, depth: int = 0) -> None:
         check_storable(child, any_extension, depth + 1)
 
 
-def storage_of(type: Any) -> Any:
+def storage_of(type: pa.DataType) -> Any:
     """The type beneath an extension type, or else the type itself."""
     return getattr(type, "storage_type", type)
 
 
-def is_list(type: Any) -> bool:
+def is_list(type: pa.DataType) -> bool:
     """Whether this is a list of any length, and no view."""
     return bool(types.is_list(type) or types.is_large_list(type))
 
 
-def plain_type(type: Any) -> Any:
+def plain_type(type: pa.DataType) -> Any:
     """The same values without dictionaries, runs, views, metadata, or others' extensions."""
     if isinstance(type, pa.BaseExtensionType):
         storage, name = plain_type(type.storage_type), type.extension_name
@@ -260,7 +261,7 @@ def alike(first: Any, second: Any) -> bool:
     return bool(first == second or _outline(first) == _outline(second))
 
 
-def _outline(type: Any) -> Any:
+def _outline(type: pa.DataType) -> Any:
     type = storage_of(plain_type(type))
     if types.is_timestamp(type) and type.unit == "s":
         return pa.timestamp("ms", type.tz)

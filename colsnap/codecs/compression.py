@@ -13,6 +13,7 @@ import numpy as np
 
 from colsnap import lazy
 from colsnap.codecs import nest
+from colsnap.codecs.aliases import Spec
 from colsnap.codecs.chunk import offsets_of, split
 from colsnap.codecs.tensors import Array
 from colsnap.errors import UsageError
@@ -64,7 +65,7 @@ def parse_all(option: Any) -> Setting | dict[Any, Setting | None] | None:
     return parse(option)
 
 
-def by_column(parsed: Any, spec: Any) -> dict[str, Setting | None]:
+def by_column(parsed: Any, spec: Spec) -> dict[str, Setting | None]:
     """What `parse_all` gave, for each column of a spec."""
     if not isinstance(parsed, dict):
         return dict.fromkeys(nest.flatten(spec), parsed)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from colsnap.codecs.aliases import Key, Spec
 from colsnap.codecs.column import NONE, Column
 from colsnap.errors import SpecError, UsageError
 
@@ -50,11 +51,11 @@ def like(node: Any, items: dict[Any, Any]) -> Any:
     return tuple(items.values())
 
 
-def _escaped(key: Any) -> str:
+def _escaped(key: Key) -> str:
     return str(key).replace("\\", "\\\\").replace("/", "\\/")
 
 
-def _join(path: tuple[Any, ...]) -> str:
+def _join(path: tuple[Key, ...]) -> str:
     return "/".join(map(_escaped, path))
 
 
@@ -122,7 +123,7 @@ def unflatten(nest: Any, leaves: Iterable[Any]) -> Any:
     return builder(nest)(leaves)
 
 
-def match(nest: Any, value: Any, path: tuple[Any, ...] = ()) -> list[Any]:
+def match(nest: Any, value: Any, path: tuple[Key, ...] = ()) -> list[Any]:
     """What `value` has at each leaf of `nest`. Raises if it is nested otherwise."""
     expected = children(nest)
     if expected is None:
@@ -155,7 +156,7 @@ def _outline(node: Any) -> str:
     return f"a {'namedtuple' if isinstance(node, tuple) else 'dict'} of ({keys})"
 
 
-def as_spec(spec: Any) -> Any:
+def as_spec(spec: object) -> Any:
     """A user's spec, in which a bare dtype stands for a scalar, as a nest of columns."""
 
     def column(leaf: Any) -> Column:
@@ -168,7 +169,7 @@ def as_spec(spec: Any) -> Any:
     return map_leaves(column, spec)
 
 
-def join_specs(stored: Any, other: Any) -> Any:
+def join_specs(stored: Spec, other: Spec) -> Any:
     """The narrowest spec that holds the elements of both, nested as `stored` is."""
     joined = []
     for (name, mine), theirs in zip(flatten(stored).items(), match(stored, other), strict=True):
@@ -184,7 +185,7 @@ def join_specs(stored: Any, other: Any) -> Any:
     return unflatten(stored, joined)
 
 
-def resolve(spec: Any, wanted: Any) -> list[str]:
+def resolve(spec: Spec, wanted: Key) -> list[str]:
     """The names of the columns at or under `wanted`: a top-level key, a name or a key path."""
     names = list(flatten(spec))
     path = wanted if isinstance(wanted, tuple) else (wanted,)
@@ -194,13 +195,13 @@ def resolve(spec: Any, wanted: Any) -> list[str]:
     raise UsageError(f"there is no column {wanted!r}; the columns are {names[:50]}")
 
 
-def listed(columns: Any) -> list[Any]:
+def listed(columns: Any) -> list[Key]:
     """The `columns=` option, which may be one column alone, as a list."""
     is_many = isinstance(columns, Iterable) and not isinstance(columns, str)
     return list(columns) if is_many else [columns]
 
 
-def names_under(spec: Any, wanted: list[Any]) -> set[str]:
+def names_under(spec: Spec, wanted: list[Key]) -> set[str]:
     """`resolve` for each of several."""
     if not wanted:
         raise UsageError("columns= is empty; name at least one column, or pass None for all")
@@ -211,7 +212,7 @@ def names_under(spec: Any, wanted: list[Any]) -> set[str]:
     )
 
 
-def select(spec: Any, keep: Container[str]) -> Any:
+def select(spec: Spec, keep: Container[str]) -> Any:
     """The part of `spec` that has the columns of these names."""
 
     def prune(node: Any) -> Any:

@@ -21,7 +21,7 @@ _ITEM_COST = 64  # of the Python objects that hold an item
 
 
 @lru_cache(maxsize=1024)
-def _schema(type: Any) -> Any:
+def _schema(type: pa.DataType) -> Any:
     return pa.schema([("", type)])
 
 
@@ -30,7 +30,7 @@ def is_type(value: object) -> bool:
     return isinstance(value, pa.DataType)
 
 
-def type_to_text(type: Any) -> str:
+def type_to_text(type: pa.DataType) -> str:
     """An Arrow type as the base64 of an IPC schema with one field."""
     return base64.b64encode(_schema(type).serialize()).decode()
 
@@ -61,7 +61,7 @@ def unify(first: Any, second: Any) -> Any:
     return None
 
 
-def from_python(value: Any, type: Any) -> Any:
+def from_python(value: Any, type: pa.DataType) -> Any:
     """An array of the one row `value`: of `type` if that keeps it exactly, else of a wider one."""
     value = _plain(value, type is not None)
     try:
@@ -93,7 +93,7 @@ def _plain(value: Any, typed: bool, depth: int = 0) -> Any:
     return value.as_py() if isinstance(value, pa.Scalar) else value
 
 
-def _exactly(value: Any, type: Any) -> Any:
+def _exactly(value: Any, type: pa.DataType) -> Any:
     try:
         row = pa.array([value], type)
     except (pa.ArrowException, TypeError, ValueError, OverflowError):
@@ -117,7 +117,7 @@ def _same(given: Any, kept: Any) -> bool:
 
 
 def put_plain(
-    type_: Any, append: Callable[[Any], None], general: Callable[[Any], int]
+    type_: pa.DataType, append: Callable[[Any], None], general: Callable[[Any], int]
 ) -> Callable[[Any], int]:
     """A function that appends a copy of a plain list or dict, and gives its size.
 
@@ -140,7 +140,7 @@ def put_plain(
     return put if type_.num_fields else general
 
 
-def _copier(field: Any, size: list[int]) -> Callable[[Any], Any]:
+def _copier(field: pa.Field, size: list[int]) -> Callable[[Any], Any]:
     """A function that copies a value of just this type and adds to `size`, or raises KeyError."""
     kind, types = field.type, pa.types
 
@@ -189,7 +189,7 @@ def _copier(field: Any, size: list[int]) -> Callable[[Any], Any]:
     return copy
 
 
-def from_rows(rows: list[Any], type: Any) -> Any:
+def from_rows(rows: list[Any], type: pa.DataType) -> Any:
     """One array from `put_plain`'s copies, Nones, and the arrays that `from_python` gave."""
     arrays = []
     for converted, same in groupby(rows, lambda row: isinstance(row, pa.Array | pa.ChunkedArray)):
@@ -199,7 +199,7 @@ def from_rows(rows: list[Any], type: Any) -> Any:
     return join(arrays, type)
 
 
-def join(arrays: Sequence[Any], type: Any) -> Any:
+def join(arrays: Sequence[Any], type: pa.DataType) -> Any:
     """Arrays as one array of `type` that shares no memory with them."""
     parts = [part for array in arrays for part in getattr(array, "chunks", [array])]
     return pa.concat_arrays(parts or [pa.nulls(0, type)])
@@ -221,7 +221,7 @@ def encode(rows: Any, shift: int) -> list[Any]:
     return [batch.slice(start, 1 << shift).serialize() for start in range(0, len(rows), 1 << shift)]
 
 
-def decode(page: Any, type: Any) -> Any:
+def decode(page: Any, type: pa.DataType) -> Any:
     """The rows of a page, in place. Raises ValueError if it is no page of this type."""
     try:
         rows = pa.ipc.read_record_batch(pa.py_buffer(page), _schema(type)).column(0)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from colsnap.errors import SpecError
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
 
@@ -40,7 +43,7 @@ class Ragged:
 
     __slots__ = ("row_splits", "values")
 
-    def __init__(self, values: Any, row_splits: Any) -> None:
+    def __init__(self, values: ArrayLike | Ragged, row_splits: ArrayLike) -> None:
         self.values: Array | Ragged = values if isinstance(values, Ragged) else _as_array(values)
         self.row_splits = splits = _as_integers(row_splits, "row_splits", keep_int32=True)
         if not self.values.shape:
@@ -79,7 +82,7 @@ class Sparse:
 
     __slots__ = ("dense_shape", "indices", "values")
 
-    def __init__(self, indices: Any, values: Any, dense_shape: Any) -> None:
+    def __init__(self, indices: ArrayLike, values: ArrayLike, dense_shape: ArrayLike) -> None:
         self.values = _as_array(values)
         self.dense_shape = _as_integers(dense_shape, "dense_shape")
         self.indices = _as_integers(indices, "indices")

@@ -11,6 +11,7 @@ import numpy as np
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from colsnap.codecs import nest
+from colsnap.codecs.aliases import Spec
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import Column
 from colsnap.codecs.protobuf import arrays, proto, wire
@@ -60,7 +61,7 @@ def read(request: Request) -> Foreign:
     return Foreign("twml BlockFormat", batches, spec, metadata, parts=parts)
 
 
-def _batches(files: Sequence[Location], spec: Any) -> Iterator[Any]:
+def _batches(files: Sequence[Location], spec: Spec) -> Iterator[Any]:
     for file in files:
         for _, records in _contents(file):
             if len(records):

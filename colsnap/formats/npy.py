@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from colsnap.codecs import nest
+from colsnap.codecs.aliases import Spec
 from colsnap.codecs.tensors import Array
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError, SpecError
@@ -42,7 +43,7 @@ def read(request: Request) -> Foreign:
     return Foreign("NumPy .npy", batches, spec, count=count, parts=lambda: parts)
 
 
-def _batches(headers: Sequence[_Header], spec: Any) -> Iterator[Any]:
+def _batches(headers: Sequence[_Header], spec: Spec | None) -> Iterator[Any]:
     named = len(nest.flatten(spec)) == 1
     for header in headers:
         for rows in _rows(header):

@@ -7,7 +7,7 @@ import operator
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from tqdm import tqdm
 
@@ -15,7 +15,7 @@ from colsnap.codecs.aliases import ColumnNames, Spec
 from colsnap.dataset import Dataset
 from colsnap.engine.read.reader import Reader
 from colsnap.engine.storage import Location, PathLike, StorageOptions, locate
-from colsnap.engine.write.writer import Compression, Mode, Writer
+from colsnap.engine.write.writer import ShardOptions, Writer
 from colsnap.errors import SplitError, UsageError
 from colsnap.formats.base.foreign import Foreign, Restart
 from colsnap.formats.recognise import ForeignSource, open_foreign
@@ -24,14 +24,6 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor
 
     from colsnap.jobs.workers import Workers
-
-
-class WriterOptions(TypedDict, total=False):
-    """The arguments that `convert` passes on to `Writer`."""
-
-    mode: Mode
-    compression: Compression
-    shard_size: int
 
 
 def progress_bar(action: str, total: int | None, wanted: bool) -> tqdm[Any]:
@@ -51,7 +43,7 @@ def convert(
     workers: int | None = None,
     executor: Executor | Literal["ray"] | None = None,
     storage_options: StorageOptions = None,
-    **options: Unpack[WriterOptions],
+    **options: Unpack[ShardOptions],
 ) -> Dataset:
     """Copy data in another format to a dataset at `path`, in one commit, and return the dataset.
 

@@ -89,15 +89,17 @@ def add_columns(
     given = None if spec is None else nest.as_spec(spec)
     recipe = Recipe(root, given, spec is not None, compression, shard_size)
     ds, batched = Dataset(Reader(root, start, columns)), batch_size is not None
-    make = partial(_computed, cast(_Compute, new), batch_size, () if replace else tuple(start.spec))
+    make = partial(
+        _computed, cast(_Compute, new), batch_size, () if replace else tuple(_by_key(start))
+    )
 
     def change(base: Manifest | None, found: Any, written: list[WrittenShard]) -> Manifest:
         found, count = given if found is None else found, Receipt([], written).count
         if base is None or (base.lineage, base.count) != (start.lineage, start.count):
             raise ConflictError(f"the elements of {root} changed while columns were computed")
-        _check_keys(() if replace else base.spec, found)
+        _check_keys(() if replace else _by_key(base), found)
         used = {*source_of(ds).origins()[0].stored_names} if callable(new) else set()
-        used |= nest.flatten({key: start.spec[key] for key in found if key in start.spec}).keys()
+        used |= nest.flatten({k: part for k, part in _by_key(start).items() if k in found}).keys()
         if base.fingerprint != start.fingerprint and _files(base, used) != _files(start, used):
             raise ConflictError(f"another writer replaced columns of {root} that were in use here")
         if count != start.count:
@@ -162,10 +164,15 @@ def _check_keys(taken: Container[Any], added: Any) -> None:
         )
 
 
+def _by_key(manifest: Manifest) -> dict[Any, Spec]:
+    """The spec of a dataset whose elements are known to be dicts."""
+    return cast(dict[Any, Spec], manifest.spec)
+
+
 def _with_columns(base: Manifest, added: dict[Any, Any], written: list[WrittenShard]) -> Manifest:
     """`base` with the keys of the spec `added`, whose rows are in `written`."""
-    spec = {**base.spec, **added}
-    replaced = nest.flatten({key: base.spec[key] for key in added if key in base.spec})
+    spec = {**_by_key(base), **added}
+    replaced = nest.flatten({key: part for key, part in _by_key(base).items() if key in added})
     nest.flatten(spec)  # refuses 1 beside "1"
     groups = [rest for group in base.groups if (rest := group.without(replaced)).sizes]
     groups += Manifest.empty(added, "").appended(written, added).groups

@@ -41,7 +41,7 @@ class Overview(NamedTuple):
 
     kind: str
     total: int | None
-    spec: Spec
+    spec: Spec | None
     metadata: dict[str, Any]
     elements: Iterable[Element]
     guessed_from: int | None = None
@@ -114,7 +114,7 @@ def _read(foreign: Foreign, count: int, scan: bool) -> Overview:
     return Overview(foreign.kind, total, spec, foreign.metadata, elements, guessed, foreign.places)
 
 
-def _chunks(batch: Any, spec: Any, so_far: Any, first: int) -> Any:
+def _chunks(batch: Any, spec: Spec | None, so_far: Any, first: int) -> Any:
     from colsnap.codecs.forms.fit import fit
     from colsnap.engine.write.intake import speaks_arrow
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from multiprocessing.context import BaseContext
+from typing import Any, Self, Unpack
 
 import torch.utils.data
 
-from colsnap.dataset import Dataset
+from colsnap.codecs.aliases import Batch, Element
+from colsnap.dataset import Dataset, StepOptions
 from colsnap.errors import UsageError
 from colsnap.index.cursor import Run, whole
 from colsnap.mixture import Mix
@@ -44,16 +46,16 @@ class Loader(Epochs):
         data: Dataset | Mix,
         batch_size: int | None,
         *,
-        collate: Callable[[list[Any]], Any] | None = None,
-        transform: Callable[[Any], Any] | None = None,
+        collate: Callable[[list[Element]], Batch] | None = None,
+        transform: Callable[[Batch], object] | None = None,
         num_workers: int = 0,
-        multiprocessing_context: Any = None,
+        multiprocessing_context: str | BaseContext | None = None,
         pin_memory: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
-        **options: Any,
+        **options: Unpack[StepOptions],
     ) -> None:
-        super().__init__(data, batch_size, rank, world_size, options)
+        super().__init__(data, batch_size, rank, world_size, dict(options))
         for name, function in (("collate", collate), ("transform", transform)):
             if function is not None and not callable(function):
                 raise UsageError(f"{name} must be callable, found {function!r:.80}")

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, Unpack
 
 import torch.utils.data
 
-from colsnap.dataset import Dataset
+from colsnap.dataset import Dataset, StepOptions
 from colsnap.errors import UsageError
 from colsnap.index.cursor import whole
 from colsnap.index.picks import as_array
@@ -47,11 +47,11 @@ class Sampler(Epochs, torch.utils.data.Sampler[Any]):
         *,
         rank: int | None = None,
         world_size: int | None = None,
-        **options: Any,
+        **options: Unpack[StepOptions],
     ) -> None:
         if isinstance(data, Mix):
             raise UsageError("a mix has no indices to sample; use colsnap.torch.Loader")
-        super().__init__(data, batch_size, rank, world_size, options)
+        super().__init__(data, batch_size, rank, world_size, dict(options))
         self.batch_size = batch_size  # Accelerate evens out the ranks by this
         self._draws: weakref.ref[_Draws] | None = None  # the latest loop
         self._shared_out = False  # by Accelerate

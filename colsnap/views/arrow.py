@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from colsnap.codecs import arrow_types, nest
+from colsnap.codecs.aliases import ColumnNames
 from colsnap.codecs.arrow import outward as arrow_out
 from colsnap.codecs.arrow_arrays import from_numbers
 from colsnap.codecs.tensors import Array
@@ -27,14 +28,14 @@ _SCAN_STEP = 1 << 25
 _ROW_COST, _COMPLEX_ROW_COST = 1 << 11, 1 << 14
 
 
-def narrowed(source: Source, columns: Any) -> Source:
+def narrowed(source: Source, columns: ColumnNames | None) -> Source:
     """A source that reads only `columns`, which are named as for `open`."""
     if columns is None:
         return source
     return source.only(nest.names_under(source.spec, nest.listed(columns)))
 
 
-def batches(source: Source, schema: Any, start: int, stop: int, step: int) -> Iterator[Any]:
+def batches(source: Source, schema: pa.Schema, start: int, stop: int, step: int) -> Iterator[Any]:
     """Some elements as record batches of at most `step` rows."""
     reordered = _reorders(source)
     for first in range(start, stop, step):
@@ -103,7 +104,7 @@ def _by_column(source: Source, convert: Callable[..., Any], *inputs: Iterable[An
     return arrays
 
 
-def table(source: Source, columns: Any, extensions: bool) -> Any:
+def table(source: Source, columns: ColumnNames | None, extensions: bool) -> Any:
     """`Dataset.to_arrow`."""
     source = narrowed(source, columns)
     schema = arrow_types.schema_of(source.spec, source.metadata, extensions)
@@ -111,7 +112,9 @@ def table(source: Source, columns: Any, extensions: bool) -> Any:
     return pa.Table.from_batches(list(found), schema)
 
 
-def reader(source: Source, columns: Any, batch_size: int | None, extensions: bool) -> Any:
+def reader(
+    source: Source, columns: ColumnNames | None, batch_size: int | None, extensions: bool
+) -> Any:
     """`Dataset.to_arrow_reader`."""
     source = narrowed(source, columns)
     schema = arrow_types.schema_of(source.spec, source.metadata, extensions)

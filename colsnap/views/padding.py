@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from colsnap.codecs import nest
+from colsnap.codecs.aliases import Spec
 from colsnap.codecs.chunk import end_to_end
 from colsnap.codecs.column import Column
 from colsnap.codecs.forms import fit
@@ -101,7 +102,7 @@ class Padder:
         return Padded(values, lengths)
 
 
-def padders(spec: Any, pad: Any, multiple: int, batched: bool) -> dict[int, Padder]:
+def padders(spec: Spec, pad: Any, multiple: int, batched: bool) -> dict[int, Padder]:
     """What `iterate`'s `pad` asks for, by each column's place in a flat batch."""
     multiple = whole("pad_multiple", multiple, 1)
     if pad is None or pad is False:

@@ -137,7 +137,7 @@ def _from_pandas(frame: Any) -> Any:
     return table
 
 
-def _exact(series: Any, column: Any, field: Any) -> Any:
+def _exact(series: Any, column: Any, field: pa.Field) -> Any:
     """A column of floats or objects, without what pyarrow does to them unasked."""
     values, type = series.to_numpy(), field.type
     if values.dtype.kind == "f":
@@ -155,7 +155,7 @@ def _exact(series: Any, column: Any, field: Any) -> Any:
 
 
 def with_pandas_index(
-    schema: Any, batches: Iterable[Any], count: int | None
+    schema: pa.Schema, batches: Iterable[Any], count: int | None
 ) -> tuple[Any, Iterator[Any]]:
     """Add the column for a named index that pandas recorded only as a range."""
     try:
@@ -191,7 +191,7 @@ def one_array(data: Any) -> Any:
         raise SpecError(f"cannot join the chunks of a column ({error}); pass a table") from None
 
 
-def resized(schema: Any, batches: Iterable[Any], size: int | None = None) -> Iterator[Any]:
+def resized(schema: pa.Schema, batches: Iterable[Any], size: int | None = None) -> Iterator[Any]:
     """The same rows in batches of about `size` bytes. There is at least one."""
     size = size or batch_bytes(schema)
     held: list[Any] = []

@@ -31,7 +31,7 @@ def flat(items: Any, dtype: str) -> Any:
     return Strings(*to_lists(items)) if dtype in STRINGS else to_numbers(items, dtype)
 
 
-def from_arrow(array: Any, column: Column) -> Chunk:
+def from_arrow(array: pa.Array, column: Column) -> Chunk:
     """The rows of an array that has no nulls, and is of a complex column's `storage_type`."""
     if column.kind == "sparse":
         indices, values, sizes = map(_vectors, array.flatten(), ("int64", column.dtype, "int64"))

@@ -11,6 +11,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from colsnap.codecs import arrow_arrays, arrow_types, nest
+from colsnap.codecs.aliases import Spec
 from colsnap.codecs.arrow import blobs as arrow_blobs
 from colsnap.codecs.arrow_arrays import from_numbers, has_nulls, to_lists, to_numbers
 from colsnap.codecs.arrow_types import FIXED_TENSOR, VARIABLE_TENSOR, alike, mark_of, storage_type
@@ -24,7 +25,7 @@ from colsnap.errors import SpecError
 _NATIVE_EXTENSIONS = (FIXED_TENSOR, VARIABLE_TENSOR, "arrow.json")
 
 
-def chunks_of(batch: Any, spec: Any, enforced: bool) -> Any:
+def chunks_of(batch: pa.RecordBatch, spec: Spec | None, enforced: bool) -> Any:
     """A record batch as a nest of chunks. `spec`, if there is one yet, settles what is open."""
     schema, mark = batch.schema, mark_of(batch.schema)
     if batch.num_columns == 1 and (mark.get("leaf") or isinstance(spec, Column)):
@@ -36,7 +37,7 @@ def _branch(
     columns: list[Any],
     fields: list[Any],
     mark: dict[str, Any],
-    spec: Any,
+    spec: Spec | None,
     enforced: bool,
     path: str,
 ) -> Any:
@@ -55,7 +56,7 @@ def _branch(
     return nest.named_tuple(mark["tuple"], tuple(children))._make(children.values())
 
 
-def node_of(array: Any, field: Any, spec: Any, enforced: bool, name: str) -> Any:
+def node_of(array: pa.Array, field: pa.Field, spec: Spec | None, enforced: bool, name: str) -> Any:
     """An array as a chunk, or as a nest of them if it is a struct without nulls."""
     mark, type = mark_of(field), array.type
     if not isinstance(spec, Column) and "column" not in mark:
@@ -71,7 +72,9 @@ def node_of(array: Any, field: Any, spec: Any, enforced: bool, name: str) -> Any
     return chunk_of(array, column, enforced, name, field)
 
 
-def chunk_of(array: Any, wanted: Column, enforced: bool, name: str, field: Any = None) -> Chunk:
+def chunk_of(
+    array: pa.Array, wanted: Column, enforced: bool, name: str, field: Any = None
+) -> Chunk:
     """An array as a chunk that may share its memory: of the column `wanted`, if its rows allow."""
     field = pa.field("", array.type) if field is None else field
     try:
@@ -91,7 +94,7 @@ def chunk_of(array: Any, wanted: Column, enforced: bool, name: str, field: Any =
         raise SpecError(f"column {name!r}: {error}; {arrow_types.LEAVE_OUT}") from None
 
 
-def _paged(array: Any, column: Column | None) -> Chunk:
+def _paged(array: pa.Array, column: Column | None) -> Chunk:
     if column and array.type != column.dtype and alike(array.type, column.dtype):
         array = array.cast(column.dtype)
     has_times = any(word in str(array.type) for word in ("time", "date", "duration"))
@@ -119,7 +122,9 @@ def _check_times(times: Any) -> None:
             raise SpecError(f"Python does not know the zone of {times.type}") from None
 
 
-def _native(array: Any, field: Any, marked: Column | None, wanted: Column) -> Chunk | None:
+def _native(
+    array: pa.Array, field: pa.Field, marked: Column | None, wanted: Column
+) -> Chunk | None:
     """The rows as a native column, or None if there is none that holds them."""
     valid, count = arrow_arrays.validity(array), len(array)
     if types.is_null(array.type):
@@ -146,7 +151,7 @@ def _native(array: Any, field: Any, marked: Column | None, wanted: Column) -> Ch
 
 
 def _lists(
-    array: Any, valid: Array | None, options: Any, marked: Column | None, wanted: Column
+    array: pa.Array, valid: Array | None, options: Any, marked: Column | None, wanted: Column
 ) -> Chunk | None:
     """Scalars within any number of lists, of which only the outermost may vary in length."""
     hint, count = tuple(options.get("shape") or (marked or wanted).dims), len(array)
@@ -175,7 +180,9 @@ def _lists(
     return _tensors(column, items, shapes if valid is None else shapes[valid], valid)
 
 
-def _peel(array: Any, hint: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...], Array | None] | None:
+def _peel(
+    array: pa.Array, hint: tuple[Any, ...]
+) -> tuple[Any, tuple[Any, ...], Array | None] | None:
     """The items within lists, the lists' sizes, and the outermost's offsets if it has no size.
 
     A list has a size if its type says so, or if each is as long as `hint` says.
@@ -200,7 +207,7 @@ def _peel(array: Any, hint: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...], Arra
 
 
 def _variable_tensors(
-    array: Any, valid: Array | None, options: Any, marked: Column | None
+    array: pa.Array, valid: Array | None, options: Any, marked: Column | None
 ) -> Chunk | None:
     if (order := options.get("permutation")) and order != sorted(order):
         raise SpecError(f"a {VARIABLE_TENSOR} with a permutation cannot be kept exactly")
@@ -226,7 +233,7 @@ def _tensors(column: Column, items: Any, shapes: Array, valid: Array | None) -> 
     return arrays.to_chunk(column, [tensors]).spread(valid)
 
 
-def _blobs(array: Any, valid: Array | None, column: Column) -> Chunk | None:
+def _blobs(array: pa.Array, valid: Array | None, column: Column) -> Chunk | None:
     if has_nulls(present := array if valid is None else array.drop_null()):
         return None
     try:
@@ -255,7 +262,9 @@ def _retyped(chunk: Chunk, wanted: Column) -> Chunk:
     return replace(chunk, column=replace(chunk.column, dtype=wanted.dtype), values=values)
 
 
-def outgrown(spec: Any, batch: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:
+def outgrown(
+    spec: Spec | None, batch: pa.RecordBatch, path: tuple[Any, ...] = ()
+) -> dict[tuple[Any, ...], Any]:
     """The places where nulls in `batch` need pages but `spec` is native, with the pages' types."""
     expected = nest.children(spec)
     if not isinstance(batch, Chunk):

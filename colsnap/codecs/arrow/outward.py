@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from colsnap.codecs import arrow_types, nest, pages
+from colsnap.codecs.aliases import Spec
 from colsnap.codecs.arrow import blobs as arrow_blobs
 from colsnap.codecs.arrow_arrays import NAT, build, from_lists, from_numbers
 from colsnap.codecs.arrow_types import storage_type
@@ -35,7 +36,7 @@ def array_of(chunk: Chunk) -> Any:
     return build(type, count, valid, chunk.offsets, chunk.values)
 
 
-def _numbers(chunk: Chunk, type: Any) -> Any:
+def _numbers(chunk: Chunk, type: pa.DataType) -> Any:
     column, count, valid = chunk.column, chunk.count, chunk.valid
     if not column.dims:
         if arrow_types.nat_is_null(column) and chunk.values.view(np.int64).min(initial=0) == NAT:
@@ -57,14 +58,14 @@ def _numbers(chunk: Chunk, type: Any) -> Any:
     return build(type, count, valid, children=[data, shapes])
 
 
-def opened(array: Any, column: Column) -> Any:
+def opened(array: pa.Array, column: Column) -> Any:
     """What `array_of` gave, with any blobs opened. Raises ValueError for an impossible one."""
     if column.form != "blob" or column.dtype == "variant":
         return array
     return arrow_blobs.to_arrow(array, column)
 
 
-def batch_of(schema: Any, spec: Any, arrays: list[Any]) -> Any:
+def batch_of(schema: pa.Schema, spec: Spec, arrays: list[Any]) -> Any:
     """A record batch from an array of each column of `spec`, in its `storage_type`."""
     branch = (spec,) if isinstance(spec, Column) else spec
     columns = _nested(branch, schema, iter(arrays), len(arrays[0]))
@@ -84,12 +85,12 @@ def _nested(branch: Any, fields: Any, leaves: Iterator[Any], count: int) -> list
     return arrays
 
 
-def _wrapped(array: Any, type: Any) -> Any:
+def _wrapped(array: pa.Array, type: pa.DataType) -> Any:
     wraps = isinstance(type, pa.BaseExtensionType) and array.type != type
     return type.wrap_array(array) if wraps else array
 
 
-def as_type(node: Any, type: Any, count: int) -> Any:
+def as_type(node: Any, type: pa.DataType, count: int) -> Any:
     """A chunk or a nest of them, which came from Arrow's `type`, as one array of it again."""
     if not isinstance(node, Chunk):
         children = {str(key): child for key, child in (nest.children(node) or {}).items()}

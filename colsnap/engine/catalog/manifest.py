@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
 from colsnap.codecs import nest
+from colsnap.codecs.aliases import Spec
 from colsnap.codecs.column import Column, known_fields
 from colsnap.engine.storage import UNIQUE_NAME
 from colsnap.errors import CorruptError, FormatError
@@ -139,7 +140,7 @@ class Manifest:
         condemned: writers whose unpublished shards a clean may be deleting.
     """
 
-    spec: Any
+    spec: Spec
     groups: list[Group]
     metadata: dict[str, Any]
     fingerprint: str
@@ -173,12 +174,12 @@ class Manifest:
         )
 
     @classmethod
-    def empty(cls, spec: Any, lineage: str) -> Manifest:
+    def empty(cls, spec: Spec, lineage: str) -> Manifest:
         """A dataset with no elements."""
         sizes = dict.fromkeys(nest.flatten(spec), 0)
         return cls(spec, [Group(sizes, sizes)], {}, "", lineage)
 
-    def appended(self, written: list[WrittenShard], spec: Any) -> Manifest:
+    def appended(self, written: list[WrittenShard], spec: Spec) -> Manifest:
         """This dataset with more shards, and a spec that is as wide as they need."""
         columns = nest.flatten(spec)
         return replace(
@@ -188,7 +189,7 @@ class Manifest:
             fingerprint=self.fingerprint_with(written, spec),
         )
 
-    def fingerprint_with(self, written: list[WrittenShard], spec: Any) -> str:
+    def fingerprint_with(self, written: list[WrittenShard], spec: Spec) -> str:
         """The fingerprint once these shards are added."""
         checksums = "".join(shard.entry.checksum for shard in written)
         return xxh3_128_hexdigest(f"{self.fingerprint}{nest.to_json(spec)}{checksums}".encode())

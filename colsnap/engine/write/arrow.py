@@ -44,7 +44,7 @@ def write(intake: Intake, data: object) -> None:
 
 def _written(intake: Intake, places: Places, enforced: bool) -> Reader:
     """The rows so far, if they may still be given another spec."""
-    if not enforced:
+    if not enforced and intake.spec is not None:
         intake.drain()
         manifest = Manifest.empty(intake.spec, "").appended(intake.sink.flush(), intake.spec)
         if manifest.count == intake.count:

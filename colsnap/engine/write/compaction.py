@@ -55,7 +55,7 @@ def compact(root: Location, shard_size: int, codecs: Compression) -> Manifest:
 def merged(recipe: Recipe, whole: Receipt) -> Receipt:
     """The shards of a parallel write as one, if together they would not even half fill it."""
     size = sum(sum(shard.raw_sizes.values()) for shard in whole.shards)
-    if len(whole.shards) < 2 or size >= recipe.shard_size / 2:
+    if whole.spec is None or len(whole.shards) < 2 or size >= recipe.shard_size / 2:
         return whole
     manifest = Manifest.empty(whole.spec, "").appended(whole.shards, whole.spec)
     shards = GroupShards(recipe.root, manifest.groups[0], manifest.columns, mmap=False)

@@ -39,12 +39,17 @@ GivenSpec: TypeAlias = "Column | DTypeLike | Mapping[Any, GivenSpec] | tuple[Giv
 MAX_METADATA = 16 << 20
 
 
-class WriterOptions(TypedDict, total=False):
-    """The options of `Writer`, for functions that pass them on."""
+class ShardOptions(TypedDict, total=False):
+    """The options of `Writer` that say how to write, and not what."""
 
     mode: Mode
     compression: Compression
     shard_size: int
+
+
+class WriterOptions(ShardOptions, total=False):
+    """The options of `Writer`, for functions that pass them on."""
+
     spec: GivenSpec | None
     metadata: Mapping[str, Any] | None
     storage_options: StorageOptions

@@ -12,6 +12,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from colsnap.codecs import arrow_arrays, arrow_types, nest
+from colsnap.codecs.aliases import Spec
 from colsnap.codecs.arrow import batches as arrow_batches
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
@@ -22,7 +23,7 @@ from colsnap.formats.base.foreign import Foreign, Part, Request
 _FAMILIES = (types.is_integer, types.is_floating, types.is_decimal, types.is_temporal)
 
 
-def open_object(data: Any, spec: Any, columns: list[Any] | None) -> Foreign:
+def open_object(data: Any, spec: Spec | None, columns: list[Any] | None) -> Foreign:
     """A table, stream or data frame. Its batches can be read once."""
     whole, stream, count = arrow_batches.open_stream(data)
     picks, spec = _picks([whole], spec, columns)
@@ -102,7 +103,7 @@ def _batches(
     return map(arrow_batches.Owned, found) if own_buffers else found
 
 
-def _metadata(schema: Any) -> dict[str, Any]:
+def _metadata(schema: pa.Schema) -> dict[str, Any]:
     """What a schema's writers noted in text. pandas's note is about types that are gone."""
     found: dict[str, Any] = {}
     for key, value in (schema.metadata or {}).items():
@@ -123,7 +124,9 @@ def _outline(fields: Iterable[Any]) -> dict[str, Any]:
     return {name: _outline(children) or True for name, children in within.items()}
 
 
-def _picks(schemas: list[Any], spec: Any, columns: list[Any] | None) -> tuple[dict[str, Any], Any]:
+def _picks(
+    schemas: list[Any], spec: Spec | None, columns: list[Any] | None
+) -> tuple[dict[str, Any], Any]:
     """The fields to read, as a nest with True for each that is read whole; and their spec."""
     every = _outline(field for schema in schemas for field in schema)
     if not every:
@@ -198,7 +201,7 @@ def _wider(first: Any, second: Any) -> Any:
     return None
 
 
-def _claims(field: Any) -> tuple[Any, ...]:
+def _claims(field: pa.Field) -> tuple[Any, ...]:
     """What the values mean beyond their type, so that float8 of two kinds is never mixed."""
     marked = arrow_types.mark_of(field).get("column")
     dtype = marked.dtype if marked and marked.kind != "arrow" else None
@@ -207,7 +210,7 @@ def _claims(field: Any) -> tuple[Any, ...]:
 
 
 def _conformed(
-    own: Any, batches: Iterable[Any], schema: Any, constants: dict[str, Any]
+    own: Any, batches: Iterable[Any], schema: pa.Schema, constants: dict[str, Any]
 ) -> Iterator[Any]:
     """Batches with the fields of `schema`. One that they lack is a constant, or else null."""
     if own.equals(schema, check_metadata=True):
@@ -226,7 +229,7 @@ def _conformed(
         yield pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 
-def _as_field(array: Any, field: Any) -> Any:
+def _as_field(array: pa.Array, field: pa.Field) -> Any:
     type = field.type
     if array.type == type:
         return array

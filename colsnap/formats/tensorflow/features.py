@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from colsnap.codecs import nest
+from colsnap.codecs.aliases import Spec
 from colsnap.codecs.chunk import expand, offsets_of, split
 from colsnap.codecs.column import Column
 from colsnap.codecs.protobuf import proto, wire
@@ -54,7 +55,7 @@ class Feature:
     steps: Array | None = None  # of a feature list: each row's offset in `counts`
 
 
-def keys_of(spec: Any) -> list[Key]:
+def keys_of(spec: Spec) -> list[Key]:
     """The feature that each leaf of a spec stands for. Nested names are joined by slashes."""
 
     def paths(node: Any, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
@@ -63,8 +64,9 @@ def keys_of(spec: Any) -> list[Key]:
         for key, item in (items or {}).items():
             yield from paths(item, (*path, str(key)))
 
-    sequence = isinstance(spec, dict) and "feature_lists" in spec and set(spec) <= set(SECTIONS)
-    if sequence and all(isinstance(section, dict) for section in spec.values()):
+    sections = spec if isinstance(spec, dict) else {}
+    sequence = "feature_lists" in sections and set(sections) <= set(SECTIONS)
+    if sequence and all(isinstance(section, dict) for section in sections.values()):
         keys = [Key(path[0] != "context", "/".join(path[1:])) for path in paths(spec, ())]
     else:
         keys = [Key(False, "/".join(path) if path else "value") for path in paths(spec, ())]

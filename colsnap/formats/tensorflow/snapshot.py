@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from colsnap.codecs import nest
+from colsnap.codecs.aliases import Spec
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import UNTYPED, Column
 from colsnap.codecs.protobuf.wire import Spans, Strings
@@ -79,7 +80,7 @@ class _Reader:
         if not self.width or (self.packed and not layout.dtypes):
             raise CorruptError(f"{layout.folder / METADATA} lists no tensors")
 
-    def nested(self, spec: Any) -> Iterator[Any]:
+    def nested(self, spec: Spec) -> Iterator[Any]:
         """Batches nested as `spec`. If that has one tensor too few, the first is the position."""
         columns, order = list(nest.flatten(spec).values()), tf_spec.component_order(spec)
         skip, build = self.width - len(order), nest.builder(spec)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from colsnap.codecs import nest
+from colsnap.codecs.aliases import Spec
 from colsnap.codecs.column import NONE, Column
 from colsnap.codecs.protobuf import proto
 from colsnap.errors import FormatError, SpecError
@@ -17,7 +18,7 @@ _NONE_NAME = "tf.NoneTensorSpec"
 _MAX_DEPTH = 30  # protobuf parses 100 levels, and each level of a dict takes three
 
 
-def component_order(spec: Any) -> list[int]:
+def component_order(spec: Spec) -> list[int]:
     """For each tensor that TensorFlow stores, its place among the leaves of `spec`.
 
     TensorFlow takes a dict's keys in sorted order, and stores nothing for a None.
@@ -104,7 +105,7 @@ def _column(code: int, shape: Any, **options: Any) -> Column:
     return Column(dtype, None if shape.unknown_rank else sizes, **options)
 
 
-def encode(spec: Any) -> bytes:
+def encode(spec: Spec) -> bytes:
     """A spec whose columns TensorFlow has types for, as a StructuredValue."""
     return bytes(messages.Value(**_encode(spec, 0)).SerializeToString())
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from colsnap.codecs import nest
+from colsnap.codecs.aliases import Spec
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import NONE, Column, numpy_dtype
 from colsnap.codecs.protobuf import arrays
@@ -68,7 +69,7 @@ def _records(files: Sequence[Location]) -> Iterator[Records]:
     return framing.interleave([files], TFRECORD)
 
 
-def _opaque(files: Sequence[Location], spec: Any) -> Iterator[Any]:
+def _opaque(files: Sequence[Location], spec: Spec) -> Iterator[Any]:
     for batch in _records(files):
         yield nest.unflatten(spec, [arrays.of_bytes(Column("bytes"), batch.payloads.copy())])
 
@@ -86,7 +87,7 @@ def _holds_examples(files: Sequence[Location]) -> bool:
     return False
 
 
-def _named_by(spec: Any) -> dict[Key, Column]:
+def _named_by(spec: Spec) -> dict[Key, Column]:
     """The features that a user's spec asks for."""
     columns = dict(zip(features.keys_of(spec), nest.flatten(spec).values(), strict=True))
     if not columns:
@@ -97,7 +98,7 @@ def _named_by(spec: Any) -> dict[Key, Column]:
     return columns
 
 
-def _specified(files: Sequence[Location], spec: Any, columns: dict[Key, Column]) -> Iterator[Any]:
+def _specified(files: Sequence[Location], spec: Spec, columns: dict[Key, Column]) -> Iterator[Any]:
     for records in _records(files):
         for chunks in _in_steps(records, columns, True):
             yield nest.unflatten(spec, chunks.values())
