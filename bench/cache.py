@@ -49,7 +49,7 @@ def _hits(bench: Bench) -> Iterator[Row]:
 
 def _hit(bench: Bench, source: Path, files: int) -> Row:
     root = bench.scratch()
-    cached = colsnap.cache(root)(_tokenized)
+    cached = colsnap.cache(root, inputs=[])(_tokenized)
     cached(source, 10)
     (entry,) = root.iterdir()
 
@@ -71,7 +71,7 @@ def _hit(bench: Bench, source: Path, files: int) -> Row:
 
 def _misses(bench: Bench, name: str, elements: list[Any], nbytes: int) -> Iterator[Row]:
     def cached(path: Path) -> Any:
-        return colsnap.cache(path, key="bench")(lambda: elements)
+        return colsnap.cache(path, key="bench")(lambda: elements)  # or they would all be hashed
 
     def sampler(work: Callable[[Path], Any]) -> timing.Sampler:
         def sample() -> float:

@@ -26,9 +26,9 @@ if TYPE_CHECKING:
     from colsnap.errors import StorageError as StorageError
     from colsnap.errors import UsageError as UsageError
     from colsnap.jobs.build import build as build
-    from colsnap.jobs.cache import cache as cache
-    from colsnap.jobs.cache_entries import list_cache as list_cache
-    from colsnap.jobs.cache_entries import remove_cache as remove_cache
+    from colsnap.jobs.cache.decorator import cache as cache
+    from colsnap.jobs.cache.entries import list_cache as list_cache
+    from colsnap.jobs.cache.entries import remove_cache as remove_cache
     from colsnap.jobs.convert import convert as convert
     from colsnap.jobs.export import export as export
     from colsnap.jobs.upkeep import add_columns as add_columns
@@ -42,8 +42,8 @@ if TYPE_CHECKING:
 # Each name is imported on first use, so that a program pays only for what it calls.
 _NAMES = {
     "jobs.build": ["build"],
-    "jobs.cache_entries": ["list_cache", "remove_cache"],
-    "jobs.cache": ["cache"],
+    "jobs.cache.entries": ["list_cache", "remove_cache"],
+    "jobs.cache.decorator": ["cache"],
     "codecs.column": ["Column"],
     "codecs.tensors": ["Ragged", "Sparse", "Variant"],
     "jobs.convert": ["convert"],

@@ -10,7 +10,7 @@ import colsnap
 from colsnap.cli.group import examples, json_option, main, say, say_json
 
 if TYPE_CHECKING:
-    from colsnap.jobs.cache_entries import Entry
+    from colsnap.jobs.cache.entries import Entry
 
 
 def _say_json(entries: list[Entry]) -> None:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import BrokenExecutor
-from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import BrokenExecutor, Executor
+from contextlib import closing, suppress
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from tqdm import tqdm
 
 from colsnap.codecs import nest
+from colsnap.codecs.aliases import Element
 from colsnap.dataset import Dataset
 from colsnap.engine.catalog import versions
 from colsnap.engine.catalog.manifest import Manifest
@@ -24,10 +25,15 @@ from colsnap.engine.write import compaction, receipts
 from colsnap.engine.write.receipts import Join, Receipt, Recipe
 from colsnap.engine.write.writer import Writer, elements_of
 from colsnap.errors import Error, SplitError, UsageError
-from colsnap.jobs.fingerprint import watch
+from colsnap.jobs.fingerprint import opened
+from colsnap.jobs.fingerprint.draws import Draws
+from colsnap.jobs.fingerprint.inputs import Inputs, as_list, cover
 from colsnap.jobs.fingerprint.parts import digest, show
 from colsnap.jobs.fingerprint.walk import Fingerprint, Unfingerprintable
 from colsnap.jobs.workers import Workers
+
+Make: TypeAlias = Callable[[Any], Iterable[Element]]
+"""Gives the elements, or the batches, of one split."""
 
 _log = logging.getLogger("colsnap")
 _MAX_RANGES = 64
@@ -36,11 +42,12 @@ _RANGE_BYTES = 256 << 20
 
 def build(
     path: PathLike,
-    make: Callable[[Any], Iterable[Any]],
-    splits: Iterable[Any],
+    make: Make,
+    splits: Iterable[object],
     *,
+    inputs: Inputs = (),
     workers: int | None = None,
-    executor: Any = None,
+    executor: Executor | Literal["ray"] | None = None,
     batched: bool = False,
     key: str | None = None,
     progress: bool = True,
@@ -55,6 +62,9 @@ def build(
         path: the dataset's folder, which every worker must be able to reach.
         make: gives the elements of one split.
         splits: the pieces of the work, such as input files. The elements follow their order.
+        inputs: what `make` reads besides the files that a split names: paths, patterns, addresses
+            or datasets, or a function of one split that returns them. Work that an earlier call
+            has left is used only while they are unchanged.
         workers: how many processes to start, by default one for each core. 0 works in this one.
         executor: `"ray"`, or a `concurrent.futures` executor to use instead.
         batched: whether `make` gives batches, as `Writer.write_batch` takes them.
@@ -70,7 +80,7 @@ def build(
     ):
         raise UsageError(f"splits must be a list, in order; found a {type(splits).__name__}")
     root, pool = locate(path, storage_options), Workers(workers, executor)
-    job = Job(root, make, list(splits), options, batched, key, storage_options)
+    job = Job(root, make, list(splits), options, batched, key, storage_options, inputs=inputs)
     return Dataset(Reader(root, job.write(pool, progress)))
 
 
@@ -90,24 +100,27 @@ class Job:
         output: the folder that counts as no input, if that is more than `root`.
         titles: what errors call the splits, if not their values.
         merge: whether small results become one shard, where the user did not choose the splits.
-        inputs: after the commit, the files that the splits have read.
+        draws: what the splits may do with the global random generators.
+        opened: after the commit, the files that the splits have opened.
     """
 
     root: Location
-    make: Callable[[Any], Iterable[Any]]
-    splits: Sequence[Any]
+    make: Make
+    splits: Sequence[object]
     options: dict[str, Any]
     batched: bool = False
     key: str | None = None
     storage_options: StorageOptions = None
     _: KW_ONLY
-    home: Any = None
+    home: object = None
     output: Location | None = None
     titles: Sequence[object] = ()
     merge: bool = False
+    inputs: Inputs = ()
+    draws: Draws = field(default_factory=Draws)
 
     def __post_init__(self) -> None:
-        self.inputs: watch.Inputs = {}
+        self.opened: opened.Stamps = {}
         self._output = self.output or self.root
         self._reached = self._fingerprint()
         self._receipts: list[str] = []
@@ -133,12 +146,14 @@ class Job:
         code = self._reached.key if self.key is None else f"key {self.key}"
         settings = self._fingerprint()
         chosen = [self.options.get(name) for name in ("compression", "shard_size")]
-        settings.add("options", repr([self.batched, *chosen]), is_target=True)
+        settings.add("options", repr([self.batched, *chosen]))
+        cover(settings, [] if callable(self.inputs) else as_list(self.inputs))
         common, keys, seen = f"{code} {settings.key}", [], Counter[str]()
         for split in self.splits:
             own = self._fingerprint()
             own.listings = self._reached.listings  # many splits may name one folder
-            own.add("a split", split)
+            own.add("a split", split, with_files=True)
+            cover(own, as_list(self.inputs(split)) if callable(self.inputs) else [])
             self._reached.modules.update(own.modules)
             seen[key := own.key] += 1  # a split that comes twice needs shards for each time
             keys.append(digest(f"{common} {key} {seen[key]}"))
@@ -165,7 +180,7 @@ class Job:
         final = receipts.read(self.root, self._name)
         if not final or not (now := receipts.landed(self.root, final)):
             return None
-        self.inputs, shards = final.inputs, set(final.names)
+        self.opened, shards = final.inputs, set(final.names)
         found = {name: receipts.read(self.root, name) for name in receipts.names(self.root)}
         self._tidy(name for name, one in found.items() if one and shards.issuperset(one.names))
         return now
@@ -185,7 +200,7 @@ class Job:
             receipts.receipt_file(self.root, self._name).replace(whole.encode())
             receipts.folder(self.root).sync()
             manifest = receipts.commit(self.root, self._action, whole, join)
-        self.inputs = whole.inputs
+        self.opened = whole.inputs
         self._tidy(self._receipts)
         if whole is not joined:
             with suppress(Error):
@@ -211,7 +226,7 @@ class Job:
                 receipt
                 and receipts.is_intact(self.root, receipt)
                 and not any(n in taken or versions.writer_of(n) in condemned for n in receipt.names)
-                and not watch.outdated(receipt.inputs, self._output)
+                and not opened.outdated(receipt.inputs, self._output)
             ):
                 kept[number] = receipt
             elif name in present:
@@ -227,7 +242,7 @@ class Job:
         kept, count = self._kept(), len(self.splits)
         done = [kept.get(number, Receipt([], [])) for number in range(count)]
         todo = [number for number in range(count) if number not in kept]
-        items = [(self._receipts[number], self.splits[number]) for number in todo]
+        items = [(self._receipts[n], self.splits[n], self.draws.of_split(n)) for n in todo]
         output = self._output if self.key is None else None
         task = partial(_write_split, recipe, self.make, self.batched, output)
         hidden, spec = None if progress else True, recipe.spec
@@ -266,14 +281,24 @@ class Job:
             receipts.folder(self.root).delete()
 
 
+def lazily(make: Callable[[], Iterable[Element]]) -> Iterator[Element]:
+    """The elements of a function that is not called before the first is asked for."""
+    yield from elements_of(make())
+
+
 def _write_split(
-    recipe: Recipe, make: Any, batched: bool, output: Location | None, item: tuple[str, Any]
+    recipe: Recipe,
+    make: Make,
+    batched: bool,
+    output: Location | None,
+    item: tuple[str, object, Draws],
 ) -> bytes:
-    """One task. What it reads outside `output` is noted, unless that is None."""
-    name, split = item
+    """One task. What it opens outside `output` is noted, unless that is None."""
+    name, split, draws = item
     if not (receipt := receipts.read(recipe.root, name)):  # a retry may find its work done
         recipe.check_shared()
-        with watch.Watch(output) as reads:
-            receipt = recipe.write(reads.follow(lambda: elements_of(make(split))), batched)
-        receipt = receipts.publish(recipe.root, name, replace(receipt, inputs=reads.inputs()))
+        elements = draws.run(lazily(partial(make, split)))
+        with opened.OpenedFiles(output) as record, closing(elements):
+            receipt = recipe.write(elements, batched)
+        receipt = receipts.publish(recipe.root, name, replace(receipt, inputs=record.stamps()))
     return receipt.encode()

@@ -12,6 +12,8 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -84,7 +86,9 @@ def test_a_build_is_what_a_writer_makes_of_the_splits_in_order(splits):
         written = colsnap.write(f"{folder}/b", [element for split in splits for element in split])
         np.testing.assert_equal(list(built), list(written))
         assert built.spec == written.spec
-        merged = colsnap.cache(folder, workers=0, compression="zstd")(lambda some: some[0])(splits)
+        merged = colsnap.cache(folder, workers=0, compression="zstd", inputs=[])(
+            lambda some: some[0]
+        )(splits)
         np.testing.assert_equal(list(merged), list(written))
         assert merged.spec == written.spec and len(source_of(merged).manifest.shard_names) <= 1
         if len(written):
@@ -181,6 +185,29 @@ def test_a_split_is_made_again_if_a_file_that_it_read_has_changed(in_a_folder):
     Path("p2").write_text("30")
     assert list(colsnap.build("data", make, range(3), **HERE)) == [1, 20, 30]
     assert calls == [0, 1, 2, 1, 2]
+
+
+@pytest.mark.parametrize("key", [None, "1"])
+@pytest.mark.parametrize(
+    ("suffix", "inputs", "again"),
+    [(".parquet", [], "bc"), ("", lambda name: f"{name}.parquet", "bc"), ("", "*.parquet", "abc")],
+)
+def test_a_resumed_build_counts_its_inputs_and_splits(in_a_folder, suffix, inputs, again, key):
+    calls = []
+
+    def make(name):
+        calls.append(name[0])
+        return [6 // n for n in pq.read_table(f"{name[0]}.parquet")["n"].to_pylist()]
+
+    def build(**tables):
+        for name, values in tables.items():
+            pq.write_table(pa.table({"n": values}), f"{name}.parquet")
+        splits = [name + suffix for name in "abc"]
+        return colsnap.build("data", make, splits, inputs=inputs, key=key, **HERE)
+
+    with pytest.raises(colsnap.SplitError):
+        build(a=[1], b=[2], c=[0])
+    assert list(build(b=[3, 3], c=[6])) == [6, 2, 2, 1] and calls == [*"abc", *again]
 
 
 def test_without_a_fingerprint_a_build_resumes_only_with_a_key(tmp_path, caplog):
@@ -351,14 +378,14 @@ def test_the_cache_computes_on_workers_and_resumes(tmp_path):
     def numbers(splits, add):
         return (n + add for split in splits for n in flaky(split))
 
-    cached = colsnap.cache(tmp_path, workers=0)(numbers)
+    cached = colsnap.cache(tmp_path, workers=0, inputs=[])(numbers)
     with pytest.raises(colsnap.SplitError):
         cached(range(4), 1)
     assert [entry.state for entry in colsnap.list_cache(tmp_path)] == ["abandoned"]
     flaky.fails_at, flaky.calls = None, []
     assert list(cached(range(4), 1)) == list(range(1, 41)) and flaky.calls == [2, 3]
     assert list(cached.stream([0, 1], add=0)) == list(cached([0, 1], 0)) == list(range(20))
-    doubled = colsnap.cache(tmp_path, workers=2)(lambda ds: (2 * n for n in ds))
+    doubled = colsnap.cache(tmp_path, workers=2, inputs=[])(lambda ds: (2 * n for n in ds))
     assert list(doubled(cached([0, 1], 0))) == list(range(0, 40, 2))
     with pytest.raises(colsnap.UsageError, match="list or a dataset"):
         doubled("books/")
@@ -377,7 +404,9 @@ def test_builds_and_caches_work_in_a_bucket(bucket):
     assert ds[:]["m"].tolist() == [-1, -2]
 
     root, calls = f"{bucket.url}/cache", []
-    cached = colsnap.cache(root, **remote)(lambda source: calls.append(1) or [len(source)])
+    cached = colsnap.cache(root, inputs=[], **remote)(
+        lambda source: calls.append(1) or [len(source)]
+    )
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(lambda _: len(cached(f"{bucket.url}/b")), range(3))) == [1, 1, 1]
     assert calls == [1]

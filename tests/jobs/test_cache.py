@@ -30,7 +30,7 @@ def counted(root, **options):
     """A cached function, and the list of its runs."""
     calls = []
 
-    @colsnap.cache(root, **options)
+    @colsnap.cache(root, inputs=[], **options)
     def numbers(count, step=1):
         calls.append(count)
         yield from range(0, count * step * SCALE, step * SCALE)
@@ -58,7 +58,7 @@ def test_a_global_that_changes_between_calls_is_a_miss_that_says_so(root, monkey
 
 @pytest.mark.parametrize("kind", [str, Path])
 def test_a_folder_counts_by_its_files_even_if_it_holds_the_cache(root, kind):
-    @colsnap.cache(root)
+    @colsnap.cache(root, inputs=[])
     def texts(source):
         return [file.read_text() for file in sorted(Path(source).glob("*.txt"))]
 
@@ -74,7 +74,7 @@ def test_a_method_counts_by_its_instance_even_under_a_fixed_key(root):
         def __init__(self, count):
             self.count = count
 
-        @colsnap.cache(root)
+        @colsnap.cache(root, inputs=[])
         def plain(self):
             return range(self.count)
 
@@ -95,7 +95,7 @@ def test_a_method_counts_by_its_instance_even_under_a_fixed_key(root):
 def test_what_has_no_fingerprint_is_refused_until_there_is_a_key(root):
     hidden = (n for n in range(3))
     with pytest.raises(colsnap.UsageError, match=r"captured hidden.*generator.*key=, a string"):
-        colsnap.cache(root)(lambda: hidden)()
+        colsnap.cache(root, inputs=[])(lambda: hidden)()
     with pytest.raises(colsnap.UsageError, match=r"argument rows.*key=, a function"):
         colsnap.cache(root, key="1")(lambda rows: rows)(hidden)
     assert not root.exists()
@@ -106,7 +106,7 @@ def test_what_has_no_fingerprint_is_refused_until_there_is_a_key(root):
 def test_a_captured_random_id_is_named_in_a_warning(root, caplog):
     def pipeline(**options):
         tracker = {"id": uuid.uuid4()}
-        return colsnap.cache(root, **options)(lambda: [len(tracker)])()
+        return colsnap.cache(root, inputs=[], **options)(lambda: [len(tracker)])()
 
     pipeline(), pipeline()
     assert "captured tracker was" in caplog.text and caplog.records[-1].levelno == logging.WARNING
@@ -119,7 +119,7 @@ def test_secrets_reach_neither_the_description_nor_the_log(root, caplog, monkeyp
 
     caplog.set_level(logging.DEBUG, "colsnap")
 
-    @colsnap.cache(root)
+    @colsnap.cache(root, inputs=[])
     def fetch(password, a, b, c, split):
         yield len(os.environ["LOGIN"])
 
@@ -152,18 +152,28 @@ def test_modes(root):
 
 
 @pytest.mark.parametrize(
-    "options", [{"mode": "append"}, {"key": 1}, {"expiry": 0}, {"workers": -1}, {"size": 1}]
+    "options",
+    [
+        {"mode": "append"},
+        {"key": 1},
+        {"seed": -1},
+        {"seed": 2**32},
+        {"seed": "a"},
+        {"expiry": 0},
+        {"workers": -1},
+        {"size": 1},
+    ],
 )
 def test_bad_options_are_refused(root, options):
     with pytest.raises(colsnap.UsageError, match=next(iter(options))):
-        colsnap.cache(root, **options)
+        colsnap.cache(root, inputs=[], **options)
 
 
 def test_a_function_that_fails_or_yields_nothing_leaves_nothing(root):
     with pytest.raises(ZeroDivisionError):
-        colsnap.cache(root, shard_size=8)(lambda: (1 // n for n in range(9, -1, -1)))()
+        colsnap.cache(root, shard_size=8, inputs=[])(lambda: (1 // n for n in range(9, -1, -1)))()
     with pytest.raises(colsnap.UsageError, match="returned None"):
-        colsnap.cache(root)(lambda: None)()
+        colsnap.cache(root, inputs=[])(lambda: None)()
     assert not list(root.iterdir())
 
 
@@ -197,7 +207,7 @@ def test_a_stream_that_is_left_hanging_expires_and_can_still_go_on(root, same_th
 
 
 def test_a_stream_is_not_kept_if_its_consumer_changes_what_it_reads(root, monkeypatch, caplog):
-    scaled = colsnap.cache(root)(lambda: (n * SCALE for n in range(3)))
+    scaled = colsnap.cache(root, inputs=[])(lambda: (n * SCALE for n in range(3)))
     for _ in scaled.stream():
         monkeypatch.setitem(globals(), "SCALE", 2)
     monkeypatch.setitem(globals(), "SCALE", 1)
@@ -208,7 +218,7 @@ def test_without_locks_a_slow_writer_keeps_its_lease_by_renewing_it(root, monkey
     monkeypatch.setattr(Location, "is_held", lambda self: False)
     calls = []
 
-    @colsnap.cache(root, expiry=1)
+    @colsnap.cache(root, expiry=1, inputs=[])
     def slow():
         calls.append(1)
         threading.Event().wait(1.5)
@@ -250,7 +260,7 @@ def test_listing_and_removing_touch_only_what_colsnap_wrote(root):
 )
 def test_what_a_user_commits_to_an_entry_is_not_served(root, change, cleaned):
     calls = []
-    cached = colsnap.cache(root)(lambda: calls.append(1) or [{"n": 0}, {"n": 1}])
+    cached = colsnap.cache(root, inputs=[])(lambda: calls.append(1) or [{"n": 0}, {"n": 1}])
     cached()
     change(entry := next(root.iterdir()))
     if cleaned:
@@ -274,10 +284,15 @@ def test_an_entry_of_the_first_release_is_listed_opened_and_removed(root, caplog
     numbers, _ = counted(root)
     record = {"entry": entry.name, "function": numbers.__qualname__, "time": 1.0, "key": {"a": "1"}}
     (entry / "key.json").write_text(json.dumps(record))
-    assert list(numbers(1)) == [0] and "from an earlier colsnap" in caplog.text
+    assert list(numbers(1)) == [0] and "a is no longer used" in caplog.text
     old, _ = colsnap.list_cache(root)
     assert (old.state, old.elements, list(colsnap.open(root / old.name))) == ("finished", 1, [7])
     assert len(colsnap.remove_cache(root, "numbers")) == 2 and not list(root.iterdir())
+
+
+def test_an_enforced_spec_is_a_hit_the_second_time(root):
+    numbers, calls = counted(root, spec=colsnap.Column("int32"))
+    assert list(numbers(2)) == list(numbers(2)) == [0, 1] and calls == [2]
 
 
 RANK = """
@@ -344,7 +359,8 @@ def test_an_edit_of_another_module_rebuilds_unless_the_key_is_fixed(tmp_path, to
         def words():
             {inner}
             yield {use} * len({{"a", "b", "c"}})
-        print(*colsnap.cache("cache")(words)(), *colsnap.cache("fixed", key="1")(words)())
+        plain, fixed = colsnap.cache("cache", inputs=[]), colsnap.cache("fixed", key="1")
+        print(*plain(words)(), *fixed(words)())
         # train
     """
     (tmp_path / "env/site-packages").mkdir(parents=True)  # as an editable install has it
@@ -366,7 +382,7 @@ def test_a_module_edited_after_its_import_does_not_poison_the_next_run(tmp_path)
         import tools
         if sys.argv[1:]:
             Path("tools.py").write_text("def clean(): return 2")
-        print(*colsnap.cache("cache")(lambda: [tools.clean()])())
+        print(*colsnap.cache("cache", inputs=[])(lambda: [tools.clean()])())
     """
     save(tmp_path, "main.py", program)
     assert [run(tmp_path, "main.py", "edit"), run(tmp_path, "main.py")] == ["1", "2"]
@@ -379,7 +395,7 @@ def test_a_library_counts_by_its_version_and_a_hit_does_not_import_it(tmp_path):
     (info / "RECORD").write_text("lib/__init__.py,sha256=a,1\n")
     program = """
         sys.path.append(os.path.abspath("site-packages"))
-        @colsnap.cache("cache")
+        @colsnap.cache("cache", inputs=[])
         def numbers():
             import lib
             yield lib.N
@@ -398,7 +414,7 @@ def test_in_a_notebook_cells_can_be_run_again_and_edited(tmp_path):
     program = """
         from IPython.core.interactiveshell import InteractiveShell
         shell = InteractiveShell.instance()
-        cached = "@colsnap.cache('cache')\\ndef f(n):\\n    yield helper(n) + Shift().by"
+        cached = "@colsnap.cache('cache', inputs=[])\\ndef f(n):\\n    yield helper(n) + Shift().by"
         for cell in [
             "import colsnap",
             "def helper(n): return n * 2",
@@ -430,7 +446,7 @@ def numbers(n):
     yield from range(n) if n >= 0 else numbers(-n)
 
 class Source:
-    @colsnap.cache("cache")
+    @colsnap.cache("cache", inputs=[])
     def numbers(self, n):
         yield from range(n)
 
@@ -438,7 +454,7 @@ def plain(n):
     yield from range(n)
 
 if __name__ == "__main__":
-    functions = [numbers, Source().numbers, colsnap.cache("cache")(plain)]
+    functions = [numbers, Source().numbers, colsnap.cache("cache", inputs=[])(plain)]
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         assert [len(pool.apply(f, [3])) for f in functions] == [3, 3, 3]
     with loky.ProcessPoolExecutor(1) as pool:

@@ -1,14 +1,9 @@
-"""What only a run can show: the files that it reads, and the seeds that it draws on."""
+"""The files that count: those of `inputs=` and of the arguments, and those that a run opens."""
 
 import glob
-import importlib.util
-import json
 import os
-import random
 import shutil
-import subprocess
 import tempfile
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -23,55 +18,43 @@ import colsnap
 pytestmark = pytest.mark.usefixtures("in_a_folder")
 
 
-def spelled(backwards):
-    """A path that no look at the code or the values can find."""
-    return backwards[::-1]
-
-
 def put(value):
     Path("data").mkdir(exist_ok=True)
     Path("data/a.txt").write_text(str(value))
     Path("index").write_text("data/a.txt")
-    Path("tables").write_text("id,file\n0,data/a.parquet\n")
     pq.write_table(pa.table({"n": [value]}), "data/a.parquet")
     colsnap.write("stored", [value], mode="overwrite")
 
 
 def on_a_thread():
     with ThreadPoolExecutor(1) as pool:
-        return [pool.submit(Path(spelled("txt.a/atad")).read_text).result()]
+        return [pool.submit(Path("data/a.txt").read_text).result()]
 
 
 READERS = {
-    "named in a file": lambda: [Path(Path(spelled("xedni")).read_text()).read_text()],
-    "from pieces": lambda: [Path(spelled("txt.a/atad")).read_text()],
-    "by an iterator in C": lambda: map(Path.read_text, [Path(spelled("txt.a/atad"))]),
-    "with a doubled slash": lambda: [
-        int(np.fromfile(os.getcwd() + spelled("txt.a/atad//"), sep=" ")[0])
-    ],
-    "by NumPy": lambda: [int(np.loadtxt(spelled("txt.a/atad")))],
+    "named in a file": lambda: [Path(Path("index").read_text()).read_text()],
+    "from pieces": lambda: [Path("data/a.txt").read_text()],
+    "by an iterator in C": lambda: map(Path.read_text, [Path("data/a.txt")]),
+    "with a doubled slash": lambda: [int(np.fromfile(os.getcwd() + "//data/a.txt", sep=" ")[0])],
+    "by NumPy": lambda: [int(np.loadtxt("data/a.txt"))],
     "on a thread": on_a_thread,
-    "by a program": lambda: [subprocess.check_output(["cat", spelled("txt.a/atad")], text=True)],
-    "a dataset": lambda: colsnap.open(spelled("derots")),
-    "natively, named in a file": lambda: pq.read_table(
-        Path(spelled("selbat")).read_text().split(",")[-1].strip()
-    )["n"].to_pylist(),
+    "a dataset": lambda: colsnap.open("stored"),
     "natively, from a listing": lambda: pq.read_table(
-        min(entry.path for entry in os.scandir(spelled("atad")))
+        min(entry.path for entry in os.scandir("data"))
     )["n"].to_pylist(),
     "natively, from a walk": lambda: pq.read_table(
         next(f"{top}/{min(files)}" for top, _, files in os.walk(".") if top.endswith("ata"))
     )["n"].to_pylist(),
-    "natively, from a pattern": lambda: pq.read_table(
-        next(Path(spelled("atad")).glob("*.parquet"))
-    )["n"].to_pylist(),
+    "natively, from a pattern": lambda: pq.read_table(next(Path("data").glob("*.parquet")))[
+        "n"
+    ].to_pylist(),
 }
 
 
 @pytest.mark.parametrize("how", ["call", "stream"])
 @pytest.mark.parametrize("name", READERS)
 def test_a_file_that_the_run_reads_counts(name, how, caplog):
-    cached = colsnap.cache("cache")(READERS[name])
+    cached = colsnap.cache("cache", inputs=[])(READERS[name])
     for value in 1, 22:
         put(value)
         for _ in range(2):
@@ -84,11 +67,12 @@ def test_a_file_that_the_run_reads_counts(name, how, caplog):
     [
         lambda: Path().glob("*.txt"),
         lambda: Path.cwd().rglob("*.txt"),
-        lambda: glob.glob(spelled("txt.*"), root_dir=os.getcwd()),
+        lambda: [name for name in os.listdir() if name.endswith(".txt")],
+        lambda: glob.glob("*.txt", root_dir=os.getcwd()),
     ],
 )
 def test_a_pattern_counts_by_what_it_matches(find):
-    cached = colsnap.cache("cache")(lambda: [len(list(find()))])
+    cached = colsnap.cache("cache", inputs="**/*.txt")(lambda: [len(list(find()))])
     assert list(cached()) == [0]
     Path("loss.log").touch()
     assert list(cached()) == [0] and len(colsnap.list_cache("cache")) == 1
@@ -97,10 +81,10 @@ def test_a_pattern_counts_by_what_it_matches(find):
 
 
 def test_a_file_that_was_missing_counts():
-    @colsnap.cache("cache")
+    @colsnap.cache("cache", inputs=[])
     def optional():
         try:
-            yield Path(spelled("artxe")).read_text()
+            yield Path("extra").read_text()
         except FileNotFoundError:
             yield "none"
 
@@ -110,22 +94,21 @@ def test_a_file_that_was_missing_counts():
 
 
 def test_files_that_are_no_inputs_do_not_count():
-    @colsnap.cache("cache")
+    @colsnap.cache("cache", inputs=[])
     def busy():
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "scratch").write_text("1")
             yield Path(folder, "scratch").read_text()
         with tempfile.NamedTemporaryFile(dir=os.getcwd(), prefix="kept", delete=False) as file:
             Path(file.name).read_text()  # as TensorFlow does with the code that it generates
-        with open(spelled("gol"), "a") as log:
+        with open("log", "a") as log:
             log.write("ran")
-        yield warnings.formatwarning("reads a line of code", Warning, spelled("yp.niart"), 1)
+        yield "done"
 
-    Path("train.py").write_text("rate = 1")
     for _ in busy.stream():
         Path("weights").write_text("1")
         Path("weights").read_text()
-    for name in "train.py", "weights", "log":
+    for name in "weights", "log":
         Path(name).write_text("other")
     next(Path().glob("kept*")).unlink()
     assert len(busy()) == 2 and Path("log").read_text() == "other"
@@ -134,10 +117,10 @@ def test_files_that_are_no_inputs_do_not_count():
 def test_callers_that_find_an_entry_outdated_compute_once():
     calls = []
 
-    @colsnap.cache("cache")
+    @colsnap.cache("cache", inputs=[])
     def text():
         calls.append(1)
-        yield Path(spelled("txt.a/atad")).read_text()
+        yield Path("data/a.txt").read_text()
 
     for value in 1, 22:
         put(value)
@@ -154,7 +137,7 @@ def test_a_key_stands_for_the_files_too():
 
 
 def test_the_newer_entry_outlives_the_older_and_a_copy_reads_its_own_files(tmp_path, monkeypatch):
-    cached = colsnap.cache("cache")(lambda: [Path(spelled("txt.a/atad")).resolve().read_text()])
+    cached = colsnap.cache("cache", inputs=[])(lambda: [Path("data/a.txt").resolve().read_text()])
     for value in 1, 22:
         put(value)
         cached()
@@ -168,10 +151,12 @@ def test_the_newer_entry_outlives_the_older_and_a_copy_reads_its_own_files(tmp_p
 
 @pytest.mark.parametrize("given", [True, False])
 def test_a_cached_caller_depends_on_what_a_hit_within_it_has_read(given):
-    inner = colsnap.cache("inner")(
-        lambda path: [Path(path if given else spelled(path)).read_text()]
+    inner = colsnap.cache("inner", inputs=[])(
+        lambda path: [Path(path if given else path[::-1]).read_text()]
     )
-    outer = colsnap.cache("outer")(lambda: inner(spelled("txt.a/atad") if given else "txt.a/atad"))
+    outer = colsnap.cache("outer", inputs=[])(
+        lambda: inner("data/a.txt" if given else "txt.a/atad")
+    )
     for value in 1, 22:
         put(value)
         inner("data/a.txt" if given else "txt.a/atad")
@@ -181,7 +166,7 @@ def test_a_cached_caller_depends_on_what_a_hit_within_it_has_read(given):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_what_workers_read_counts(workers):
-    cached = colsnap.cache("cache", workers=workers)(
+    cached = colsnap.cache("cache", workers=workers, inputs=[])(
         lambda names: [Path(names[0][::-1]).read_text()]
     )
     for value in 1, 22:
@@ -191,19 +176,86 @@ def test_what_workers_read_counts(workers):
     assert len(colsnap.list_cache("cache")) == 2
 
 
-@pytest.mark.parametrize("given", [True, False])
-def test_a_file_that_a_query_names_counts(given):
-    duckdb = pytest.importorskip("duckdb")
-    query = "select n\nfrom 'data/*.parquet' where 'a.b' != ''"
-    cached = colsnap.cache("cache")(
-        (lambda: duckdb.sql(query).fetchall()[0])
-        if given
-        else (lambda: duckdb.sql("select n from read_parquet('data/a.parquet')").fetchall()[0])
-    )
+def test_code_that_a_run_imports_or_quotes_is_no_input(tmp_path):
+    program = """
+        import warnings
+        @colsnap.cache("cache", inputs=[])
+        def busy():
+            import wave
+            yield warnings.formatwarning("quotes a line of this file", Warning, __file__, 1)
+        print(len(busy()), len(colsnap.list_cache("cache")))
+    """
+    for step in "12":
+        save(tmp_path, "main.py", program + f"    rate = {step}")
+        Path(f"loss{step}.log").touch()
+        assert run(tmp_path, "main.py") == "1 1"
+
+
+def table(split, suffix="parquet"):
+    return pq.read_table(f"{split}.{suffix}")["n"].to_pylist()
+
+
+@pytest.mark.parametrize("key", [None, "1"])
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        "train.parquet",
+        [Path("train.parquet")],
+        ["*.parquet"],
+        ".",
+        lambda split, suffix: f"{split}.{suffix}",
+    ],
+)
+def test_a_declared_file_counts_though_native_code_reads_it(inputs, key):
+    cached = colsnap.cache("cache", inputs=inputs, key=key)(table)
+    for value in 1, 22:
+        pq.write_table(pa.table({"n": [value] * value}), "train.parquet")
+        assert list(cached("train")) == list(cached.stream("train")) == [value] * value
+    assert len(colsnap.list_cache("cache")) == 2
+
+
+def test_a_cache_that_declares_nothing_is_refused_with_the_line_to_write():
+    with pytest.raises(colsnap.UsageError, match=r"@colsnap.cache\('here', inputs=\[.*inputs=\[\]"):
+        colsnap.cache("here")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "error", "cause"),
+    [
+        ([1], colsnap.UsageError, "inputs must be.*a int"),
+        ({"a": "b"}, colsnap.UsageError, "inputs must be.*a dict"),
+        (lambda: None, colsnap.UsageError, "inputs must be.*None"),
+        ([""], colsnap.UsageError, "expected a path"),
+        (["trian.parquet"], colsnap.NotFoundError, "trian.parquet does not exist"),
+    ],
+)
+def test_bad_inputs_are_refused(inputs, error, cause):
+    with pytest.raises(error, match=cause):
+        colsnap.cache("cache", inputs=inputs)(lambda: [1])()
+
+
+def test_a_dataset_is_an_input_and_a_method_declares_by_its_instance():
+    class Source:
+        @colsnap.cache("cache", key=lambda self: "1", inputs=lambda self: self.ds)
+        def numbers(self):
+            return self.ds
+
+    source = Source()
+    for value in 1, 22, 22:
+        source.ds = colsnap.write("stored", [value], mode="overwrite")
+        assert list(source.numbers()) == [value]
+    assert len(colsnap.list_cache("cache")) == 2
+
+
+def test_a_cached_caller_depends_on_the_inputs_of_a_call_within_it():
+    inner = colsnap.cache("inner", inputs=lambda split, suffix: f"{split}.{suffix}")(table)
+    outer = colsnap.cache("outer", inputs=[])(lambda: inner("data/a"))
     for value in 1, 22:
         put(value)
-        assert list(cached()) == list(cached()) == [value]
-    assert len(colsnap.list_cache("cache")) == 2
+        assert list(outer()) == [value]
+        colsnap.cache("inner", key=str(value))(lambda: [0])()
+        assert list(outer()) == [value]
+    assert len(colsnap.list_cache("outer")) == 2
 
 
 @pytest.mark.parametrize("files", ["*.jsonl", "a.jsonl"])
@@ -217,11 +269,13 @@ def test_hugging_faces_datasets_count_by_their_data_alone(files, tmp_path, monke
         from pathlib import Path
         def load():
             return datasets.load_dataset("json", data_files=open("settings").read(), split="train")
-        cached = colsnap.cache("cache")(lambda: load().map(lambda row: {"m": row["n"]}))
+        @colsnap.cache("cache", inputs=open("settings").read())
+        def cached():
+            return load().map(lambda row: {"m": row["n"]})
         for value in 1, 22:
             Path("a.jsonl").write_text('{"n": %d}' % value)
             for step in range(2):
-                load().map(lambda row: {"other": step})
+                load()
                 Path("loss.log").write_text(f"{value} {step}")
                 assert cached()[:]["m"].tolist() == [value]
         print(len(colsnap.list_cache("cache")))
@@ -238,14 +292,16 @@ def test_what_a_call_leaves_in_a_tokenizer_counts_only_for_code_that_can_see_it(
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="?")
     options = {"truncation": True, "max_length": 3, "padding": "max_length"}
-    cached = colsnap.cache("cache")(lambda: tokenizer("a b", **options)["input_ids"])
+    cached = colsnap.cache("cache", inputs=[])(lambda: tokenizer("a b", **options)["input_ids"])
     assert list(cached.stream()) == [1, 0, 0] and len(colsnap.list_cache("cache")) == 1
     tokenizer("a")
     assert list(cached()) == [1, 0, 0] and len(colsnap.list_cache("cache")) == 1
     tokenizer.add_tokens("b")
     assert list(cached()) == [1, 2, 0]
 
-    direct = colsnap.cache("cache")(lambda: tokenizer.backend_tokenizer.encode("a a").ids)
+    direct = colsnap.cache("cache", inputs=[])(
+        lambda: tokenizer.backend_tokenizer.encode("a a").ids
+    )
     tokenizer.backend_tokenizer.no_padding()
     for length in 1, 2:
         tokenizer.backend_tokenizer.enable_truncation(length)
@@ -259,79 +315,20 @@ def test_the_folders_that_a_tokenizer_happens_to_name_do_not_count():
     merges = [(word, "!") for word in words]
     transformers.GPT2Tokenizer(vocab=vocabulary, merges=merges).save_pretrained("model")
     tokenizer = transformers.GPT2Tokenizer.from_pretrained("model")
-    cached = colsnap.cache("cache")(lambda: tokenizer.convert_tokens_to_ids(["a!"]))
+    cached = colsnap.cache("cache", inputs=[])(lambda given: given.convert_tokens_to_ids(["a!"]))
     Path("logs").mkdir()
     for step in "12":
         Path("logs", step).touch()
         Path("model", step).touch()
-        assert list(cached()) == [vocabulary["a!"]]
+        assert list(cached(tokenizer)) == [vocabulary["a!"]]
     assert len(colsnap.list_cache("cache")) == 1
 
 
 @pytest.mark.parametrize("letters", [["a", "~"], {"a": 0, "~": 1}, [("a", 0), ("~", 1)]])
 def test_a_tilde_among_letters_is_not_the_home_folder(letters, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    cached = colsnap.cache("cache")(lambda: [len(letters) + "ab".count("~")])
+    cached = colsnap.cache("cache", inputs=[])(lambda letters: [len(letters)])
     for step in "12":
         Path(step).touch()
-        assert list(cached()) == [2]
+        assert list(cached(letters)) == [2]
     assert len(colsnap.list_cache("cache")) == 1
-
-
-def test_an_entry_without_a_record_of_its_run_is_named_as_the_cause():
-    def numbers():
-        yield 1
-
-    colsnap.cache("cache")(numbers)()
-    (folder,) = Path("cache").glob("numbers-*")
-    record = json.loads((folder / "key.json").read_text())
-    del record["salt"]
-    (folder / "key.json").write_text(json.dumps(record))
-    (folder / "run.json").unlink()
-    with pytest.raises(colsnap.NotFoundError, match="from an earlier colsnap"):
-        colsnap.cache("cache", mode="read")(numbers)()
-
-
-GENERATORS = {
-    "random": ("random", "seed", "lambda: library.random()"),
-    "numpy": ("numpy.random", "seed", "lambda: library.rand()"),
-    "torch": ("torch", "manual_seed", "lambda: float(library.rand(()))"),
-    "tensorflow": ("tensorflow", "random.set_seed", "lambda: float(library.random.uniform(()))"),
-}
-
-
-@pytest.mark.parametrize("name", GENERATORS)
-def test_a_global_seed_counts_if_the_run_draws_on_it(tmp_path, name):
-    module, seed, draw = GENERATORS[name]
-    if not importlib.util.find_spec(module):
-        pytest.skip(f"needs {module}")
-    program = f"""
-        import {module} as library
-        seed, draw = library.{seed}, {draw}
-        drawn = colsnap.cache("drawn")(lambda: [draw()])
-        fixed = colsnap.cache("fixed")(lambda: [0])
-        own = colsnap.cache("own")(lambda: (seed(9), [draw()])[1])
-        first = drawn()[0]
-        assert draw() != first == drawn()[0]  # any draw will do without a seed
-        for number in 1, 2, 1:
-            seed(number)
-            expected = draw()
-            seed(number)
-            assert drawn()[0] == expected
-            [draw() for _ in range(700)]
-            assert drawn()[0] == expected
-            fixed(), own()
-        print(*(len(colsnap.list_cache(root)) for root in ["drawn", "fixed", "own"]))
-    """
-    save(tmp_path, "main.py", program)
-    assert run(tmp_path, "main.py") == "3 1 1"
-
-
-@pytest.mark.parametrize("seeds", [(2**70, 2**70 + 1), ("a", "b")])
-def test_any_chosen_seed_of_pythons_counts_through_a_cached_caller(seeds):
-    inner = colsnap.cache("inner")(lambda: [random.random()])
-    outer = colsnap.cache("outer")(lambda: inner())
-    for seed in seeds:
-        random.seed(seed)
-        assert list(inner()) == list(outer()) == [random.Random(seed).random()]
-    random.seed()

@@ -99,7 +99,7 @@ def test_the_commands_that_list_and_remove_cache_entries():
     def run(*args):
         return CliRunner().invoke(main, ["cache", *args], catch_exceptions=False)
 
-    numbers = colsnap.cache("cache")(lambda count: range(count))
+    numbers = colsnap.cache("cache", inputs=[])(lambda count: range(count))
     numbers(1), numbers(2), numbers(3)
     listed = run("list", "cache", "--keys").output
     assert "finished   2 elements" in listed and "  argument count: 2\n" in listed

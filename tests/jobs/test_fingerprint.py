@@ -27,7 +27,7 @@ import colsnap
 
 def key(value):
     found = Fingerprint(value)
-    found.add("it", value)
+    found.add("it", value, with_files=not isinstance(value, types.FunctionType))
     return found.key
 
 
@@ -67,7 +67,7 @@ MATTERS = {
     "under a library's decorator": "@contextlib.contextmanager\ndef f(): yield $",
     "under lru_cache": "@functools.lru_cache\ndef g(): return $\ng()\ndef f(): return g()",
     "under vectorize": "g = np.vectorize(lambda x: $)\ndef f(): return g(1)",
-    "under cache": "@colsnap.cache('c')\ndef g(): yield $\ndef f(): return g()",
+    "under cache": "@colsnap.cache('c', inputs=[])\ndef g(): yield $\ndef f(): return g()",
     "singledispatch": """
         @functools.singledispatch
         def g(x): pass
@@ -127,13 +127,8 @@ DOES_NOT_MATTER = {
     "other option": "args = argparse.Namespace(n=0, rate=$)\ndef f(): return args.n",
     "other item": "C = {'n': 0, 'rate': $}\ndef f(): return C['n']",
     "list of calls": "calls = [$]\ndef f(): calls.append(0)",
-    "counter": "n = $\ndef f():\n global n\n n += 1",
-    "counter in a dict": "n = {'a': $}\ndef f(): n['a'] += 1",
     "lock and logger": "L, G = threading.Lock(), logging.getLogger('$')\ndef f(): return L, G",
-    "log file": "P = Path('log')\nP.write_text('a' * $)\ndef f(): open(P, 'a')",
-    "marker folder": "P = Path('.')\nPath('$').touch()\ndef f(n): (P / f'{n}.done').touch()",
-    "sibling file": "P = Path('.')\nPath('$').touch()\ndef f(): return P / 'vocab'",
-    "separators": "Path('$').touch()\nS = '/'\ndef f(t): return S.join(t.split('.'))",
+    "files that only the code names": "P = Path('.')\nPath('$').touch()\ndef f(): return P",
     "state of NumPy's own generator": "from numpy.random import rand\nrand($)\nf = lambda: rand()",
     "fixed key": "@colsnap.cache('c', key='1')\ndef g(): yield $\ndef f(): return g()",
 }
@@ -161,17 +156,11 @@ def test_an_edit_that_cannot_matter_keeps_the_key(load, name):
         "f = np.array(['books/a/1.txt'])",
         "f = ['books/a/1.txt', *map(str, range(1000))]",
         "f = [{'folder': 'books'}, *[(n, str(n)) for n in range(1000)]]",
-        "P = 'books'\ndef f(): return os.listdir(P)",
-        "P = Path('.')\ndef f(): return P / 'books' / 'a'",
-        "def f(): return open('books/a/1.txt')",
-        "def f(n): return open(f'books/a/{n}.txt', 'r')",
-        "def f(): return Path('.')",
-        "def f(store): return store.open('books', 'a')",
-        "def f(p='books'): return p",
-        "P = Path('books/a/1.txt')\ndef f(): Path('out').write_text(P.read_text())",
+        "f = argparse.Namespace(folder='books')",
+        "f = functools.partial(print, 'books')",
     ],
 )
-def test_the_files_that_a_path_names_count(load, tmp_path, program):
+def test_the_files_that_an_argument_names_count(load, tmp_path, program):
     (file := tmp_path / "books/a/1.txt").parent.mkdir(parents=True)
     (tmp_path / "books/loop").symlink_to(tmp_path / "books") if "*" not in program else None
     file.write_text("one")
@@ -194,7 +183,6 @@ def test_the_files_that_a_path_names_count(load, tmp_path, program):
         "os.environ.get('SIZE', N if N > 0 else -N)",
         "[os.getenv('SIZE', N or 2), os.getenv('SIZE', 0 if N and N else 1)]",
         "os.getenv('SIZE')",
-        "'SIZE' in os.environ",
     ],
 )
 def test_an_environment_variable_that_is_read_counts(load, monkeypatch, read):
@@ -214,6 +202,7 @@ def test_an_environment_variable_that_is_read_counts(load, monkeypatch, read):
         ("def f(n): return eval(n)", "eval"),
         ("def f(n):\n import importlib\n return importlib.import_module(n)", "import_module"),
         ("def f(n): return os.environ[n]", "environment"),
+        ("def f(n): return 'A' in os.environ", "environment.*os.getenv"),
         ("def f(n): return os.getenv('A' + n)", "environment"),
         ("def f(n): return os.getenv('A' + (n if n else 'B'))", "environment"),
         ("def f(n): return os.environ['{}_SIZE'.format(n)]", "environment"),
@@ -277,36 +266,6 @@ def test_every_key_is_the_same_under_any_hash_seed(tmp_path):
     assert len({run(tmp_path, "keys.py", PYTHONHASHSEED=seed) for seed in "123"}) == 1
 
 
-@pytest.mark.parametrize(
-    ("file", "expression"),
-    [
-        ("data/part-0.txt", "f'data/part-{n}.txt'"),
-        ("data/part-0.txt", "'data/part-{}.txt'.format(n)"),
-        ("data/0/a.txt", "'data/%d/a.txt' % n"),
-        ("data/a.txt", "(DATA / 'a').with_suffix('.txt')"),
-        ("data/a.txt", "os.path.join(ROOT, 'data', n)"),
-        ("top/src/data/a-0", "Path(__file__).parent / f'data/a-{n}'"),
-        ("top/src/train.json", "Path(__file__).with_suffix('.json')"),
-        ("top/data/a.txt", "Path(__file__).resolve().parent.parent / 'data'"),
-        ("top/data/a.txt", "Path(__file__).parents[1] / 'data'"),
-    ],
-)
-def test_a_path_that_is_put_together_counts_without_its_neighbours(
-    load, tmp_path, file, expression
-):
-    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
-    (tmp_path / file).write_text("a")
-    f = load(
-        "ROOT, DATA = os.getcwd(), Path('data')\n__file__ = ROOT + '/top/src/train.py'\n"
-        f"def f(n): return {expression}"
-    )
-    before = key(f)
-    (tmp_path / "loss.log").write_text("0.5")
-    assert key(f) == before
-    (tmp_path / file).write_text("longer")
-    assert key(f) != before
-
-
 def test_expandvars_is_refused(load):
     with pytest.raises(colsnap.UsageError, match="expandvars"):
         key(load("def f(): return os.path.expandvars('$DATA')"))
@@ -320,18 +279,10 @@ def test_a_name_and_password_are_not_shown():
 
 
 @pytest.mark.parametrize(
-    "program",
-    [
-        'def f(s="train"): return open(f"{s}.txt")',
-        'def f(s="train"): return open(s + ".txt")',
-        'def f(s="ai"): return open(f"tr{s}n.txt")',
-        'def f(tf): return tf.io.gfile.glob("*.txt")',
-    ],
+    "name", ["torch", "tensorflow", "tokenizers", "transformers.tokenization_utils_base"]
 )
-def test_files_that_are_named_only_in_part_count(load, tmp_path, program):
-    function, file = load(program), tmp_path / "train.txt"
-    file.write_text("a")
-    before = key(function)
-    assert key(function) == before
-    file.write_text("longer")
-    assert key(function) != before
+def test_a_library_that_another_thread_has_half_imported_does_no_harm(name, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+    for seed in None, 1:
+        cached = colsnap.cache(tmp_path, inputs=[], seed=seed)(lambda options: [options.n])
+        assert list(cached(types.SimpleNamespace(n=3))) == [3]

@@ -1,1 +1,5 @@
-"""Fingerprints of code and values: the same in every process, and different after any edit."""
+"""What a function's elements depend on: its code, its values, its files and its random draws.
+
+Tokens and the names of parts go into the names of stored entries and receipts. After a change
+to their spelling, those are no longer found.
+"""

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
-from colsnap.jobs.fingerprint.inputs import listing
+from colsnap.jobs.fingerprint.files import listing
 
 _INSTALLED = re.compile(r"(.*/(?:site|dist)-packages)/(.+)")
 STANDARD = os.path.dirname(os.__file__) + "/"
-_OWN = os.path.dirname(os.path.dirname(__file__)) + "/"
+_OWN = f"{Path(__file__).parents[2]}/"
 
 
 class Library(NamedTuple):
@@ -31,6 +31,14 @@ class Library(NamedTuple):
 PYTHON = Library("python", "{}.{}".format(*sys.version_info))
 
 
+def loaded(module: str, attributes: str) -> Any:
+    """Something of a library's, or None if no import has come as far as to define it."""
+    found: object = sys.modules.get(module)
+    for attribute in attributes.split("."):
+        found = getattr(found, attribute, None)
+    return found
+
+
 def library_of(namespace: Mapping[str, Any]) -> Library | None:
     """The library of the module with these globals. None for the user's, editable or not."""
     name, file = namespace.get("__name__"), namespace.get("__file__")
@@ -38,8 +46,8 @@ def library_of(namespace: Mapping[str, Any]) -> Library | None:
         return None
     if isinstance(file, str):
         installed, top = _library_at(file), sys.modules.get(name.partition(".")[0])
-        loaded = vars(top).get("__version__") if installed and top else None
-        return _as_loaded(installed, loaded) if isinstance(loaded, str) else installed
+        version = vars(top).get("__version__") if installed and top else None
+        return _as_loaded(installed, version) if isinstance(version, str) else installed
     if name in sys.builtin_module_names:
         return PYTHON
     parent = sys.modules.get(name.rpartition(".")[0])  # an extension may make modules of no file
@@ -59,13 +67,12 @@ def library_named(name: str) -> Library | None:
 
 
 @cache
-def _as_loaded(installed: Library, loaded: str) -> Library:
+def _as_loaded(installed: Library, version: str) -> Library:
     """A library that was upgraded after its import still runs as it was."""
-    if installed is PYTHON or re.match(
-        rf"{re.escape(loaded.partition('+')[0])}\b", installed.version
-    ):
+    release = re.escape(version.partition("+")[0])
+    if installed is PYTHON or re.match(rf"{release}\b", installed.version):
         return installed
-    return Library(installed.name, f"{installed.version}, loaded as {loaded}")
+    return Library(installed.name, f"{installed.version}, loaded as {version}")
 
 
 @cache

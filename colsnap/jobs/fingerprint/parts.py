@@ -6,11 +6,11 @@ import os
 import re
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from xxhash import xxh3_128_hexdigest
 
-from colsnap.jobs.fingerprint.inputs import exists
+from colsnap.jobs.fingerprint.files import exists
 
 Description: TypeAlias = Mapping[str, str]
 
@@ -42,7 +42,7 @@ def _is_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
 
 
-def show(name: str, value: Any) -> str:
+def show(name: str, value: object) -> str:
     """A value if it is short and harmless, and otherwise at most its kind."""
     kind = type(value).__name__
     if _is_secret(name):
@@ -53,7 +53,7 @@ def show(name: str, value: Any) -> str:
         text = os.fsdecode(value)
         plain = _PLAIN_TEXT.fullmatch(text) and not _RANDOM_WORD.search(text)
         return repr(str(text)) if plain or (len(text) < 300 and exists(text)) else _HIDDEN
-    if type(value) in (list, tuple, set, frozenset, dict):
+    if isinstance(value, list | tuple | set | frozenset | dict):
         return f"<{kind} of {len(value)}>"
     return repr(value) if type(value) is range else f"<{kind}>"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import copyreg
+import dataclasses
 import enum
 import inspect
 import logging
@@ -19,9 +20,12 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
+from colsnap.codecs.column import Column
+from colsnap.dataset import Dataset, source_of
 from colsnap.engine.read.source import Source
 from colsnap.engine.storage import Location
-from colsnap.jobs.fingerprint import bytecode, inputs
+from colsnap.jobs.fingerprint import bytecode, files
+from colsnap.jobs.fingerprint.origins import loaded
 from colsnap.jobs.fingerprint.parts import digest
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
@@ -41,15 +45,17 @@ class Values:
     """Walks data. It takes code as it stands, without what that reaches.
 
     Attributes:
-        paths: every path that was met, in the form that it had.
-        leftovers: the truncation and padding that each tokenizer's last call has left in it.
+        mentions: every string and path that was met.
+        tokenizer_settings: the truncation and padding that each tokenizer's last call has left.
+        ways_to_settings: the attributes of those tokenizers through which code can see them.
     """
 
     def __init__(self) -> None:
-        self.paths: list[str | Location] = []
-        self.leftovers: list[Any] = []
+        self.mentions: list[files.Mention] = []
+        self.tokenizer_settings: list[object] = []
+        self.ways_to_settings = {"backend_tokenizer"}
         # Each value is kept with its token, so that no other can take its id.
-        self._known: dict[int, tuple[Any, str, list[str | Location]]] = {}
+        self._known: dict[int, tuple[object, str, list[files.Mention]]] = {}
 
     def code_token(self, value: Any) -> str | None:
         """The token of a function, class or module. None for data."""
@@ -65,17 +71,17 @@ class Values:
         """The token of any value."""
         if type(value) in _ATOMS:
             if type(value) is str:
-                self.paths += inputs.paths_in(value)
+                self.mentions.append(value)
             return _atom(value)
         if known := self._known.get(id(value)):
-            self.paths += known[2]
+            self.mentions += known[2]
             return known[1]
         if type(value) not in DATA and (token := self.code_token(value)) is not None:
             return token
         self._known[id(value)] = (value, f"cycle {len(self._known)}", [])
-        first, token = len(self.paths), self._compound(value)
+        first, token = len(self.mentions), self._compound(value)
         token = token if len(token) <= _SHORT else digest(token)
-        self._known[id(value)] = (value, token, self.paths[first:])
+        self._known[id(value)] = (value, token, self.mentions[first:])
         return token
 
     def tokens(self, values: Iterable[Any]) -> str:
@@ -86,9 +92,9 @@ class Values:
         items = list(items)  # a walk may load modules, which add to dicts
         kinds = set(map(type, items))
         if kinds <= _ATOMS:
-            self.paths += inputs.paths_in_a_list(_texts(items)) if str in kinds else []
-        elif len(items) > inputs.MANY and (texts := _texts_of_records(items)) is not None:
-            self.paths += inputs.paths_among(texts)
+            self.mentions.append(_texts(items) if str in kinds else [])
+        elif len(items) > files.MANY and (texts := _texts_of_records(items)) is not None:
+            self.mentions += files.paths_in(texts)
         else:
             return f"({','.join(map(self._item, items))})"
         try:
@@ -97,8 +103,10 @@ class Values:
             return f"({','.join(map(self._item, items))})"
 
     def _item(self, item: Any) -> str:
-        is_punctuation = type(item) is str and not item.strip(inputs.PUNCTUATION)
-        return _atom(item) if is_punctuation else self.token(item)
+        if type(item) is not str:
+            return self.token(item)
+        self.mentions.append([item])
+        return _atom(item)
 
     def _compound(self, value: Any) -> str:
         kind = type(value)
@@ -108,14 +116,18 @@ class Values:
             return kind.__name__ + self._contents(value)
         if kind in (np.ndarray, np.memmap, memoryview):
             return self._array(np.asarray(value))
+        if isinstance(value, Dataset):  # as `_state` would give it, less how it was opened
+            return self.tokens([Dataset, Dataset, (source_of(value),), None, [], {}])
+        if isinstance(value, Column):  # a copy lacks what the column has worked out since
+            return self._state(dataclasses.replace(value))
         if isinstance(value, Source):  # a choice of columns keeps its dataset's fingerprint
             columns = [reader.stored_names for reader in value.origins()]
             return f"dataset{value.fingerprint, columns, value.spec, value.metadata}"
         if isinstance(value, Location):
-            self.paths.append(value)
+            self.mentions.append(value)
             return f"path {value}"
         if isinstance(value, os.PathLike):
-            self.paths.append(path := os.fsdecode(value) or ".")
+            self.mentions.append(path := os.fsdecode(value) or ".")
             if kind.__module__.startswith("pathlib") or kind is os.DirEntry:
                 return f"path {path!r}"
         is_console = value is sys.stdout or value is sys.stderr
@@ -125,15 +137,13 @@ class Values:
             return self.tokens([kind, value._name_, value._value_])
         if isinstance(value, set | frozenset):
             return self.tokens([kind, set(value), getattr(value, "__dict__", None)])
-        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        if isinstance(value, loaded("torch", "Tensor") or ()):
             plain = value.detach().cpu().to_dense()  # its pickle would hold an address
             plain = plain.dequantize() if plain.is_quantized else plain.resolve_conj()
-            data = plain.contiguous().reshape(-1).view(torch.uint8).numpy()
+            data = plain.contiguous().reshape(-1).view(loaded("torch", "uint8")).numpy()
             return self.tokens([kind, str(value.dtype), tuple(value.shape), data])
-        tokenizers = sys.modules.get("transformers.tokenization_utils_base")
-        if tokenizers and isinstance(value, tokenizers.PreTrainedTokenizerBase):
-            return self._tokenizer(value)
-        return self._state(value)
+        tokenizer = loaded("transformers.tokenization_utils_base", "PreTrainedTokenizerBase")
+        return self._tokenizer(value) if isinstance(value, tokenizer or ()) else self._state(value)
 
     def _tokenizer(self, tokenizer: Any) -> str:
         """A Hugging Face tokenizer, less what its calls leave in it to no effect."""
@@ -141,17 +151,19 @@ class Values:
         state = vars(fresh)
         state.update(vars(tokenizer))
         state.update({name: {} for name in ("cache", "deprecation_warnings") if name in state})
-        backend: Any = state.get("_tokenizer")
-        settings = [getattr(backend, name, None) for name in ("truncation", "padding")]
-        self.leftovers.append(settings)
-        if any(settings):
-            state["_tokenizer"] = backend = copy.deepcopy(backend)
-            backend.no_truncation()
-            backend.no_padding()
-        first, token = len(self.paths), self._state(fresh)
+        settings = [None, None]
+        for name, held in vars(tokenizer).items():
+            if isinstance(held, loaded("tokenizers", "Tokenizer") or ()):
+                self.ways_to_settings.add(name)
+                if any(settings := [held.truncation, held.padding]):
+                    state[name] = copy.deepcopy(held)
+                    state[name].no_truncation()
+                    state[name].no_padding()
+        self.tokenizer_settings.append(settings)
+        first, token = len(self.mentions), self._state(fresh)
         # Its words may be `logs` or `data`, and the folder that it came from may hold checkpoints.
-        files = (str(path) for path in self.paths[first:])
-        self.paths[first:] = [file for file in files if "." in file and os.path.isfile(file)]
+        paths = map(str, files.paths_among(self.mentions[first:]))
+        self.mentions[first:] = [path for path in paths if "." in path and os.path.isfile(path)]
         return token
 
     def _contents(self, value: Any) -> str:
@@ -170,8 +182,8 @@ class Values:
 
     def _state(self, value: Any) -> str:
         """An instance, by what it would hand to `pickle`."""
-        if isinstance(value, str) and inputs.may_be_path(value):
-            self.paths.append(str(value))
+        if isinstance(value, str):
+            self.mentions.append(str(value))
         try:
             reducer = copyreg.dispatch_table.get(type(value))
             reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)

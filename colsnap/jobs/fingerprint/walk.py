@@ -1,4 +1,4 @@
-"""Follows a function to all the code, constants, files and libraries that it reaches.
+"""Follows a function to all the code, constants and libraries that it reaches.
 
 It looks at the objects in memory, since those are what will run, whatever their files say by now.
 """
@@ -12,13 +12,12 @@ import os
 import re
 import sys
 import types
-from collections.abc import Callable, Mapping
-from pathlib import PurePath
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from colsnap.engine.storage import Location, StorageOptions
 from colsnap.errors import UsageError
-from colsnap.jobs.fingerprint import bytecode, inputs, origins
+from colsnap.jobs.fingerprint import bytecode, files, origins
 from colsnap.jobs.fingerprint.bytecode import Import, Read, Steps
 from colsnap.jobs.fingerprint.parts import Part, digest, show
 from colsnap.jobs.fingerprint.values import DATA, Opaque, Values
@@ -30,7 +29,7 @@ _LIBRARY_STATE = {
     "sys": ("argv", "modules"),
     "importlib": ("import_module",),
 }
-_TALLIES = (list, set, dict, int, float, type(os.environ))
+_ADDING = ((".", "append"), (".", "add"), (".", "extend"))
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 # What Python and its libraries note on classes and modules, partly as the program runs.
 _BOOKKEEPING = re.compile(
@@ -86,10 +85,11 @@ class Fingerprint(Values):
         while isinstance(home, functools.partial):
             home = home.func
         self._home = getattr(home, "__module__", None)
-        self._output, self._options = output, options
+        self._output, self.options = output, options
         self._labels: dict[Any, tuple[str, Any]] = {}
         self._trail: list[str] = []
-        self._sees_leftovers = False
+        self._names_used: set[str] = set()
+        self._with_files = False
 
     @property
     def key(self) -> str:
@@ -102,58 +102,71 @@ class Fingerprint(Values):
         paths = (path for path in self.listings if isinstance(path, str) and "://" not in path)
         return list(map(os.path.expanduser, paths))
 
-    def add(self, name: str, value: Any, *, is_target: bool = False) -> None:
-        """Cover a value, and unless it `is_target` of a write, the files that it names."""
+    def uses(self, library: str) -> bool:
+        """Whether the code reaches a library, or a build of it such as `tensorflow_cpu`."""
+        return any(f"{name}_".startswith(f"library {library}_") for name in self.parts)
+
+    def add(self, name: str, value: object, *, with_files: bool = False) -> None:
+        """Cover a value, and if `with_files`, as for an argument, the files that it names."""
+        self._with_files = with_files
         try:
-            self._variable(name, name, value, is_target)
+            self._variable(name, name, value)
         except Exception as error:  # looking at an object can run its code
             why = "it is nested too deeply" if isinstance(error, RecursionError) else error
             route = f" (through {', '.join(self._trail[1:-1][:6])})" if self._trail[2:] else ""
             raise Unfingerprintable(
                 f"cannot fingerprint {self._trail[-1]}{route}: {why}"
             ) from error
-        if self._sees_leftovers and self.leftovers:
-            self.parts["truncation and padding"] = Part(digest(repr(self.leftovers)), "")
+        if self.tokenizer_settings and self._names_used & self.ways_to_settings:
+            self.parts["truncation and padding"] = Part(digest(repr(self.tokenizer_settings)), "")
 
-    def _part(self, identity: Any, name: str, value: Any, fill: Callable[[], Part]) -> str:
+    def add_files(self, label: str, paths: Iterable[str | Location]) -> list[str | Location]:
+        """Cover the files of paths, patterns and addresses. Returns those that have none."""
+        found, empty = {}, []
+        for path in paths:
+            if path not in self.listings:
+                listed = files.listing(path, self._output, self.options)
+                size = sum([size for _, size, _ in listed if size > 0])
+                self.listings[path] = (digest(repr(listed)), len(listed), size)
+            if self.listings[path][1]:
+                found[str(path)] = self.listings[path]
+            else:
+                empty.append(path)
+        if found:
+            _, counts, sizes = zip(*found.values(), strict=True)
+            shown = f"{sum(counts):,} of {sum(sizes):,} bytes"
+            self.parts[f"files of {label}"] = Part(digest(repr(found)), shown)
+        return empty
+
+    def _part(
+        self,
+        identity: object,
+        name: str,
+        value: object,
+        fill: Callable[[], Part],
+        with_files: bool = False,
+    ) -> str:
         """Make the part that `fill` returns, once. Whatever uses it refers to it by its label."""
         if identity in self._labels:
             return self._labels[identity][0]
         label = name if name not in self.parts else f"{name} ({len(self._labels)})"
         self._labels[identity], self.parts[label] = (label, value), Part("", "")
         self._trail.append(label)
-        outer, self.paths = self.paths, []
+        outer, self.mentions = self.mentions, []
         self.parts[label] = fill()
-        if self.paths:
-            self._add_files(label)
-        self.paths = outer
+        if with_files or self._with_files:
+            self.add_files(label, files.paths_among(self.mentions))
+        self.mentions = outer
         self._trail.pop()
         return label
 
-    def _variable(self, identity: Any, name: str, value: Any, is_target: bool = False) -> str:
+    def _variable(
+        self, identity: object, name: str, value: object, with_files: bool = False
+    ) -> str:
         def fill() -> Part:
-            token = self.token(value)
-            if is_target:
-                self.paths.clear()
-            return Part(token, show(name, value))
+            return Part(self.token(value), show(name, value))
 
-        return self._part((identity, is_target), name, value, fill)
-
-    def _add_files(self, label: str) -> None:
-        found = {}
-        for path in self.paths:
-            if isinstance(path, str) and len(self.paths) <= inputs.MANY:
-                path = inputs.completed(path)  # each pattern costs a listing of its folder
-            if path not in self.listings:
-                files = inputs.listing(path, self._output, self._options)
-                size = sum([size for _, size, _ in files if size > 0])
-                self.listings[path] = (digest(repr(files)), len(files), size)
-            if self.listings[path][1]:
-                found[str(path)] = self.listings[path]
-        if found:
-            _, counts, sizes = zip(*found.values(), strict=True)
-            shown = f"{sum(counts):,} of {sum(sizes):,} bytes"
-            self.parts[f"files of {label}"] = Part(digest(repr(found)), shown)
+        return self._part(("variable", identity), name, value, fill, with_files)
 
     def code_token(self, value: Any) -> str | None:
         kind = type(value)
@@ -161,7 +174,7 @@ class Fingerprint(Values):
             name = getattr(value, "__name__", "sys.modules")
             raise Opaque(f"with {name}, what it reaches is only known as it runs")
         if value is os.environ or value is os.getenv:
-            raise Opaque("it reads environment variables whose names are not written out")
+            raise Opaque("it reads the environment other than as os.getenv('NAME') does")
         if isinstance(value, types.ModuleType):
             return self._module(value)
         if isinstance(value, type):
@@ -217,13 +230,14 @@ class Fingerprint(Values):
         return None
 
     def _members(self, namespace: Mapping[str, Any]) -> str:
+        namespace = dict(namespace)  # another thread may be importing it
         kept = sorted(name for name in namespace if not _BOOKKEEPING.fullmatch(name))
         if not namespace.get("__annotations__", True):  # made empty when first asked for
             kept.remove("__annotations__")
         return f"{kept}{self.tokens(namespace[name] for name in kept)}"
 
     def _module(self, module: types.ModuleType) -> str:
-        name, namespace = module.__name__, vars(module)
+        name, namespace = module.__name__, vars(module).copy()
         if self._meet(namespace):
             return f"module {name}"
         self.globals.update(
@@ -255,8 +269,7 @@ class Fingerprint(Values):
         )
         given = {names[at] if at < len(names) else at: arg for at, arg in enumerate(value.args)}
         labels = [
-            self._variable((id(value), name), f"argument {name} of {token}", arg, name in written)
-            for written in [write_targets(value.func)]
+            self._variable((id(value), name), f"argument {name} of {token}", arg, with_files=True)
             for name, arg in (*given.items(), *value.keywords.items())
         ]
         self._labels[id(value)] = (token, value)
@@ -278,11 +291,11 @@ class Fingerprint(Values):
         used = [scan.digest, self._members(vars(function))]
         for name, value in (defaults | (function.__kwdefaults__ or {})).items():
             label = f"default {name} of {title}"
-            used.append(self._variable((id(function), name), label, value, name in scan.targets))
+            used.append(self._variable((id(function), name), label, value))
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         reads = [] if is_library else scan.reads
         unread = [name for name in cells if all(read.name != name for read in reads)]
-        for read in [*reads, *(Read(False, name, (), "input") for name in unread)]:
+        for read in [*reads, *(Read(False, name, ()) for name in unread)]:
             if read.is_global:
                 used.append(self._global(namespace, read))
             elif cell := cells.get(read.name):
@@ -292,11 +305,7 @@ class Fingerprint(Values):
             used += [self._import(namespace, found, reads) for found in scan.imports]
             if "expandvars" in scan.names:
                 raise Opaque("with expandvars, the variables that it reads are not written out")
-            self._sees_leftovers |= "backend_tokenizer" in scan.names or "_tokenizer" in scan.names
-            texts = scan.texts
-            if "__file__" in scan.names and (file := namespace.get("__file__")):
-                texts = texts + inputs.beside(file, texts, scan.names)
-            self.paths += [path for text in texts for path in inputs.paths_in(text)]
+            self._names_used |= scan.names
         return Part(digest(repr(used)), "")
 
     def _global(self, namespace: dict[str, Any], read: Read) -> str:
@@ -305,14 +314,14 @@ class Fingerprint(Values):
             return name
         if name not in namespace:
             return self.token(vars(builtins).get(name, _MISSING))
-        if read.role != "tally":
+        if not _only_adds(namespace[name], read):
             self.globals[module, name] = namespace[name]
         label = f"global {self._prefix(module)}{name}"
         return self._read(id(namespace), label, namespace[name], read)
 
     def _read(self, scope: Any, label: str, value: Any, read: Read) -> str:
         """Cover as little of `value` as the code can be seen to use."""
-        if read.role == "tally" and type(value) in _TALLIES:
+        if _only_adds(value, read):
             return "tally"
         steps = read.steps
         while steps and (found := self._step(value, steps)):
@@ -325,7 +334,7 @@ class Fingerprint(Values):
             scope, steps = (scope, steps[:taken]), steps[taken:]
         if type(value) not in DATA and (token := self.code_token(value)) is not None:
             return token
-        return self._variable((scope, label), label, value, read.role == "target")
+        return self._variable((scope, label), label, value)
 
     def _step(self, value: Any, steps: Steps) -> tuple[Any, int] | None:
         """Where the first steps lead and how many they are, if that is all that they depend on."""
@@ -334,10 +343,6 @@ class Fingerprint(Values):
             taken = 2 if how == "." and name in ("get", "setdefault") and steps[1:] else 1
             how, name = steps[taken - 1]
             return (_Variable(name), taken) if how in "[(" else None
-        if how == "/" and isinstance(value, PurePath):
-            return value / name, 1
-        if how == "/" and type(value) is str:
-            return os.path.join(value, name), 1
         if how == "[" and type(value) is dict and name in value:
             return value[name], 1
         if how != "." or isinstance(value, type):
@@ -374,7 +379,6 @@ class Fingerprint(Values):
         return repr(tokens)
 
 
-def write_targets(function: Any) -> set[str]:
-    """The parameters that a function only uses to say where it writes."""
-    is_plain = type(function) is types.FunctionType
-    return bytecode.scan(function.__code__).targets if is_plain else set()
+def _only_adds(value: object, read: Read) -> bool:
+    """Whether a read is one such as `calls.append`, which cannot see what a list holds."""
+    return type(value) in (list, set) and bool(read.steps) and read.steps[0] in _ADDING

@@ -38,11 +38,10 @@ from colsnap.errors import (
     NotFoundError,
     UsageError,
 )
-from colsnap.jobs.fingerprint import parts, seeds, watch
+from colsnap.jobs.fingerprint import opened, parts
 from colsnap.jobs.fingerprint.parts import Description, Part
 
 _ENTRY = re.compile(r"\w+-[0-9a-f]{32}")
-_TOO_OLD = "its last entry is from an earlier colsnap, which noted less of its inputs"
 _OWN_FILES = {  # manifests go first, so that no reader opens an entry that has lost shards
     "versions": re.compile(rf"[0-9]{{8,18}}\.json|{DRAFT_NAME}"),
     "shards": cleaning.WRITER_FILE,
@@ -72,25 +71,21 @@ class Run(NamedTuple):
     """What computed an entry: the version that it committed, and what it read on the way."""
 
     manifest: Manifest
-    inputs: watch.Inputs
-    seeds: dict[str, list[str]]
+    opened: opened.Stamps
 
-    def outdated(self, root: Location) -> str | None:
-        """Something that it read and that has changed since, if there is any."""
-        return watch.outdated(self.inputs, root) or seeds.outdated(self.seeds)
-
-    def save(self, folder: Location) -> None:
+    def save(self, folder: Location) -> Run:
         """Finish an entry. Until then its dataset is not served."""
         version, data = self.manifest.version, _identity(self.manifest)
-        record = {"version": version, "data": data, "inputs": self.inputs, "seeds": self.seeds}
+        record = {"version": version, "data": data, "inputs": self.opened}
         (folder / "run.json").replace(seal(record))
         folder.sync()
+        return self
 
     @classmethod
     def load(cls, folder: Location, keyed: bool) -> Run | None:
         """The run of an entry. None if it is unfinished, or if what it committed is gone.
 
-        An entry under a user's key has no inputs to check, so it is served without a record too.
+        An entry under a user's key has no opened files to check, so it needs no record.
         """
         try:
             record = unseal((folder / "run.json").read(), folder)
@@ -98,13 +93,13 @@ class Run(NamedTuple):
             with suppress(NotFoundError):
                 latest = versions.latest(folder) if keyed else None
                 if latest and latest.operation not in ("append", "add_columns"):
-                    return cls(latest, {}, {})
+                    return cls(latest, {})
             return None
         with suppress(NotFoundError):  # it is being removed
             # What anyone has committed since is no result of the function's, unless it compacts.
             manifest = versions.read(folder, record["version"]) or versions.latest(folder)
             if manifest and _identity(manifest) == record["data"]:
-                return cls(manifest, record["inputs"], record["seeds"])
+                return cls(manifest, record["inputs"])
         return None
 
 
@@ -144,17 +139,13 @@ def starting(root: Location, start: str = "") -> list[str]:
 def difference(folder: Location, function: str, key: Mapping[str, Part]) -> str | None:
     """How a key differs from that of the function's last other entry, if it has one."""
     root, times = folder.parent, {}
-    if (own := _record(root, folder.name)) and "salt" not in own:
-        return _TOO_OLD
     with suppress(NotFoundError):
         for name in set(starting(root, f"{stem(function)}-")) - {folder.name}:
             with suppress(NotFoundError):
                 times[name] = (root / f"{name}/key.json").modified()
     for name in sorted(times, key=times.__getitem__, reverse=True):
         if (record := _record(root, name)) and record["function"] == function:
-            if "salt" not in record:
-                return _TOO_OLD
-            since = parts.changes(record["key"], parts.describe(key, record["salt"]))
+            since = parts.changes(record["key"], parts.describe(key, record.get("salt", "")))
             return f"since the last of its {len(times)} other entries, {since}"
     return None
 
