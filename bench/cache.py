@@ -27,6 +27,7 @@ def run(bench: Bench) -> Iterator[Row]:
     for data in bench.workloads():
         elements = list(data.resized(min(data.count, MAX_ELEMENTS)).elements())
         yield from _misses(bench, data.name, elements, data.nbytes)
+    yield _checked_stream(bench)
     yield _appends(bench)
 
 
@@ -69,9 +70,36 @@ def _hit(bench: Bench, source: Path, files: int) -> Row:
     return Row(work, "", figures, [within(2, "open and stat")], times)
 
 
+class _Elements:
+    """A function whose elements are not hashed for its key, as if it read them from a file."""
+
+    def __init__(self, elements: list[Any]) -> None:
+        self._elements = elements
+
+    def __call__(self) -> list[Any]:
+        return self._elements
+
+    def __colsnap_key__(self) -> int:
+        return len(self._elements)
+
+
+def _checked_stream(bench: Bench) -> Row:
+    """Without a key, a first pass looks at the random generators around each element."""
+
+    def sampler(**options: Any) -> timing.Sampler:
+        def first_pass(path: Path) -> None:
+            deque(colsnap.cache(path, **options)(_Elements(list(range(1000)))).stream(), 0)
+
+        return lambda: timing.seconds(first_pass, bench.scratch())
+
+    times = bench.race({"colsnap": sampler(inputs=[]), "with a key": sampler(key="bench")})
+    figures = {"colsnap": times.pop("colsnap")}
+    return Row("cache stream without a key, 1000 numbers", "", figures, [], times)
+
+
 def _misses(bench: Bench, name: str, elements: list[Any], nbytes: int) -> Iterator[Row]:
-    def cached(path: Path) -> Any:
-        return colsnap.cache(path, key="bench")(lambda: elements)  # or they would all be hashed
+    def cached(path: Path, **options: Any) -> Any:
+        return colsnap.cache(path, **options)(_Elements(elements))
 
     def sampler(work: Callable[[Path], Any]) -> timing.Sampler:
         def sample() -> float:
@@ -84,8 +112,8 @@ def _misses(bench: Bench, name: str, elements: list[Any], nbytes: int) -> Iterat
 
     works: dict[str, Callable[[Path], Any]] = {
         "write": lambda path: colsnap.write(path, elements),
-        "cache miss": lambda path: cached(path)(),
-        "cache stream, first pass": lambda path: deque(cached(path).stream(), 0),
+        "cache miss": lambda path: cached(path, inputs=[])(),
+        "cache stream with a key": lambda path: deque(cached(path, key="bench").stream(), 0),
     }
     times = bench.race({work: sampler(call) for work, call in works.items()}, 7, 4)
     plain = {"write": times.pop("write")}
