@@ -22,6 +22,7 @@ from colsnap.codecs import arrow_types, nest
 from colsnap.codecs.aliases import ColumnNames, Spec
 from colsnap.codecs.arrow import inward as arrow_in
 from colsnap.dataset import Dataset, source_of
+from colsnap.engine.catalog import builds
 from colsnap.engine.storage import PathLike, StorageOptions
 from colsnap.engine.write import receipts
 from colsnap.engine.write.receipts import Receipt, Recipe
@@ -50,7 +51,7 @@ class Sink(ray.data.Datasink):  # type: ignore[misc]
         return "colsnap"
 
     def on_write_start(self, schema: Any = None) -> None:
-        self._building.enter_context(receipts.building(self._recipe.root))
+        self._building.enter_context(builds.building(self._recipe.root))
 
     def write(self, blocks: Iterable[Any], ctx: Any) -> tuple[int, bytes]:
         self._recipe.check_shared()

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from colsnap.codecs import nest
 from colsnap.codecs.aliases import Element
 from colsnap.dataset import Dataset
-from colsnap.engine.catalog import versions
+from colsnap.engine.catalog import builds, versions
 from colsnap.engine.catalog.manifest import Manifest
 from colsnap.engine.read.reader import Reader
 from colsnap.engine.storage import Location, PathLike, StorageOptions, locate, unique_name
@@ -191,14 +191,14 @@ class Job:
         """Make the splits without a receipt, then commit `join(newest version, spec, shards)`."""
         start = None if recipe.spec is None else nest.to_json(recipe.spec)
         self._receipts = [digest(f"{key} {start} {recipe.enforced}") for key in self._split_keys]
-        with receipts.building(self.root):
+        with builds.building(self.root):
             joined = receipts.join(
                 recipe.spec, self._make(recipe, workers, progress), first, self.title
             )
             whole = compaction.merged(recipe, joined) if self.merge else joined
             # From this record, a rerun can tell that the commit has landed.
             receipts.receipt_file(self.root, self._name).replace(whole.encode())
-            receipts.folder(self.root).sync()
+            builds.folder(self.root).sync()
             manifest = receipts.commit(self.root, self._action, whole, join)
         self.opened = whole.inputs
         self._tidy(self._receipts)
@@ -278,7 +278,6 @@ class Job:
         with suppress(Error):  # the commit has landed, and a clean gets what is left
             for name in [*(name for name in names if name != self._name), self._name]:
                 receipts.receipt_file(self.root, name).delete()
-            receipts.folder(self.root).delete()
 
 
 def lazily(make: Callable[[], Iterable[Element]]) -> Iterator[Element]:

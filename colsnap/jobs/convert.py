@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from colsnap.codecs.aliases import ColumnNames, Spec
 from colsnap.dataset import Dataset
+from colsnap.engine.catalog import builds
 from colsnap.engine.read.reader import Reader
 from colsnap.engine.storage import Location, PathLike, StorageOptions, locate
 from colsnap.engine.write.writer import ShardOptions, Writer
@@ -107,7 +108,7 @@ def _in_parts(
             return [result() for _, result in results]
 
     assert found.parts
-    must_learn = bool(receipts.files(root))  # an earlier run may have had to, so its keys differ
+    must_learn = bool(builds.files(root))  # an earlier run may have had to, so its keys differ
     while True:
         if must_learn and found.learn:
             found.learn(map_files)

@@ -21,8 +21,8 @@ from programs import finish, lines, run, save, start, wait_for
 
 import colsnap
 from colsnap.dataset import source_of
+from colsnap.engine.catalog import builds
 from colsnap.engine.storage import Location
-from colsnap.engine.write import receipts
 
 HERE = {"workers": 0, "shard_size": 32}
 
@@ -267,9 +267,7 @@ def test_clean_spares_a_running_build_and_removes_an_abandoned_one(tmp_path, ear
     assert colsnap.clean(tmp_path).files == 0
     assert colsnap.clean(tmp_path, grace=0, dry_run=True).files == 8
     (tmp_path / "builds/notes.txt").touch()
-    assert colsnap.clean(tmp_path, grace=0).files == 8 and not receipts.files(
-        Location(str(tmp_path))
-    )
+    assert colsnap.clean(tmp_path, grace=0).files == 8 and not builds.files(Location(str(tmp_path)))
 
     def make(split):
         colsnap.clean(tmp_path, grace=0)

@@ -263,7 +263,7 @@ def _retyped(chunk: Chunk, wanted: Column) -> Chunk:
 
 
 def outgrown(
-    spec: Spec | None, batch: pa.RecordBatch, path: tuple[Any, ...] = ()
+    spec: Any, batch: pa.RecordBatch, path: tuple[Any, ...] = ()
 ) -> dict[tuple[Any, ...], Any]:
     """The places where nulls in `batch` need pages but `spec` is native, with the pages' types."""
     expected = nest.children(spec)

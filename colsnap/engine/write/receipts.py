@@ -13,10 +13,7 @@ from typing import Any, TypeAlias
 from colsnap.codecs import nest
 from colsnap.codecs.aliases import Batch, Element, Spec
 from colsnap.codecs.column import Column
-from colsnap.engine.catalog import versions
-from colsnap.engine.catalog.builds import building as building
-from colsnap.engine.catalog.builds import files as files
-from colsnap.engine.catalog.builds import folder as folder
+from colsnap.engine.catalog import builds, versions
 from colsnap.engine.catalog.manifest import (
     SHARD_NAME,
     Manifest,
@@ -45,7 +42,9 @@ _SHARD_NAME = re.compile(SHARD_NAME)
 
 def names(root: Location) -> set[str]:
     """The names of the receipts in that folder."""
-    return {file.name.partition(".")[0] for file in files(root) if file.name.endswith(".receipt")}
+    return {
+        file.name.partition(".")[0] for file in builds.files(root) if file.name.endswith(".receipt")
+    }
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,7 @@ class Receipt:
 
 def receipt_file(root: Location, name: str) -> Location:
     """Where the receipt of this name is."""
-    return folder(root) / f"{name}.receipt"
+    return builds.folder(root) / f"{name}.receipt"
 
 
 def read(root: Location, name: str) -> Receipt | None:
@@ -146,7 +145,7 @@ class Recipe:
 
     def check_shared(self) -> None:
         """Refuse to work on a machine whose folder of this name is not the driver's."""
-        if not self.root.is_remote and not folder(self.root).exists():
+        if not self.root.is_remote and not builds.folder(self.root).exists():
             raise UsageError(f"a worker cannot see {self.root}; use a shared volume or a bucket")
 
     def fill(self, sink: Sink, values: Iterable[Element | Batch], batched: bool) -> Receipt:
@@ -227,7 +226,7 @@ def landed(root: Location, whole: Receipt) -> Manifest | None:
 
 def _fit(specs: list[Spec], other: Spec | None) -> bool:
     with suppress(SpecError):
-        return all(nest.join_specs(spec, other) is not None for spec in specs)
+        return other is None or all(nest.join_specs(spec, other) is not None for spec in specs)
     return False
 
 

@@ -17,7 +17,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
-from colsnap.engine.catalog import cleaning, versions
+from colsnap.engine.catalog import builds, cleaning, versions
 from colsnap.engine.catalog.manifest import Manifest, seal, unseal
 from colsnap.engine.storage import (
     DRAFT_NAME,
@@ -29,7 +29,6 @@ from colsnap.engine.storage import (
     unique_name,
 )
 from colsnap.engine.storage.leases import Lease
-from colsnap.engine.write import receipts
 from colsnap.errors import (
     ConflictError,
     CorruptError,
@@ -225,13 +224,13 @@ def _own_files(folder: Location) -> list[Location]:
         place = folder if inner == "." else folder / inner
         with suppress(NotFoundError):
             files += [place / name for name in place.names() if pattern.fullmatch(name)]
-    return files + receipts.files(folder)
+    return files + builds.files(folder)
 
 
 def tidy(folder: Location, after_another: bool) -> None:
     """Remove what no finished entry needs, once its writer has ended in any way."""
     if not versions.numbers(folder):
-        if not receipts.files(folder):  # from which the next call goes on
+        if not builds.files(folder):  # from which the next call goes on
             erase(folder)
     elif after_another:
         cleaning.clean(folder, keep=sys.maxsize, grace=0, dry_run=False)
@@ -242,7 +241,7 @@ def erase(folder: Location) -> None:
     for file in _own_files(folder):
         file.delete()
     (folder / "key.json").delete()
-    for place in (folder / "versions", folder / "shards", receipts.folder(folder), folder):
+    for place in (folder / "versions", folder / "shards", builds.folder(folder), folder):
         with suppress(Error):
             if not place.names():
                 place.delete()
