@@ -278,6 +278,7 @@ class Job:
         with suppress(Error):  # the commit has landed, and a clean gets what is left
             for name in [*(name for name in names if name != self._name), self._name]:
                 receipts.receipt_file(self.root, name).delete()
+        builds.remove_if_empty(self.root)
 
 
 def lazily(make: Callable[[], Iterable[Element]]) -> Iterator[Element]:

@@ -24,9 +24,14 @@ def building(root: Location) -> Iterator[None]:
         with leases.Lease.shared(folder(root)):
             yield
     finally:
-        with suppress(Error):
-            if not root.is_remote and folder(root).is_folder():  # a file of that name is the user's
-                folder(root).delete()  # only if it is empty
+        remove_if_empty(root)
+
+
+def remove_if_empty(root: Location) -> None:
+    """Delete that folder if nothing is in it. A file or object of its name is the user's."""
+    with suppress(Error):
+        if not root.is_remote and folder(root).is_folder():
+            folder(root).delete()
 
 
 def files(root: Location) -> list[Location]:
