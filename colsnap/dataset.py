@@ -15,7 +15,7 @@ from colsnap.codecs.tensors import Array
 from colsnap.engine.catalog import versions
 from colsnap.engine.read.elements import Outdated, tree
 from colsnap.engine.read.reader import Reader
-from colsnap.engine.read.source import KnownRuns, Source
+from colsnap.engine.read.source import KnownRuns, Source, SourceHolder
 from colsnap.engine.storage import PathLike, StorageOptions, locate
 from colsnap.errors import CorruptError, NotFoundError, UsageError
 from colsnap.index import keys
@@ -51,16 +51,16 @@ class StepOptions(TypedDict, total=False):
     pad_multiple: int
 
 
-class Dataset:
+class Dataset(SourceHolder):
     """An immutable sequence of elements, from `colsnap.open` or `colsnap.write`.
 
     It can be shared between threads, inherited through a fork, and pickled, as its path.
     """
 
-    __slots__ = ("__weakref__", "_count", "_ends", "_known", "_source")
+    __slots__ = ("__weakref__", "_count", "_ends", "_known")
 
     def __init__(self, source: Source) -> None:
-        self._source: Source | None = source
+        self._source = source
         self._count, self._ends = source.count, source.ends
         self._known: KnownRuns = {}
 
@@ -130,7 +130,7 @@ class Dataset:
         return [found[row] for row in range(len(picked))]
 
     def __iter__(self) -> Iterator[Element]:
-        return iter(self.iterate().rest)
+        return iter(iterator.rest_of(self.iterate()))
 
     def iterate(
         self,
@@ -181,7 +181,9 @@ class Dataset:
     def splits(self, size: int, *, rank: int = 0, world_size: int = 1) -> Splits:
         """This rank's ranges of up to `size` elements, for threads to pull at their own pace."""
         size = whole("size", size, 1)
-        stream = self.iterate(size, rank=rank, world_size=world_size, uneven="allow").rest
+        stream = iterator.rest_of(
+            self.iterate(size, rank=rank, world_size=world_size, uneven="allow")
+        )
         return Splits(stream.schedule, stream.identity)
 
     def to_tf(

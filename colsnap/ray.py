@@ -113,7 +113,12 @@ def _for_ray(array: pa.Array, field: pa.Field) -> tuple[Any, Any]:
     if column is None and pa.types.is_struct(array.type):
         arrays, fields = zip(*map(_for_ray, array.flatten(), array.type), strict=True)
         array = pa.StructArray.from_arrays(arrays, fields=fields)
-    elif column and column.form == "numbers" and column.dims and column.item_dtype.kind in "biuf":
+    elif (
+        column
+        and column.stored_as == "numbers"
+        and column.dims
+        and column.item_dtype.kind in "biuf"
+    ):
         item = pa.from_numpy_dtype(column.item_dtype)
         if column.row_items:
             kind = ArrowTensorTypeV2(column.dims, item)

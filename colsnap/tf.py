@@ -162,7 +162,7 @@ def _joined(arrays: tuple[Array, ...]) -> tuple[Array, ...]:
 
 def from_iterator(iterator: iterators.Iterator) -> Any:
     """What an iterator has still to yield, as a `tf.data.Dataset`. The iterator does not move."""
-    stream = iterator.rest
+    stream = iterators.rest_of(iterator)
     source, schedule = stream.source, stream.schedule
     steps = schedule.steps_from(stream.first)
     batch = (schedule.batch_size if schedule.drop_last else None,) if stream.batched else ()

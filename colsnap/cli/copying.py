@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -17,9 +17,11 @@ from colsnap.cli.group import (
     size_option,
     version_option,
 )
-from colsnap.codecs.aliases import ColumnNames
 from colsnap.formats import table
 from colsnap.show.display import counted
+
+if TYPE_CHECKING:
+    from colsnap.codecs.aliases import ColumnNames
 
 _COLUMN = re.compile(
     r"(?P<optional>optional )?(?:(?P<kind>ragged|sparse) )?(?P<dtype>\w+)"

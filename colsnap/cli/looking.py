@@ -21,10 +21,10 @@ from colsnap.cli.group import (
     say_json,
     version_option,
 )
-from colsnap.codecs.aliases import Spec
 from colsnap.show.display import column_name, column_type, counted, printable, size
 
 if TYPE_CHECKING:
+    from colsnap.codecs.aliases import Spec
     from colsnap.engine.catalog.manifest import Manifest
     from colsnap.engine.storage import Location
 

@@ -73,9 +73,9 @@ def dtype_of(type: pa.DataType) -> str | None:
 @lru_cache(maxsize=4096)
 def storage_type(column: Column) -> Any:
     """The Arrow type of a column, without a tensor's extension type."""
-    if column.form == "arrow":
+    if column.stored_as == "arrow":
         return column.dtype
-    if column.form == "untyped":
+    if column.stored_as == "untyped":
         return pa.null() if column.shape is None else pa.large_list(pa.null())
     item, rank = item_type(column.dtype), len(column.dims)
     items, integers = pa.large_list(item), pa.large_list(pa.int64())
@@ -89,7 +89,7 @@ def storage_type(column: Column) -> Any:
         for _ in range(column.ragged_rank):
             items = pa.large_list(items)
         return items
-    if column.form == "numbers":
+    if column.stored_as == "numbers":
         return pa.struct({"data": pa.list_(item), "shape": pa.list_(pa.int32(), rank)})
     splits = {f"row_splits_{level}": integers for level in range(column.ragged_rank)}
     return pa.struct({"data": items, "shape": integers, **splits})
@@ -134,9 +134,9 @@ def _leaf_field(column: Column, extensions: bool, **mark: bool) -> Any:
     type, stored = storage_type(column), replace(column, variable_since=None, optional_since=None)
     nullable = column.optional or nat_is_null(column) or type == pa.null()
     field = pa.field("", type, nullable, _marked({**mark, "column": stored.to_json()}))
-    if extensions and column.form == "numbers" and types.is_fixed_size_list(type):
+    if extensions and column.stored_as == "numbers" and types.is_fixed_size_list(type):
         return field.with_type(pa.fixed_shape_tensor(type.value_type, column.dims))
-    if extensions and column.form == "numbers" and types.is_struct(type):
+    if extensions and column.stored_as == "numbers" and types.is_struct(type):
         # pyarrow has no constructor for this type, but knows it when it reads a schema.
         options = json.dumps({"uniform_shape": column.dims})
         named = field.metadata | {EXTENSION_NAME: VARIABLE_TENSOR, _EXTENSION_METADATA: options}

@@ -67,14 +67,14 @@ class Chunk:
 
     def size(self, rows: int) -> int:
         """About how many bytes the first `rows` rows take."""
-        if self.column.form == "arrow":
+        if self.column.stored_as == "arrow":
             return int(self.values[:rows].nbytes)
         indexes = (self.offsets is not None) + (0 if self.shapes is None else self.shapes.shape[1])
         return int(self.item(rows) * self.values.itemsize + 8 * indexes * rows)
 
     def copy(self) -> Chunk:
         """The same rows in memory of their own."""
-        if self.column.form == "arrow":
+        if self.column.stored_as == "arrow":
             values = pages.join([self.values], self.column.dtype)
         else:
             values = self.values.copy()

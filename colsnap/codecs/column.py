@@ -110,7 +110,7 @@ class Column:
                 raise SpecError(f"splits_dtype must be int32 or int64, found {self.splits_dtype}")
 
     @cached_property
-    def form(self) -> Storage:
+    def stored_as(self) -> Storage:
         """What the stored rows are, as other formats see them. `forms.form_of` gives the code."""
         if self.kind == "arrow":
             return "arrow"
@@ -125,14 +125,14 @@ class Column:
     @cached_property
     def item_dtype(self) -> np.dtype[Any]:
         """The type of the items that rows are stored as: numbers, or else bytes."""
-        return numpy_dtype(self.dtype if self.form == "numbers" else "uint8")
+        return numpy_dtype(self.dtype if self.stored_as == "numbers" else "uint8")
 
     @cached_property
     def row_items(self) -> int | None:
         """How many items each row takes, or None if rows need an offset index."""
-        if self.form == "untyped":
+        if self.stored_as == "untyped":
             return 0
-        if self.form != "numbers" or None in self.dims:
+        if self.stored_as != "numbers" or None in self.dims:
             return None
         return math.prod(size or 0 for size in self.dims)
 
@@ -144,12 +144,12 @@ class Column:
     @cached_property
     def stacks(self) -> bool:
         """Whether a batch is one array. Otherwise it is a list."""
-        return self.form == "numbers" and self.row_items is not None and not self.optional
+        return self.stored_as == "numbers" and self.row_items is not None and not self.optional
 
     @cached_property
     def stores_shapes(self) -> bool:
         """Whether each row's shape is stored: rows vary, and have more than one dimension."""
-        return self.form == "numbers" and self.row_items is None and len(self.dims) > 1
+        return self.stored_as == "numbers" and self.row_items is None and len(self.dims) > 1
 
     @cached_property
     def base(self) -> tuple[Any, ...]:
@@ -175,7 +175,7 @@ class Column:
     def is_stacked_in(self, array: np.ndarray[Any, Any]) -> bool:
         """Whether an array is rows of this column of numbers as it stands, one after another."""
         found = (array.dtype, array.shape[1:])
-        return self.form == "numbers" and found == (self.item_dtype, self.shape)
+        return self.stored_as == "numbers" and found == (self.item_dtype, self.shape)
 
     def join(self, other: Column, element: int | None = None) -> Column | None:
         """The narrowest column that holds the rows of both, or None if there is none.

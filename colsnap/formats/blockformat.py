@@ -147,7 +147,7 @@ def _rewritten(body: bytes, place: str) -> bytes:
 def target(source: Source, settings: Settings) -> Target:
     """The layout of BlockFormat files of one column of bytes."""
     columns = source.columns
-    if len(columns) != 1 or any(c.form not in ("bytes", "str") for c in columns.values()):
+    if len(columns) != 1 or any(c.stored_as not in ("bytes", "str") for c in columns.values()):
         found = ", ".join(f"{name!r} ({column})" for name, column in list(columns.items())[:8])
         raise SpecError(f"BlockFormat holds one column of bytes, found {found}")
     (name,) = columns

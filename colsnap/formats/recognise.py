@@ -67,7 +67,8 @@ def _open_paths(request: Request) -> Foreign:
         else:
             raise UsageError(f"{place} ({held.kind}) must be converted on its own")
     found: Foreign = _format_of(files).module.read(replace(request, files=files))
-    return replace(found, places=[*places, *files])
+    spec = request.spec if found.spec is None and not found.picks_columns else found.spec
+    return replace(found, spec=spec, places=[*places, *files])
 
 
 def _open_folder(folder: Location, request: Request) -> Foreign | list[Location]:

@@ -2,8 +2,8 @@
 
 The rule: the one regular file that the user named, unless the command reads it; or a folder that
 is provably an untouched export. The proof is a hidden name in that folder, which holds a
-checksum of all the files. Under that name lies a valid data file with no elements, so a program
-that reads everything in the folder gets the right data.
+checksum of all the files. Under that name lies a valid data file with no elements, so a reader
+that does not pass over hidden names finds no extra rows.
 """
 
 from __future__ import annotations

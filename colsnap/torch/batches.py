@@ -64,7 +64,7 @@ def _rows(joined: Joined, column: Column) -> list[Any]:
 
 
 def _has_arrays(column: Column) -> bool:
-    return column.form in ("numbers", "blob")
+    return column.stored_as in ("numbers", "blob")
 
 
 class Batches:

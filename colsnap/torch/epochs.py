@@ -18,6 +18,7 @@ from colsnap.errors import UsageError
 from colsnap.index.cursor import TRAINER_KEY, Cursor, whole
 from colsnap.mixture import Mix
 from colsnap.torch.tally import Resume, Tally
+from colsnap.views.iterator import rest_of
 from colsnap.views.stream import Stream
 
 
@@ -44,7 +45,7 @@ class Epochs(Cursor):
         if rank is None:
             rank, world_size = distributed_place()
         options.update(epochs=None, rank=rank, world_size=world_size)
-        self._stream = data.iterate(batch_size, **options).rest
+        self._stream = rest_of(data.iterate(batch_size, **options))
         super().__init__(self._stream.schedule, self._stream.identity, self._stream.first)
         self._endless = isinstance(data, Mix)
         self._placed = True  # whether the next loop starts at the position

@@ -67,7 +67,7 @@ def _taken(source: Source, picks: Array) -> Any:
     if isinstance(source, Select):
         return _taken(source.source, as_array(within(source.picks, picks)))
     low, high, step = int(picks.min()), int(picks.max()) + 1, source.step(_SCAN_STEP)
-    costly = any(column.form in ("arrow", "blob") for column in source.columns.values())
+    costly = any(column.stored_as in ("arrow", "blob") for column in source.columns.values())
     skippable = source.step(len(picks) * (_COMPLEX_ROW_COST if costly else _ROW_COST))
     if isinstance(source, Concat) and all(p.signature == source.signature for p in source.parts):
         shares = source.route.shares(picks)

@@ -41,7 +41,12 @@ class Concat(View):
         nbytes, copy = sum(part.nbytes for part in self.parts), any(p.copy for p in self.parts)
         super().__init__(spec, self.runs.total, named, nbytes, copy)
         self.ends = self.runs.ends.tolist()
-        self.latest = self.parts[0]
+        self.latest, others = self.parts[0], [part.metadata for part in self.parts[1:]]
+        self.metadata = {
+            key: value
+            for key, value in self.latest.metadata.items()
+            if all(key in other and other[key] == value for other in others)
+        }
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Concat, (self.parts,)
@@ -78,7 +83,7 @@ class Concat(View):
         found = [self._read(source, own, copy) for source, _, own in shares]
         return rows.merge(found, [places for _, places, _ in shares], self.columns.values())
 
-    def range(self, start: int, stop: int, copy: bool) -> FlatBatch:
+    def read_range(self, start: int, stop: int, copy: bool) -> FlatBatch:
         found = [self._read(source, own, copy) for source, own in self.route.cover(start, stop)]
         return rows.join(found, self.columns.values())
 

@@ -12,7 +12,7 @@ from time import perf_counter
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from colsnap.codecs.aliases import Batch, Element, Rows
-from colsnap.codecs.forms.rows import size_of_rows
+from colsnap.codecs.forms.rows import sizes_of_rows
 from colsnap.errors import UsageError
 from colsnap.index.cursor import Cursor, whole
 from colsnap.views.prefetch import Prefetcher
@@ -46,6 +46,7 @@ class _Loaded:
     start: int = 0
     end: int = 0
     stride: int = 1
+    sizes: abc.Sequence[list[int]] = ()  # of each row, in each column that does not stack
 
 
 class Iterator(Cursor):
@@ -117,7 +118,9 @@ class Iterator(Cursor):
         if following is not None:
             read, values = following
             start, end, counted = read.run.position, read.run.end, self._loaded.counted_before
-            loaded = _Loaded(counted, read, values, start, end, read.run.stride)
+            # Measured now, since the caller may change whatever it is given.
+            sizes = [sizes_of_rows(read.flat[place], column) for place, column in self._listed]
+            loaded = _Loaded(counted, read, values, start, end, read.run.stride, sizes)
         if self._feed is not feed or self._position != position:
             return  # a signal handler has moved the position, or forked
         if following is None:
@@ -161,8 +164,7 @@ class Iterator(Cursor):
             rows = max(0, self._position - loaded.start) // loaded.stride * loaded.read.run.size
             elements += rows
             nbytes += rows * self._stacked_bytes
-            for place, column in self._listed:
-                nbytes += size_of_rows(loaded.read.flat[place][:rows], column)
+            nbytes += sum(sum(sizes[:rows]) for sizes in loaded.sizes)
         return elements, nbytes
 
     def _move(self, position: int) -> None:
@@ -173,11 +175,6 @@ class Iterator(Cursor):
     def _after_fork(self) -> None:
         super()._after_fork()
         self._stop_feed()  # its thread was left behind
-
-    @property
-    def rest(self) -> Stream:
-        """What is still to come. For colsnap's own modules."""
-        return replace(self._stream, first=self._position)
 
     @property
     def stats(self) -> Stats:
@@ -203,3 +200,8 @@ class Iterator(Cursor):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Iterator, (self._stream, self._prefetch), {"_position": self._position}
+
+
+def rest_of(iterator: Iterator) -> Stream:
+    """What is still to come. For colsnap's own modules."""
+    return replace(iterator._stream, first=iterator.position)

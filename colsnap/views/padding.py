@@ -55,7 +55,9 @@ class Joined(NamedTuple):
 
 def varies_in_length(column: Column) -> bool:
     """Whether a column's rows are numbers whose first dimension, and no other, varies."""
-    return column.form == "numbers" and column.dims[:1] == (None,) and None not in column.dims[1:]
+    return (
+        column.stored_as == "numbers" and column.dims[:1] == (None,) and None not in column.dims[1:]
+    )
 
 
 class Padder:
@@ -110,13 +112,13 @@ def padders(spec: Spec, pad: Any, multiple: int, batched: bool) -> dict[int, Pad
             raise UsageError("pad_multiple needs pad=")
         return {}
     columns = nest.flatten(spec)
-    variable = [n for n, c in columns.items() if c.form == "numbers" and c.row_items is None]
+    variable = [n for n, c in columns.items() if c.stored_as == "numbers" and c.row_items is None]
     fills = dict.fromkeys(variable, pad)
     if isinstance(pad, Mapping):
         fills = {}
         for key, fill in pad.items():
             # A column of numbers may be fixed only because its rows happen to be alike.
-            names = [n for n in nest.resolve(spec, key) if columns[n].form == "numbers"]
+            names = [n for n in nest.resolve(spec, key) if columns[n].stored_as == "numbers"]
             if not names:
                 raise UsageError(f"only columns of numbers can be padded, and {key!r} is not one")
             if odd := [n for n in names if columns[n].optional and n not in variable]:

@@ -55,7 +55,7 @@ class Select(View):
     def take(self, indices: Array, copy: bool) -> FlatBatch:
         return self.source.take(as_array(within(self.picks, indices)), copy)
 
-    def range(self, start: int, stop: int, copy: bool) -> FlatBatch:
+    def read_range(self, start: int, stop: int, copy: bool) -> FlatBatch:
         return self.source.read(self.picks[start:stop], copy)
 
     def chunks(self, start: int, stop: int) -> Iterator[list[Chunk]]:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from colsnap.codecs.aliases import FlatBatch, Rows
+from colsnap.codecs.aliases import ColumnBatch, FlatBatch, Rows
 from colsnap.codecs.forms.rows import writable
 from colsnap.engine.read import elements
 from colsnap.engine.read.source import Source
@@ -90,6 +90,8 @@ class Stream:
     def read(self, picks: Picks) -> FlatBatch:
         """Some elements. Columns that are `copied_later` may be views whatever the user wants."""
         source = self.source
+        if not self.batched:  # each element is copied by itself
+            return source.read(picks, copy=False)
         if not (source.copy and self.copied_later):
             return source.read(picks)
         flat = enumerate(source.read(picks, copy=False))
@@ -127,7 +129,10 @@ class Stream:
         """What each step of a read yields."""
         if read.run.steps == 1 and self.batched and not self.padders:
             return [self.source.nest(read.flat)]
-        return self.nested(self.columns(read), read.run.steps)
+        columns = self.columns(read)
+        if self.source.copy and not self.batched:  # or one kept element would pin the whole read
+            columns = list(map(_each_copied, columns))
+        return self.nested(columns, read.run.steps)
 
     def nested(self, columns: list[Any], steps: int) -> Rows:
         """Each step's value, from what each column has at that step's number."""
@@ -141,3 +146,9 @@ class Stream:
             map(self.values(read).__getitem__, range(read.run.steps))
             for read in self.reads(self.first)
         )
+
+
+def _each_copied(batch: ColumnBatch) -> Rows:
+    if isinstance(batch, np.ndarray):
+        return elements.Copied(batch) if batch.ndim > 1 else batch
+    return [row.copy() if type(row) is np.ndarray else row for row in batch]

@@ -132,7 +132,7 @@ class Windows(View):
         if len(names) != 1:
             raise UsageError(f"windows need one column, and {column!r} stands for {names[:50]}")
         found = source.columns[name := names[0]]
-        if found.form != "numbers" or len(found.dims) != 1 or found.optional:
+        if found.stored_as != "numbers" or len(found.dims) != 1 or found.optional:
             raise UsageError(
                 "windows need a one-dimensional column of numbers that is not optional, "
                 f"and {name!r} is {found}"
@@ -146,6 +146,8 @@ class Windows(View):
             spec, count, named, count * length * found.item_dtype.itemsize, source.copy
         )
         self.metadata = source.metadata
+        self.most_gathered //= 1 + length * len(self.tape.runs.ends) // max(1, total)  # pieces each
+        self.most_gathered = max(1, self.most_gathered)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Windows, (*self.parts, self._column, self.length, self.stride)

@@ -306,3 +306,11 @@ def test_an_upload_that_stopped_is_not_converted_and_can_be_repeated(
         numbers(place)
     export_parts(ds.select([2, 1]), place)
     assert numbers(place) == [2, 1] and len(place.contents()) == 3
+
+
+@pytest.mark.parametrize(("shards", "mode"), [(1, 0o600), (2, 0o700)])
+def test_a_replaced_export_keeps_its_permissions(ds, shards, mode):
+    colsnap.export(ds, "private", "parquet", shards=shards)
+    os.chmod("private", mode)
+    colsnap.export(ds, "private", "parquet", shards=shards, overwrite=True)
+    assert os.stat("private").st_mode & 0o777 == mode

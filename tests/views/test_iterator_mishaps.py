@@ -22,6 +22,7 @@ from mishaps import (
 from programs import wait_for
 
 import colsnap
+from colsnap.views.iterator import rest_of
 
 pytestmark = [may_fork, may_interrupt]
 COUNT = 600
@@ -212,7 +213,7 @@ def test_a_loop_frees_its_iterator_view_and_mappings(tmp_path, view, ending, pre
     steps = VIEWS[view](colsnap.open(tmp_path)).iterate(4, True, prefetch=prefetch)
     ENDINGS[ending](steps)
     assert mapped(tmp_path)
-    references = weakref.ref(steps), weakref.ref(steps.rest.source)
+    references = weakref.ref(steps), weakref.ref(rest_of(steps).source)
     del steps
     wait_for(lambda: not prefetching())
     assert [reference() for reference in references] == [None, None] and not mapped(tmp_path)
@@ -230,6 +231,6 @@ def test_a_failed_read_keeps_nothing_alive(tmp_path, meets_the_error, prefetch):
     wait_for(lambda: not prefetching())
     if meets_the_error:
         fail(steps)
-    references = weakref.ref(steps), weakref.ref(steps.rest.source)
+    references = weakref.ref(steps), weakref.ref(rest_of(steps).source)
     del steps
     assert [reference() for reference in references] == [None, None] and not mapped(tmp_path)

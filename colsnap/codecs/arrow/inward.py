@@ -135,7 +135,7 @@ def _native(
         return None
     if not marked and wanted.kind == "ragged" and alike(storage_type(wanted), array.type):
         marked = wanted
-    if marked and marked.form == "blob" and marked.dtype != "variant":
+    if marked and marked.stored_as == "blob" and marked.dtype != "variant":
         chunk = _blobs(array, valid, replace(marked, optional=False))
     elif extension == VARIABLE_TENSOR or (marked and types.is_struct(array.type)):
         chunk = _variable_tensors(array, valid, options, marked)
@@ -172,7 +172,7 @@ def _lists(
         places = np.arange(len(items)).reshape(-1, *dims).transpose(0, *(a + 1 for a in order))
         items, dims = items.take(from_numbers(places.ravel())), places.shape[1:]
     column = cached_column(dtype, dims)
-    if column.form == "numbers" and len(dims) == 1 and offsets is not None:
+    if column.stored_as == "numbers" and len(dims) == 1 and offsets is not None:
         return Chunk(column, count, to_numbers(items, dtype), offsets)
     shapes = np.tile([size or 0 for size in dims], (count, 1))
     if offsets is not None:
@@ -253,7 +253,10 @@ def _zeroed(values: Array, valid: Array | None) -> Array:
 def _retyped(chunk: Chunk, wanted: Column) -> Chunk:
     """The chunk in the dtype that a spec asks for, if that keeps each of its numbers."""
     own, dtype = chunk.values.dtype, wanted.item_dtype
-    numbers = chunk.column.form == wanted.form == "numbers" and {own.kind, dtype.kind} <= set("iuf")
+    numbers = chunk.column.stored_as == wanted.stored_as == "numbers" and {
+        own.kind,
+        dtype.kind,
+    } <= set("iuf")
     if not numbers or chunk.column.dtype == wanted.dtype:
         return chunk
     values, lost = arrays.exactly(chunk.values, dtype)
@@ -274,7 +277,9 @@ def outgrown(
             for key in (expected or {}).keys() & children.keys()
             for place, type in outgrown((expected or {})[key], children[key], (*path, key)).items()
         }
-    if batch.column.form != "arrow" or (expected is None and spec.form in ("arrow", "untyped")):
+    if batch.column.stored_as != "arrow" or (
+        expected is None and spec.stored_as in ("arrow", "untyped")
+    ):
         return {}
     array = batch.values
     empty = node_of(array[:0], pa.field("", array.type), spec, False, "")

@@ -23,16 +23,16 @@ from colsnap.errors import SpecError
 def array_of(chunk: Chunk) -> Any:
     """A chunk as an array of its column's `storage_type`, but with any blobs left as bytes."""
     column, count, valid = chunk.column, chunk.count, chunk.valid
-    if column.form == "arrow":
+    if column.stored_as == "arrow":
         arrays = getattr(chunk.values, "chunks", [chunk.values])
         return arrays[0] if len(arrays) == 1 else pages.join(arrays, column.dtype)
-    if column.form == "untyped":
+    if column.stored_as == "untyped":
         empty = from_lists(pa.nulls(0), np.zeros(count + 1, np.int64), valid)
         return pa.nulls(count) if column.shape is None else empty
-    if column.form == "numbers":
+    if column.stored_as == "numbers":
         return _numbers(chunk, storage_type(column))
     assert chunk.offsets is not None
-    type = pa.large_string() if column.form == "str" else pa.large_binary()
+    type = pa.large_string() if column.stored_as == "str" else pa.large_binary()
     return build(type, count, valid, chunk.offsets, chunk.values)
 
 
@@ -60,7 +60,7 @@ def _numbers(chunk: Chunk, type: pa.DataType) -> Any:
 
 def opened(array: pa.Array, column: Column) -> Any:
     """What `array_of` gave, with any blobs opened. Raises ValueError for an impossible one."""
-    if column.form != "blob" or column.dtype == "variant":
+    if column.stored_as != "blob" or column.dtype == "variant":
         return array
     return arrow_blobs.to_arrow(array, column)
 

@@ -22,7 +22,7 @@ from colsnap.codecs import values
 from colsnap.codecs.aliases import ColumnBatch
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import NOT_NUMBERS, Column, numpy_dtype
-from colsnap.codecs.forms.stored import Contiguous, StoredRows
+from colsnap.codecs.forms.stored_rows import Contiguous, StoredRows
 from colsnap.codecs.tensors import Array, Variant
 
 Put: TypeAlias = Callable[[Any], int]
@@ -116,9 +116,9 @@ class Form(ABC):
         stored = Contiguous(chunk.count, chunk.values, chunk.offsets)
         return self.rebuild(stored, chunk.shapes, chunk.valid)
 
-    def size(self, rows: list[Any]) -> int:
-        """About how many bytes rebuilt rows hold, none of them None."""
-        return sum(map(_value_bytes, rows))
+    def sizes(self, rows: list[Any]) -> list[int]:
+        """About how many bytes each rebuilt row holds. None of them is None."""
+        return list(map(_value_bytes, rows))
 
 
 def offsets_for(rows: list[Any]) -> Array:

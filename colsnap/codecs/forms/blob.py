@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,7 +21,7 @@ class Blob(Form):
 
     @staticmethod
     def holds(column: Column) -> bool:
-        return column.form == "blob"
+        return column.stored_as == "blob"
 
     def encode(self, value: Any) -> bytes:
         return blobs.encode(value, self.column)
@@ -33,17 +32,19 @@ class Blob(Form):
     def rows(self, stored: list[bytes]) -> list[Any]:
         return blobs.decode_all(stored, self.column)
 
-    def size(self, rows: list[Any]) -> int:
-        column, size = self.column, 0
+    def sizes(self, rows: list[Any]) -> list[int]:
+        column, parts = self.column, []
         if column.dtype == "variant":
-            return super().size(rows)
+            return super().sizes(rows)
         if column.kind == "sparse":
-            size = sum([row.indices.nbytes + row.dense_shape.nbytes for row in rows])
+            parts.append([row.indices.nbytes + row.dense_shape.nbytes for row in rows])
             rows = [row.values for row in rows]
         for _ in range(column.ragged_rank):
-            size += sum([row.row_splits.nbytes for row in rows])
+            parts.append([row.row_splits.nbytes for row in rows])
             rows = [row.values for row in rows]
-        if column.dtype not in ("bytes", "str"):
-            return size + sum([row.nbytes for row in rows])
-        lists = (row.ravel().tolist() if type(row) is np.ndarray else [row] for row in rows)
-        return size + sum(map(len, chain.from_iterable(lists)))
+        if column.dtype in ("bytes", "str"):
+            lists = (row.ravel().tolist() if type(row) is np.ndarray else [row] for row in rows)
+            parts.append([sum(map(len, strings)) for strings in lists])
+        else:
+            parts.append([row.nbytes for row in rows])
+        return list(map(sum, zip(*parts, strict=True)))

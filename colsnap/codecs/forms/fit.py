@@ -68,7 +68,9 @@ def _with_causes(column: Column, wider: Column, chunk: Chunk, first: int) -> Col
     """`wider`, with the numbers of the elements in `chunk` that made it variable or optional."""
     if wider.optional > column.optional:
         valid = (
-            chunk.values.is_valid() if wider.form == chunk.column.form == "arrow" else chunk.valid
+            chunk.values.is_valid()
+            if wider.stored_as == chunk.column.stored_as == "arrow"
+            else chunk.valid
         )
         if valid is not None and not np.all(valid):
             wider = replace(wider, optional_since=first + int(np.argmin(valid)))
@@ -83,7 +85,7 @@ def _with_causes(column: Column, wider: Column, chunk: Chunk, first: int) -> Col
 def conform(chunk: Chunk, column: Column) -> Chunk:
     """The same rows in the layout of `column`, which is at least as wide as their own."""
     own, count = chunk.column, chunk.count
-    if own.form != column.form or own.base != column.base:
+    if own.stored_as != column.stored_as or own.base != column.base:
         return encode_rows(list(rows.decode(chunk)), column)
     if own.row_items is None or column.row_items is not None:
         return chunk if own is column else replace(chunk, column=column)

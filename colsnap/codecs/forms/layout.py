@@ -108,7 +108,7 @@ class Layout:
 
 def _narrower(column: Column) -> list[np.dtype[Any]]:
     dtype = column.item_dtype
-    if column.form != "numbers" or dtype.kind not in "iu":
+    if column.stored_as != "numbers" or dtype.kind not in "iu":
         return []
     return [
         small for small in _NARROW if small.itemsize < dtype.itemsize and np.can_cast(small, dtype)

@@ -14,7 +14,7 @@ from colsnap.codecs.aliases import ColumnBatch
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import Column
 from colsnap.codecs.forms.base import Append, Form, Put, offsets_for, with_nones
-from colsnap.codecs.forms.stored import StoredRows
+from colsnap.codecs.forms.stored_rows import StoredRows
 from colsnap.codecs.tensors import Array
 
 _PYTHON_NUMBERS = {"b": bool, "i": int, "u": int, "f": float}
@@ -71,7 +71,7 @@ class Fixed(Numbers):
 
     @staticmethod
     def holds(column: Column) -> bool:
-        return column.form == "numbers" and column.row_items is not None
+        return column.stored_as == "numbers" and column.row_items is not None
 
     def put_exact(self, append: Append, append_shape: Append, convert: Put) -> Put:
         dtype, shape, ndarray = self.column.item_dtype, self.column.dims, np.ndarray
@@ -120,8 +120,8 @@ class Fixed(Numbers):
             return rows
         return with_nones([*rows.flat] if rows.ndim == 1 else list(rows), valid)
 
-    def size(self, rows: list[Any]) -> int:
-        return len(rows) * (self.column.row_items or 0) * self.column.item_dtype.itemsize
+    def sizes(self, rows: list[Any]) -> list[int]:
+        return [(self.column.row_items or 0) * self.column.item_dtype.itemsize] * len(rows)
 
 
 class Variable(Numbers):
@@ -129,7 +129,7 @@ class Variable(Numbers):
 
     @staticmethod
     def holds(column: Column) -> bool:
-        return column.form == "numbers" and column.row_items is None
+        return column.stored_as == "numbers" and column.row_items is None
 
     def put_exact(self, append: Append, append_shape: Append, convert: Put) -> Put:
         dtype, ndarray, has_shapes = self.column.item_dtype, np.ndarray, self.column.stores_shapes
@@ -168,7 +168,5 @@ class Variable(Numbers):
             rows = list(map(np.ndarray.reshape, rows, shapes.tolist()))
         return with_nones(rows, valid)
 
-    def size(self, rows: list[Any]) -> int:
-        if self.column.stores_shapes:
-            return sum([row.nbytes for row in rows])
-        return sum(map(len, rows)) * self.column.item_dtype.itemsize
+    def sizes(self, rows: list[Any]) -> list[int]:
+        return [row.nbytes for row in rows]

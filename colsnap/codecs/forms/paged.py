@@ -26,7 +26,7 @@ class Paged(Form):
 
     @staticmethod
     def holds(column: Column) -> bool:
-        return column.form == "arrow"
+        return column.stored_as == "arrow"
 
     def empty(self) -> list[Any]:
         return []

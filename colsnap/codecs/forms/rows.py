@@ -12,6 +12,7 @@ from colsnap.codecs.aliases import ColumnBatch, FlatBatch
 from colsnap.codecs.chunk import Chunk, end_to_end, offsets_of, split
 from colsnap.codecs.column import Column
 from colsnap.codecs.forms import form_of
+from colsnap.codecs.forms.base import without_nones
 from colsnap.codecs.tensors import Array
 
 
@@ -20,15 +21,21 @@ def decode(chunk: Chunk) -> ColumnBatch:
     return form_of(chunk.column).decode(chunk)
 
 
-def size_of_rows(rows: ColumnBatch, column: Column) -> int:
-    """About how many bytes a batch that is a list holds. Text counts one for each character."""
-    present = [row for row in rows if row is not None] if column.optional else list(rows)
-    return form_of(column).size(present)
+def sizes_of_rows(rows: ColumnBatch, column: Column) -> list[int]:
+    """About how many bytes each row holds. Text counts one for each character."""
+    if not column.optional:
+        return form_of(column).sizes(list(rows))
+    valid, present = without_nones(list(rows))
+    sizes = np.zeros(len(rows), np.int64)
+    sizes[valid] = form_of(column).sizes(present)
+    return list(sizes.tolist())
 
 
 def widen(batch: ColumnBatch, stored: Column, column: Column) -> ColumnBatch:
     """A batch of the column `stored` as a batch of the wider `column`."""
     if stored.dtype is None:
+        if column.stacks:  # every row was `[]`, so the column's rows have no items
+            return _stacked(len(batch), column)
         empty = form_of(column).empty
         return [None if row is None else empty() for row in batch]
     return batch if column.stacks or isinstance(batch, list) else list(batch)

@@ -7,7 +7,7 @@ from typing import Any
 from colsnap.codecs.aliases import ColumnBatch
 from colsnap.codecs.column import Column
 from colsnap.codecs.forms.base import Append, Form, Put, with_nones
-from colsnap.codecs.forms.stored import StoredRows
+from colsnap.codecs.forms.stored_rows import StoredRows
 from colsnap.codecs.tensors import Array
 
 
@@ -16,7 +16,7 @@ class Bytes(Form):
 
     @staticmethod
     def holds(column: Column) -> bool:
-        return column.form == "bytes"
+        return column.stored_as == "bytes"
 
     def encode(self, value: Any) -> Any:
         return value
@@ -36,8 +36,8 @@ class Bytes(Form):
     def rebuild(self, stored: StoredRows, shapes: Array | None, valid: Array | None) -> ColumnBatch:
         return with_nones(stored.strings(text=self.column.dtype == "str"), valid)
 
-    def size(self, rows: list[Any]) -> int:
-        return sum(map(len, rows))  # text counts one for each character
+    def sizes(self, rows: list[Any]) -> list[int]:
+        return list(map(len, rows))  # text counts one for each character
 
 
 class Text(Bytes):
@@ -45,7 +45,7 @@ class Text(Bytes):
 
     @staticmethod
     def holds(column: Column) -> bool:
-        return column.form == "str"
+        return column.stored_as == "str"
 
     def encode(self, value: str) -> bytes:
         return value.encode()

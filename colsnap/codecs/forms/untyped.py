@@ -7,7 +7,7 @@ from typing import Any
 from colsnap.codecs.aliases import ColumnBatch
 from colsnap.codecs.column import Column
 from colsnap.codecs.forms.base import Form, with_nones
-from colsnap.codecs.forms.stored import StoredRows
+from colsnap.codecs.forms.stored_rows import StoredRows
 from colsnap.codecs.tensors import Array
 
 
@@ -16,7 +16,7 @@ class Untyped(Form):
 
     @staticmethod
     def holds(column: Column) -> bool:
-        return column.form == "untyped"
+        return column.stored_as == "untyped"
 
     def empty(self) -> list[Any]:
         return []

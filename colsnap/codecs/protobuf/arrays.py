@@ -196,11 +196,11 @@ def to_chunk(column: Column, tensors: list[Arrays], owned: bool = False) -> Chun
     """Rows of a column that allows them. They may share the tensors' memory, `owned` or not."""
     _, shapes, items, offsets = tensors[-1]
     count = len(shapes)
-    if column.form == "numbers":
+    if column.stored_as == "numbers":
         index = offsets if column.row_items is None else None
         stored = shapes if column.stores_shapes else None
         return Chunk(column, count, items, index, stored, owned=owned)
-    if column.form == "blob":
+    if column.stored_as == "blob":
         parts = [part for tensor in tensors for part in _blob(tensor)]
         blobs.check_size(np.max(wire.size_of(parts), initial=0))
         items, owned = wire.join(parts, count), True
@@ -227,7 +227,7 @@ def of_chunk(chunk: Chunk) -> list[Arrays]:
     column, items = chunk.column, np.ascontiguousarray(chunk.values)
     present = np.arange(chunk.count) if chunk.valid is None else np.flatnonzero(chunk.valid)
     count = len(present)
-    if column.form == "untyped":  # each is []
+    if column.stored_as == "untyped":  # each is []
         return [vectors("float32", np.empty(0, np.float32), np.zeros(count + 1, np.int64))]
     if chunk.offsets is None:
         if count < chunk.count:
@@ -237,10 +237,10 @@ def of_chunk(chunk: Chunk) -> list[Arrays]:
     offsets = np.append(chunk.offsets[present], chunk.offsets[-1])
     if chunk.shapes is not None:
         return [Arrays(column.dtype, chunk.shapes[present], items, offsets)]
-    if column.form == "numbers":
+    if column.stored_as == "numbers":
         return [vectors(column.dtype, items, offsets)]
     rows = Strings(items, offsets)
-    if column.form != "blob" or column.dtype == "variant":
+    if column.stored_as != "blob" or column.dtype == "variant":
         return [Arrays(column.dtype, np.empty((count, 0), np.int64), rows, np.arange(count + 1))]
     return of_blobs(column, rows)
 

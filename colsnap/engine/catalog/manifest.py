@@ -53,7 +53,7 @@ class WrittenShard(NamedTuple):
 
 def counts_items(column: Column) -> bool:
     """Whether manifests record how many items of this column each shard has."""
-    return column.form == "numbers" and column.shape == (None,)
+    return column.stored_as == "numbers" and column.shape == (None,)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from colsnap.codecs.column import Column
-from colsnap.codecs.forms.stored import SHORT_BYTES
+from colsnap.codecs.forms.stored_rows import SHORT_BYTES
 from colsnap.codecs.tensors import Array
 from colsnap.engine.catalog.manifest import ShardEntry
 from colsnap.engine.catalog.shard import ALIGNMENT, Part, ShardFile

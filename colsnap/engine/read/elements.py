@@ -33,7 +33,7 @@ def tree(spec: Spec, leaves: Iterator[Rows]) -> Rows:
     if isinstance(spec, tuple):
         return _Tuple(parts, getattr(type(spec), "_make", tuple))
     by_key = dict(zip(children, parts, strict=True))
-    return _CopyingDict(by_key) if _Copied in map(type, parts) else _Dict(by_key)
+    return _CopyingDict(by_key) if Copied in map(type, parts) else _Dict(by_key)
 
 
 class _Dict:
@@ -50,14 +50,14 @@ class _Dict:
 
 
 class _CopyingDict:
-    """Does the work of its `_Copied` leaves itself, since a call for each would add a third."""
+    """Does the work of its `Copied` leaves itself, since a call for each would add a third."""
 
     __slots__ = ("_blank", "_parts")
 
     def __init__(self, parts: dict[Any, Rows]) -> None:
         self._blank = dict.fromkeys(parts)
         self._parts = tuple(
-            (key, part.rows, True) if type(part) is _Copied else (key, part, False)
+            (key, part.rows, True) if type(part) is Copied else (key, part, False)
             for key, part in parts.items()
         )
 
@@ -90,7 +90,7 @@ def leaf(segment: Segment, column: Column, copy: bool) -> Rows:
         return OneRowBatches(segment, column, copy)
     present: Rows
     if segment.stacked is not None:
-        present = _Copied(segment.stacked) if copy and own.dims else segment.stacked
+        present = Copied(segment.stacked) if copy and own.dims else segment.stacked
     elif segment.items is not None:
         present = _Indexed(segment, copy)
     else:
@@ -163,7 +163,7 @@ class OneRowBatches:
         return batches.widen(batch, self._segment.column, self._column)[0]
 
 
-class _Copied:
+class Copied:
     """Copies of the rows of an array."""
 
     __slots__ = ("rows",)

@@ -26,10 +26,10 @@ from colsnap.codecs.column import Column
 from colsnap.codecs.forms import rows as batches
 from colsnap.codecs.forms.layout import Layout
 from colsnap.codecs.forms.paged import Paged
-from colsnap.codecs.forms.stored import Contiguous, Scattered, short_strings, short_width
+from colsnap.codecs.forms.stored_rows import Contiguous, Scattered, short_strings, short_width
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read import memory
-from colsnap.engine.read.ranges import Check, Ranges, Request
+from colsnap.engine.read.ranges import Check, Ranges, Request, nothing_to_check
 from colsnap.engine.read.segment import Segment, impossible
 from colsnap.engine.read.settled import Lookup, Settled
 from colsnap.engine.read.shards import OpenShard
@@ -56,7 +56,7 @@ class _AtAddresses(Scattered):
 
     def buffers(self) -> list[memoryview]:
         self._touch()
-        return memory.windows(self._addresses, self._sizes)
+        return memory.in_place(self._addresses, self._sizes)
 
     def arrays(self) -> list[Array]:
         if len(self) < memory.MIN_TOUCHED:  # then a step for each row costs less
@@ -79,8 +79,8 @@ class _AtAddresses(Scattered):
         return list(map(bytes.decode, found)) if text else found
 
 
-class _InPlace(Contiguous):
-    """Rows as read-only views of the mapped shards."""
+class _InPlace:
+    """Rows as read-only views of the mapped shards, for a form that `gives_views`."""
 
     def __init__(self, items: dict[int, Any], shards: Array, bounds: Array) -> None:
         self._items, self._shards, self._bounds = items, shards, bounds
@@ -257,7 +257,7 @@ class Gather:
         self, found: list[Array], request: Request, rows: Array, copy: bool
     ) -> FlatBatch:
         """The batches, from what round 1 has `found`."""
-        spans, check = self._locate_values(found, request, copy) if self._indexed else ({}, tuple)
+        spans, check = self._locate_values(found, request, copy)
         check()
         flat: FlatBatch = []
         try:
@@ -274,7 +274,8 @@ class Gather:
         self, found: list[Array], request: Request, copy: bool
     ) -> tuple[dict[str, tuple[Array, Array]], Check]:
         """The addresses and sizes of the rows of each column that is to be copied."""
-        slots = self._index_slots
+        if not (slots := self._index_slots):
+            return {}, nothing_to_check
         pairs = found[slots[0]][None] if len(slots) == 1 else np.array([found[s] for s in slots])
         try:
             starts, stops = _bounded(pairs, self._limits.take(request.shards, 1))
@@ -282,7 +283,7 @@ class Gather:
             names = " or ".join(column.name for column in self._indexed)
             raise self._impossible(request, names, error) from None
         if self._in_place and not (copy or request.unchecked or request.advice):
-            return {}, tuple
+            return {}, nothing_to_check
         sizes = (stops - starts) * self._units
         addresses, check = self._second.locate(request, starts * self._units, sizes)
         copied = ((at, c.name) for at, c in enumerate(self._indexed) if copy or not c.in_place)

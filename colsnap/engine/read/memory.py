@@ -130,7 +130,7 @@ def copies(addresses: Array, sizes: Array) -> list[bytes]:
     return list(map(_copy_of, map(slice, addresses.tolist(), (addresses + sizes).tolist())))
 
 
-def windows(addresses: Array, sizes: Array) -> list[memoryview]:
+def in_place(addresses: Array, sizes: Array) -> list[memoryview]:
     """Each range in place. These keep nothing alive, so use them at once and drop them."""
     ends = (addresses + sizes).tolist()
     return [_buffer[start:end] for start, end in zip(addresses.tolist(), ends, strict=True)]

@@ -33,8 +33,8 @@ quicker, since that has brought them into the processor's cache.
 _CHECKSUM = np.dtype(np.uint64)
 
 
-def _nothing_to_check() -> None:
-    pass
+def nothing_to_check() -> None:
+    """The `Check` of bytes that have been checked before."""
 
 
 class Request(NamedTuple):
@@ -95,7 +95,7 @@ class Ranges:
         addresses += starts
         looks = request.unchecked or request.advice
         blocks = self._announced(request, addresses, starts, sizes) if looks else None
-        return addresses, partial(self._check, request, blocks) if blocks else _nothing_to_check
+        return addresses, partial(self._check, request, blocks) if blocks else nothing_to_check
 
     def announce(self, request: Request, starts: Array, sizes: Array) -> Array:
         """Have the disk start on mapped ranges. Returns their addresses, with nothing checked."""
@@ -160,7 +160,7 @@ class Ranges:
 
     def _check(self, request: Request, blocks: _Blocks) -> None:
         expected = memory.gatherer(_CHECKSUM)(blocks.sums).tolist()
-        found = memory.windows(blocks.starts, blocks.sizes)
+        found = memory.in_place(blocks.starts, blocks.sizes)
         compare(found, expected, lambda at: self._place(request, blocks, at))
         # Keys are sorted, so each shard's are together.
         cuts = np.flatnonzero(blocks.shards[1:] != blocks.shards[:-1]) + 1

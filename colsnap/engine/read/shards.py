@@ -21,7 +21,7 @@ from colsnap.engine.read.segment import Segment
 from colsnap.engine.storage import Location
 from colsnap.index.runs import Runs
 
-_MAX_UNMAPPED_SEGMENTS = 1 << 16  # whose footers are kept though their shards are not mapped
+_MAX_UNMAPPED_SEGMENTS = 1 << 15  # whose footers are kept though their shards are not mapped
 
 
 class OpenShard(NamedTuple):

@@ -77,15 +77,15 @@ class Source(ABC):
     def origins(self) -> list[Origin]:
         """Each stored dataset that the elements come from."""
 
-    def range(self, start: int, stop: int, copy: bool) -> FlatBatch:
+    def read_range(self, start: int, stop: int, copy: bool) -> FlatBatch:
         """Consecutive elements, of which there is at least one."""
         return self.take(np.arange(start, stop), copy)
 
     def read(self, picks: Picks, copy: bool | None = None) -> FlatBatch:
-        """Any number of elements, by `range` or `take`, and by default as the user wants them."""
+        """Any number of elements, in whichever way suits. `copy` defaults to the user's choice."""
         copy, step = self.copy if copy is None else copy, self.most_gathered
         if type(picks) is range and picks.step == 1 and picks:
-            return self.range(picks.start, picks.stop, copy)
+            return self.read_range(picks.start, picks.stop, copy)
         if 0 < len(picks) <= step:
             return self.take(as_array(picks), copy)
         steps = (
@@ -94,7 +94,7 @@ class Source(ABC):
         return rows.collect(steps, len(picks), self.columns.values())
 
     def __getitem__(self, index: int) -> Element:
-        return self.nest(batch[0] for batch in self.range(index, index + 1, self.copy))
+        return self.nest(batch[0] for batch in self.read_range(index, index + 1, self.copy))
 
     def elements(self, run: int, known: KnownRuns) -> tuple[int, Rows]:
         """Where a run starts, and its elements from there. A source may keep that in `known`."""
@@ -135,6 +135,14 @@ class Source(ABC):
         """A flat batch that starts with element `first`, as a chunk of each column."""
         batches = zip(self.columns.items(), flat, strict=True)
         return [fit.fit(name, batch, column, first, True) for (name, column), batch in batches]
+
+
+class SourceHolder:
+    """The base of `Dataset`, by which the layers below it know one."""
+
+    __slots__ = ("_source",)
+
+    _source: Source | None  # None once it is closed
 
 
 class Elements:

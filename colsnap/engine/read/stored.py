@@ -77,8 +77,8 @@ class Stored(Source):
     def take(self, indices: Array, copy: bool) -> FlatBatch:
         return self.attempt(self._each, Table.take, indices, copy)
 
-    def range(self, start: int, stop: int, copy: bool) -> FlatBatch:
-        return self.attempt(self._each, Table.range, start, stop, copy)
+    def read_range(self, start: int, stop: int, copy: bool) -> FlatBatch:
+        return self.attempt(self._each, Table.read_range, start, stop, copy)
 
     def chunks(self, start: int, stop: int) -> Iterator[list[Chunk]]:
         def reach() -> int:

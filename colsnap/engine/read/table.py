@@ -123,7 +123,7 @@ class Table:
         """Whether reads have lately been waiting for the disk, or may wait for a bucket."""
         return self.shards.advice.is_cold() or (self.shards.remote and not self.settled)
 
-    def range(self, start: int, stop: int, copy: bool) -> FlatBatch:
+    def read_range(self, start: int, stop: int, copy: bool) -> FlatBatch:
         """A batch for each column. Without `copy`, it is in place where one shard holds it all."""
         self._scanner.reading(start, stop)
         found = []
@@ -132,7 +132,7 @@ class Table:
             copy_stacks = copy and last - first == stop - start  # or else joining them copies
             for name, column in self.columns.items():
                 segment = segments[name]
-                if column.stacks:
+                if column.stacks and segment.column.stacks:
                     flat.append(segment.batch(first, last, copy_stacks))
                 else:
                     batch = segment.batch(first, last, copy)

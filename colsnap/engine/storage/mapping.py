@@ -16,8 +16,8 @@ import numpy as np
 from colsnap.codecs.tensors import Array
 
 MAX_MAPPINGS = 30_000  # Linux allows a process 65,530, and its other libraries need some
-MAX_COPIED = 1 << 28  # past those mappings, this many bytes of small files are held in memory
-_SMALL_FILE = 1 << 18
+MAX_COPIED = 1 << 26  # past those mappings, this many bytes of small files are held in memory
+_SMALL_FILE = 1 << 15
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -26,6 +26,7 @@ _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 # For each mapping, a weak reference that forgets it, with one that unmaps it and its size.
 _mapped: dict[object, tuple[object, int]] = {}
 _copied = [0]
+_mapped_at_most = [0]  # bytes; only `_has_room` ever lowers it
 
 
 class Region:
@@ -64,6 +65,7 @@ def map_file(descriptor: int, size: int) -> Array | None:
     # Both callbacks are C functions, so a Ctrl-C cannot land in one and be lost with the mapping.
     unmapper = _Reference(region, partial(_libc.munmap, address, size))
     _mapped[_Reference(region, _mapped.pop)] = unmapper, size
+    _mapped_at_most[0] += size
     return np.asarray(region)
 
 
@@ -88,5 +90,7 @@ def _has_room(size: int) -> bool:
         return True
     with open("/proc/self/statm", "rb") as status:
         used = int(status.read().split()[0]) * mmap.PAGESIZE
-    mapped = sum(size for _, size in list(_mapped.values()))
+    if 3 * _mapped_at_most[0] + 4 * size > limit - used:  # counting takes long, so only now
+        _mapped_at_most[0] = sum(size for _, size in list(_mapped.values()))
+    mapped = _mapped_at_most[0]
     return 4 * (mapped + size) <= limit - (used - mapped)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -28,6 +29,8 @@ def drafted(place: Location) -> Iterator[Location]:
         with place.doing("stage"), tempfile.TemporaryDirectory(prefix="colsnap-") as folder:
             yield Location(os.path.realpath(folder)) / "draft"
         return
+    if os.path.ismount(place.path):
+        raise UsageError(f"{place} is a mount point, which cannot be replaced: name a path in it")
     place.parent.make_folder()
     draft = place.draft()
     try:
@@ -52,6 +55,8 @@ def install(draft: Location, place: Location, old: Iterable[str]) -> None:
         if entry.kind == "folder":
             (draft / path).sync()
     with place.doing("create"):
+        if old and draft.is_folder() == place.is_folder():  # what was private stays so
+            os.chmod(draft.path, stat.S_IMODE(os.stat(place.path).st_mode))
         if not old and not draft.is_folder():
             claims.claim(draft.path, place.path)
         elif not old or (old == {""} and draft.is_folder() == place.is_folder()):

@@ -8,18 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import cast
 
 from colsnap.codecs import nest
 from colsnap.codecs.aliases import Batch, Spec
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import UNTYPED
-from colsnap.engine.read.source import Source
+from colsnap.engine.read.source import Source, SourceHolder
 
 
 def source_behind(elements: object) -> Source | None:
-    """What `elements` reads from, if it is an open `Dataset`."""
-    source = getattr(elements, "_source", None)  # the class itself is in a higher layer
-    return source if isinstance(source, Source) else None
+    """What `elements` reads from, if it is an open `Dataset`. A subclass may differ."""
+    plain = isinstance(elements, SourceHolder) and SourceHolder in type(elements).__bases__
+    return cast(SourceHolder, elements)._source if plain else None
 
 
 def has_same_columns(source: Source, spec: Spec | None) -> bool:

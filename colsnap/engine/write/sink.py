@@ -111,7 +111,7 @@ class Sink:
             slots = sum(
                 (column.row_items or 0) * column.item_dtype.itemsize
                 for name, column in columns.items()
-                if self._columns[name].form == "untyped"
+                if self._columns[name].stored_as == "untyped"
             )
             self._size += slots * sum(batch[0].count for batch in self._pending)
             if self._size > self.shard_size:

@@ -110,6 +110,6 @@ def opaque_spec(spec: Spec | None) -> Spec:
     """The spec for records that are kept as they are. The user's may give the column a name."""
     if spec is None:
         return Column("bytes")
-    if [column.form for column in nest.flatten(spec).values()] != ["bytes"]:
+    if [column.stored_as for column in nest.flatten(spec).values()] != ["bytes"]:
         raise SpecError(f"these records make one column of bytes, but the spec is {spec!r:.200}")
     return spec

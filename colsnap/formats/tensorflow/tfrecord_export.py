@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from colsnap.codecs.chunk import Chunk, offsets_of
-from colsnap.codecs.column import Column
+from colsnap.codecs.column import NOT_NUMBERS, Column
 from colsnap.codecs.protobuf import arrays, wire
 from colsnap.codecs.protobuf.wire import Parts, Strings
 from colsnap.codecs.tensors import Array
@@ -47,7 +47,7 @@ def target(source: Source, settings: Settings) -> Target:
         payload = wire.field(0x0A, context) + (wire.field(0x12, lists) if lists else [])
         return TFRECORD.build([payload], chunks[0].count)
 
-    opaque = isinstance(spec, Column) and spec.form == "bytes"
+    opaque = isinstance(spec, Column) and spec.stored_as == "bytes"
     suffix = {None: "", "gzip": ".gz", "zlib": ".zz"}[settings.compression]
     names = part_names(settings.shards, f".tfrecord{suffix}")
     return Target(encoded(source, records if opaque else examples, settings.compression), names)
@@ -58,7 +58,8 @@ def _list_type(column: Column) -> str | None:
     dtype = "float32" if column.dtype is None else str(column.dtype)
     if column.kind == "arrow" or "complex" in dtype or "time" in dtype or dtype == "variant":
         return None
-    return "bytes" if dtype in ("bytes", "str") else "float32" if "float" in dtype else "int64"
+    strings = NOT_NUMBERS.get(dtype) in ("bytes", "str")
+    return "bytes" if strings else "float32" if "float" in dtype else "int64"
 
 
 def _check_column(name: str, column: Column, listed: bool) -> None:

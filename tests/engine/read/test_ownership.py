@@ -182,3 +182,27 @@ def test_dropping_a_dataset_and_its_views_unmaps_it_without_a_collection(tmp_pat
             assert str(tmp_path) not in maps.read()
     finally:
         gc.enable()
+
+
+def test_an_element_kept_from_a_loop_pins_no_other(tmp_path):
+    ds = colsnap.write(tmp_path, ({"x": np.full(99, i), "t": np.arange(i)} for i in range(300)))
+    for elements in (ds, ds.iterate(shuffle=True), ds.select(np.arange(300)[::-1])):
+        assert all(array.base is None for array in arrays_in(list(elements)))
+
+
+def test_editing_the_lists_of_a_batch_leaves_the_iterator_right(tmp_path):
+    rows = [{"s": "ab", "m": np.ones((i % 2 + 1, 2), "u1"), "r": [{"k": 1}]} for i in range(40)]
+    steps = colsnap.write(tmp_path, rows).iterate(4)
+    for batch in steps:
+        batch["s"][0], batch["m"][:] = 7, [None]
+        batch["r"][0].clear()
+    assert steps.stats[:2] == (40, 40 * (2 + 3 + 8))
+
+
+@pytest.mark.parametrize("shape", [(0,), (0, 4)])
+def test_empty_lists_read_as_the_empty_arrays_that_followed_them(tmp_path, shape):
+    colsnap.write(tmp_path, [{"x": []}] * 2)
+    ds = colsnap.write(tmp_path, [{"x": np.zeros(shape, "f4")}], mode="append")
+    for key, count in ((slice(None), 3), (slice(2), 2), ([1, 0], 2), ([2, 0], 2)):
+        assert (ds[key]["x"].shape, ds[key]["x"].dtype) == ((count, *shape), "f4")
+    assert [(e["x"].shape, e["x"].dtype) for e in ds] == [(shape, "f4")] * 3

@@ -154,6 +154,7 @@ def test_mappings_are_lazy_bounded_and_hold_no_descriptor(tmp_path, monkeypatch,
     gc.collect()
     monkeypatch.setattr(mapping, "MAX_MAPPINGS", len(mapping._mapped) + 10)
     monkeypatch.setattr(mapping, "MAX_COPIED", copied)
+    monkeypatch.setattr(mapping, "_SMALL_FILE", 1 << 18)
     ds = colsnap.open(tmp_path)
     assert mappings() == 0
     assert_holds(ds, elements)

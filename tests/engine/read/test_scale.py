@@ -14,6 +14,7 @@ from bench import system
 from colsnap.dataset import source_of
 from colsnap.engine.catalog import versions
 from colsnap.engine.catalog.manifest import Group
+from colsnap.engine.read import memory
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's counters")
 
@@ -83,7 +84,7 @@ def test_a_cold_batch_is_announced_and_reads_little_in_every_epoch(tmp_path, var
     mapping = source_of(ds).tables[0].shards.shard(0).data
 
     def evict():
-        colsnap.engine.memory.advise(colsnap.engine.memory.address_of(mapping), len(mapping), 4)
+        memory.advise(memory.address_of(mapping), len(mapping), 4)
         system.evict(tmp_path)
 
     def cost(batch):

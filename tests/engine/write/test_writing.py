@@ -11,6 +11,7 @@ import programs
 import pytest
 
 import colsnap
+from colsnap.dataset import source_of
 
 
 def files(path):
@@ -223,3 +224,23 @@ def test_a_small_batch_that_is_refused_or_widens_keeps_the_columns_in_step(tmp_p
     found = colsnap.open(tmp_path)[:]
     assert found[0].tolist() == [0, 1, 2, 0, 1, 2, 7, 2, 1, 0]
     assert found[1] == [*"abcabcde", None, "f"]
+
+
+def test_only_a_dataset_itself_is_copied_by_chunks(tmp_path):
+    ds = colsnap.write(tmp_path / "ds", range(3), metadata={"a": 1})
+
+    class Wrapper:
+        def __getattr__(self, name):
+            return getattr(ds, name)
+
+        def __iter__(self):
+            return (2 * number for number in ds)
+
+    class Subclass(colsnap.Dataset):
+        __iter__ = Wrapper.__iter__
+
+    for doubled in (Wrapper(), Subclass(source_of(ds))):
+        assert list(colsnap.write(tmp_path / "copy", doubled, mode="overwrite")) == [0, 2, 4]
+    assert colsnap.write(tmp_path / "both", colsnap.concat([ds, ds])).metadata == {"a": 1}
+    with pytest.raises(TypeError), colsnap.Writer(tmp_path / "mix") as writer:
+        writer.write_all(colsnap.mix([ds, ds], [1, 0]))
