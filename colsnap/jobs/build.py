@@ -97,7 +97,7 @@ class Job:
 
     Attributes:
         home: the user's own function, if `make` only wraps it.
-        output: the folder that counts as no input, if that is more than `root`.
+        output: the folder in which colsnap's own files are no input, if that is above `root`.
         titles: what errors call the splits, if not their values.
         merge: whether small results become one shard, where the user did not choose the splits.
         draws: what the splits may do with the global random generators.
@@ -293,7 +293,7 @@ def _write_split(
     output: Location | None,
     item: tuple[str, object, Draws],
 ) -> bytes:
-    """One task. What it opens outside `output` is noted, unless that is None."""
+    """One task. What it opens is noted, unless `output` is None."""
     name, split, draws = item
     if not (receipt := receipts.read(recipe.root, name)):  # a retry may find its work done
         recipe.check_shared()

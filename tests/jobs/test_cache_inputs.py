@@ -332,3 +332,52 @@ def test_a_tilde_among_letters_is_not_the_home_folder(letters, tmp_path, monkeyp
         Path(step).touch()
         assert list(cached(letters)) == [2]
     assert len(colsnap.list_cache("cache")) == 1
+
+
+@pytest.mark.parametrize("workers", [None, 0])
+@pytest.mark.parametrize(
+    ("inputs", "argument", "function"),
+    [
+        ("data", 0, lambda _: table("data/a")),
+        ("data/**", 0, lambda _: table("data/a")),
+        ("**/*.*", 0, lambda _: table("data/a")),
+        ([], Path("data"), lambda folders: table(folders[0] / "a")),
+        ([], 0, lambda _: [int(Path("data/a.txt").read_text())]),
+        ([], 0, lambda _: table(glob.glob("data/*.parquet")[0][:-8])),
+    ],
+)
+def test_the_users_files_count_in_the_caches_own_folder(inputs, argument, function, workers):
+    cached = colsnap.cache("data", inputs=inputs, workers=workers)(function)
+    for value in 1, 22:
+        put(value)
+        assert list(cached([argument])) == list(cached([argument])) == [value]
+    assert len(colsnap.list_cache("data")) == 2
+
+
+def test_a_file_beside_the_entries_that_nothing_reads_does_not_count():
+    inner = colsnap.cache(".", inputs=[])(lambda: [1])
+    outer = colsnap.cache(".", inputs=[])(lambda: inner())
+    for step in "12":
+        Path(step).touch()
+        assert list(outer()) == [1]
+    assert len(colsnap.list_cache(".")) == 2
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_the_users_files_count_in_a_builds_own_folder(changes):
+    calls = []
+
+    def make(split):
+        calls.append(split)
+        assert not split or os.path.exists("mended")
+        return table("data/shards/a")
+
+    Path("data/shards").mkdir(parents=True)
+    pq.write_table(pa.table({"n": [1]}), "data/shards/a.parquet")
+    with pytest.raises(colsnap.SplitError):
+        colsnap.build("data", make, [0, 1], workers=0, inputs="data")
+    Path("mended").touch()
+    if changes:
+        pq.write_table(pa.table({"n": [2, 2]}), "data/shards/a.parquet")
+    ds = colsnap.build("data", make, [0, 1], workers=0, inputs="data")
+    assert (list(ds), calls[2:]) == (([2] * 4, [0, 1]) if changes else ([1] * 2, [1]))

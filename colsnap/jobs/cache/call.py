@@ -93,7 +93,7 @@ class Call:
         self._fingerprint = self._take_fingerprint()
         self._name = f"{entries.stem(self._title)}-{self._fingerprint.key}"
         for outer in opened.listening():  # a cached caller depends on this call's files
-            outer.ignored.add(settings.root.path)
+            outer.outputs.add(settings.root)
             for path in self._fingerprint.local_paths:
                 outer.note("files", path)
         self._replaced: str | None = None

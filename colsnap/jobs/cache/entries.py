@@ -38,9 +38,9 @@ from colsnap.errors import (
     UsageError,
 )
 from colsnap.jobs.fingerprint import opened, parts
+from colsnap.jobs.fingerprint.files import ENTRY
 from colsnap.jobs.fingerprint.parts import Description, Part
 
-_ENTRY = re.compile(r"\w+-[0-9a-f]{32}")
 _OWN_FILES = {  # manifests go first, so that no reader opens an entry that has lost shards
     "versions": re.compile(rf"[0-9]{{8,18}}\.json|{DRAFT_NAME}"),
     "shards": cleaning.WRITER_FILE,
@@ -132,7 +132,7 @@ def _record(root: Location, name: str) -> dict[str, Any] | None:
 
 def starting(root: Location, start: str = "") -> list[str]:
     """The names in a cache that start like this and may be entries."""
-    return [name for name in root.names() if name.startswith(start) and _ENTRY.fullmatch(name)]
+    return [name for name in root.names() if name.startswith(start) and ENTRY.fullmatch(name)]
 
 
 def difference(folder: Location, function: str, key: Mapping[str, Part]) -> str | None:
@@ -213,7 +213,7 @@ def remove_cache(
 
 def _called(root: Location, name: str) -> list[str]:
     """The entries that have this name, or whose function has."""
-    candidates = [name] if _ENTRY.fullmatch(name) else starting(root, f"{stem(name)}-")
+    candidates = [name] if ENTRY.fullmatch(name) else starting(root, f"{stem(name)}-")
     records = filter(None, (_record(root, candidate) for candidate in candidates))
     return [r["entry"] for r in records if name in (r["entry"], r["function"], stem(r["function"]))]
 

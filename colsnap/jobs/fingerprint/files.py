@@ -7,16 +7,23 @@ import os
 import re
 import stat
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
+from functools import cache
 from typing import TypeAlias
 
-from colsnap.engine.storage import Location, StorageOptions, locate
+from colsnap.engine.catalog.cleaning import WRITER_FILE
+from colsnap.engine.storage import DRAFT_NAME, Location, StorageOptions, locate
+from colsnap.engine.storage.leases import LEASE_FILE
 
 File: TypeAlias = tuple[str, int, float]
 Mention: TypeAlias = str | Location | Collection[str]
 """A value that may name files, or the strings of a collection."""
 
 MANY = 256
+ENTRY = re.compile(r"\w+-[0-9a-f]{32}")
+_OWN = re.compile(
+    rf"{ENTRY.pattern}(/.*)?|(builds/)?({LEASE_FILE.pattern})|(\w+/)?{DRAFT_NAME}"
+    rf"|shards/{WRITER_FILE.pattern}|versions/[0-9]{{8,18}}\.json|builds/[0-9a-f]{{32}}\.receipt"
+)
 _DEVICES = re.compile(r"/*$|/+(dev|proc|sys)(/|$)")
 _MAX_PATH = 4096
 _WILDCARD = re.compile(r"[^/]*[*?\[]")
@@ -61,55 +68,67 @@ def paths_in(texts: Collection[str]) -> list[str]:
     return [text for text in texts if text.strip("./~") and _is_path(text)]
 
 
+def is_own(path: str, output: Location | None) -> bool:
+    """Whether a real path is one that a cache or a build writes in its folder, `output`."""
+    if not output or not path.startswith(f"{output.path}/"):
+        return False
+    return bool(_OWN.fullmatch(path, len(output.path) + 1))
+
+
+def fixed_folder(pattern: str) -> str:
+    """A pattern up to the first name with a wildcard in it."""
+    return _WILDCARD.split(pattern)[0]
+
+
 def listing(
     path: str | Location, output: Location | None = None, options: StorageOptions = None
 ) -> list[File]:
-    """Every file at or under a path or pattern, but for those in the folder `output`."""
+    """Every file at or under a path or pattern, but for colsnap's own in the folder `output`."""
     place = locate(path, options) if not isinstance(path, str) or ":/" in path else None
     text = place.path if place else os.path.expanduser(str(path))
     # What a pattern matches is named from its last fixed folder, so that data can be moved.
+    fixed = len(fixed_folder(text))
     if place and place.is_remote:
-        tops = [place] if place.exists() else place.glob() if _WILDCARD.search(text) else []
-        fixed = len(text if tops == [place] else _WILDCARD.split(text)[0])
+        if place.exists():
+            return list(_remote(place, "", output))
+        found = place.glob() if _WILDCARD.search(text) else []
+        tops = [top for top in found if not is_own(top.path, output)]
         return [file for top in tops for file in _remote(top, top.path[fixed:], output)]
     if exists(text):
-        return list(_local(text, "", _identities(output)))
-    fixed, skipped = len(_WILDCARD.split(text)[0]), _identities(output)
-    matches = sorted(glob.glob(text, recursive=True))
-    return [file for top in matches for file in _local(top, top[fixed:], skipped)]
+        return list(_local(text, "", output))
+    real, listed = cache(os.path.realpath), list[File]()
+    for top in sorted(glob.glob(text, recursive=True)):
+        folder, name = os.path.split(top)
+        if not is_own(f"{real(folder)}/{name}", output):
+            listed += _local(top, top[fixed:], output)
+    return listed
 
 
-def _identities(output: Location | None) -> tuple[tuple[int, int], ...]:
-    """The device and inode of the output, if it has any. No link can disguise those."""
-    if output and not output.is_remote:
-        with suppress(OSError):
-            status = os.stat(output.path)
-            return ((status.st_dev, status.st_ino),)
-    return ()
-
-
-def _local(path: str, name: str, skipped: tuple[tuple[int, int], ...]) -> Iterator[File]:
+def _local(
+    path: str, name: str, output: Location | None, above: tuple[str, ...] = ()
+) -> Iterator[File]:
     try:
         status = os.stat(path)
         if not stat.S_ISDIR(status.st_mode):
             yield name, status.st_size, status.st_mtime
             return
-        identity = (status.st_dev, status.st_ino)
-        if identity in skipped or _DEVICES.match(os.path.realpath(path)):
+        real = os.path.realpath(path)
+        if real in above or _DEVICES.match(real):  # a link may lead back to a folder above
             return
         names = sorted(os.listdir(path))
     except OSError:
         yield name, -1, 0.0  # a broken link, or a file that the function cannot read either
         return
-    skipped += (identity,)  # a link may lead back to this folder
+    above += (real,)
     for inner in names:
-        if inner != "__pycache__":
-            yield from _local(f"{path}/{inner}", f"{name}/{inner}", skipped)
+        if inner != "__pycache__" and not is_own(f"{real}/{inner}", output):
+            yield from _local(f"{path}/{inner}", f"{name}/{inner}", output, above)
 
 
 def _remote(place: Location, name: str, output: Location | None) -> Iterator[File]:
     if not place.is_folder():
         yield name, place.size(), place.modified()
-    elif place != output:
-        for inner in place.names():
+        return
+    for inner in place.names():
+        if not is_own(f"{place.path}/{inner}", output):
             yield from _remote(place / inner, f"{name}/{inner}", output)

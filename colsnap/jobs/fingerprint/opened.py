@@ -58,10 +58,20 @@ def _stamp(name: str, output: Location | None) -> str:
         with unheard():
             if kind == "files":
                 return digest(repr(files.listing(path, output)))
-            found = [e for e in os.scandir(path) if Location(os.path.abspath(e)) != output]
-        return digest(repr(sorted((e.name, _stamp(f"file {e.path}", output)) for e in found)))
+            real, own = os.path.realpath(path), _own_folders([output] if output else [])
+            found = {name: f"{real}/{name}" for name in sorted(os.listdir(path))}
+        kept = [
+            n for n, whole in found.items() if not (whole in own or files.is_own(whole, output))
+        ]
+        return digest(repr([(name, _stamp(f"file {found[name]}", output)) for name in kept]))
     except OSError:
         return "absent"
+
+
+def _own_folders(outputs: Iterable[Location]) -> set[str]:
+    """The folders that colsnap makes and lists itself, though the user may have files there."""
+    inner = ("", "/shards", "/versions", "/builds")
+    return {output.path + name for output in outputs for name in inner}
 
 
 def outdated(stamps: Stamps, output: Location) -> str | None:
@@ -81,25 +91,26 @@ class OpenedFiles:
     """Notes what is read within its `with` block.
 
     Args:
-        output: the folder being written, which is no input. With None, nothing is noted.
+        output: the folder being written. With None, nothing is noted.
         covered: the local paths and patterns that the key has already.
 
     Attributes:
-        ignored: the absolute paths at and under which nothing is noted.
+        outputs: the folders in which colsnap's own files are not noted.
         is_paused: whether a stream's consumer is at work, whose files are its own.
     """
 
     def __init__(self, output: Location | None, covered: Iterable[str] = ()) -> None:
         self.thread, self.is_paused = threading.get_ident(), False
-        self.ignored = {output.path} if output else set()
+        self.outputs = {output} if output else set()
+        self._ignored: set[str] = set()  # nothing is noted at or under these
         self._output, self._here = output, os.getcwd()
         self._stamps: Stamps = {}
         self._written: set[str] = set()
-        self._scanned: set[str] = set()  # folders that were listed, and surely by no import
+        self._scanned: set[str] = set()  # folders listed, and surely by no import nor by colsnap
         self._searched: set[str] = set()  # the folders that one lists to match those patterns
         for path in covered if output else ():
             matches = [path] if files.exists(path) else glob.glob(path, recursive=True)
-            self.ignored.update(map(os.path.abspath, matches))
+            self._ignored.update(map(os.path.abspath, matches))
             while glob.has_magic(path):
                 path = os.path.dirname(path)
                 folders = glob.glob(path or ".", recursive=True)
@@ -129,7 +140,7 @@ class OpenedFiles:
     def hear(self, event: str, path: str, flags: int) -> None:
         """Take in an audit event."""
         if event.startswith("tempfile"):
-            self.ignored.add(os.path.abspath(path))
+            self._ignored.add(os.path.abspath(path))
         elif flags & (os.O_TRUNC | os.O_EXCL):
             if (name := self._name("file", path)) not in self._stamps:
                 self._written |= {name, self._name("folder", os.path.dirname(path))}
@@ -162,16 +173,18 @@ class OpenedFiles:
             return False
         if kind == "folder" and path in self._searched:
             return False
-        while path and path not in self.ignored:
+        if any(files.is_own(path, output) for output in list(self.outputs)):
+            return False
+        while path and path not in self._ignored:
             path = path.rpartition("/")[0]
         return not path
 
     def stamps(self) -> Stamps:
         """What the run has read, as it was then. What it made or deleted, as it is now."""
-        found, code = {}, _code_paths() if self._stamps else set()
+        found, routine = {}, _code_paths() | _own_folders(self.outputs) if self._stamps else set()
         for name, was in list(self._stamps.items()):
             kind, _, path = name.partition(" ")
-            if kind == "files" or name in self._scanned or os.path.abspath(path) not in code:
+            if kind == "files" or name in self._scanned or os.path.abspath(path) not in routine:
                 is_own = name in self._written or (kind != "files" and not os.path.lexists(path))
                 found[name] = _stamp(name, self._output) if is_own else was
         return found

@@ -63,7 +63,7 @@ class Fingerprint(Values):
 
     Args:
         home: the function in question. Its module counts by what is reached, not as a whole file.
-        output: the folder being written, which is left out of the listings of folders above it.
+        output: the folder being written, where colsnap's own files are left out of listings.
         options: for listing addresses in buckets.
 
     Attributes:
