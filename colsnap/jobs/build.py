@@ -226,7 +226,7 @@ class Job:
                 receipt
                 and receipts.is_intact(self.root, receipt)
                 and not any(n in taken or versions.writer_of(n) in condemned for n in receipt.names)
-                and not opened.outdated(receipt.inputs, self._output)
+                and not opened.outdated(receipt.inputs, self._output, self.storage_options)
             ):
                 kept[number] = receipt
             elif name in present:
@@ -244,7 +244,7 @@ class Job:
         todo = [number for number in range(count) if number not in kept]
         items = [(self._receipts[n], self.splits[n], self.draws.of_split(n)) for n in todo]
         output = self._output if self.key is None else None
-        task = partial(_write_split, recipe, self.make, self.batched, output)
+        task = partial(_write_split, recipe, self.make, self.batched, output, self.storage_options)
         hidden, spec = None if progress else True, recipe.spec
         bar = tqdm(total=count, initial=len(kept), unit=" splits", disable=hidden, leave=False)
         with bar, workers.run(task, items, self._reached) as results:
@@ -291,6 +291,7 @@ def _write_split(
     make: Make,
     batched: bool,
     output: Location | None,
+    options: StorageOptions,
     item: tuple[str, object, Draws],
 ) -> bytes:
     """One task. What it opens is noted, unless `output` is None."""
@@ -298,7 +299,7 @@ def _write_split(
     if not (receipt := receipts.read(recipe.root, name)):  # a retry may find its work done
         recipe.check_shared()
         elements = draws.run(lazily(partial(make, split)))
-        with opened.OpenedFiles(output) as record, closing(elements):
+        with opened.OpenedFiles(output, options) as record, closing(elements):
             receipt = recipe.write(elements, batched)
         receipt = receipts.publish(recipe.root, name, replace(receipt, inputs=record.stamps()))
     return receipt.encode()

@@ -204,6 +204,8 @@ def table(split, suffix="parquet"):
         ["*.parquet"],
         ".",
         lambda split, suffix: f"{split}.{suffix}",
+        lambda split: Path().glob(f"{split}.*"),
+        lambda suffix: f"train.{suffix}",
     ],
 )
 def test_a_declared_file_counts_though_native_code_reads_it(inputs, key):
@@ -226,6 +228,9 @@ def test_a_cache_that_declares_nothing_is_refused_with_the_line_to_write():
         ({"a": "b"}, colsnap.UsageError, "inputs must be.*a dict"),
         (lambda: None, colsnap.UsageError, "inputs must be.*None"),
         ([""], colsnap.UsageError, "expected a path"),
+        ("dta/*.txt", colsnap.NotFoundError, "folder dta/ of the input"),
+        (Path().glob("*.txt"), colsnap.UsageError, "iterator.*give a pattern"),
+        (lambda other: [], colsnap.UsageError, r"takes \(other\).*function's arguments"),
         (["trian.parquet"], colsnap.NotFoundError, "trian.parquet does not exist"),
     ],
 )
@@ -247,8 +252,9 @@ def test_a_dataset_is_an_input_and_a_method_declares_by_its_instance():
     assert len(colsnap.list_cache("cache")) == 2
 
 
-def test_a_cached_caller_depends_on_the_inputs_of_a_call_within_it():
-    inner = colsnap.cache("inner", inputs=lambda split, suffix: f"{split}.{suffix}")(table)
+@pytest.mark.parametrize("mode", ["auto", "passthrough"])
+def test_a_cached_caller_depends_on_the_inputs_of_a_call_within_it(mode):
+    inner = colsnap.cache("inner", inputs=lambda split: f"{split}.parquet", mode=mode)(table)
     outer = colsnap.cache("outer", inputs=[])(lambda: inner("data/a"))
     for value in 1, 22:
         put(value)
@@ -381,3 +387,19 @@ def test_the_users_files_count_in_a_builds_own_folder(changes):
         pq.write_table(pa.table({"n": [2, 2]}), "data/shards/a.parquet")
     ds = colsnap.build("data", make, [0, 1], workers=0, inputs="data")
     assert (list(ds), calls[2:]) == (([2] * 4, [0, 1]) if changes else ([1] * 2, [1]))
+
+
+@pytest.mark.parametrize("workers", [None, 0])
+def test_a_cached_caller_depends_on_the_addresses_of_a_call_within_it(bucket, workers, caplog):
+    url, remote = f"{bucket.url}/numbers", {"storage_options": bucket.options}
+    inner = colsnap.cache("inner", inputs=url, key="1", **remote)(
+        lambda: colsnap.open(url, **remote)
+    )
+    outer = colsnap.cache("outer", inputs=[], workers=workers, **remote)(lambda _: inner())
+    for value in 1, 22:
+        colsnap.write(url, [value], mode="overwrite", **remote)
+        inner()
+        assert list(outer([0])) == list(outer([0])) == [value]
+    assert len(colsnap.list_cache("outer")) == 2 and "storage_options" not in caplog.text
+    colsnap.cache("other", inputs=[])(lambda: inner())()
+    assert "the same storage_options" in caplog.text

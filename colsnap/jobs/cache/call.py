@@ -27,7 +27,7 @@ from colsnap.jobs.cache import entries
 from colsnap.jobs.cache.entries import Run
 from colsnap.jobs.fingerprint import opened, parts
 from colsnap.jobs.fingerprint.draws import Draws, tensorflow_seed
-from colsnap.jobs.fingerprint.inputs import Inputs, as_list, cover
+from colsnap.jobs.fingerprint.inputs import Inputs, cover, of_call
 from colsnap.jobs.fingerprint.origins import loaded
 from colsnap.jobs.fingerprint.walk import Fingerprint, Unfingerprintable
 from colsnap.jobs.workers import Workers
@@ -57,10 +57,34 @@ class Settings:
 def pass_through(
     function: Function, settings: Settings, args: Any, kwargs: Any
 ) -> Iterable[Element]:
-    """Call a function without the cache. A seed still holds."""
+    """Call a function without the cache. A seed still holds, and so do a cached caller's inputs."""
+    if opened.listening():
+        found, bound = (
+            Fingerprint(function, None, settings.storage_options),
+            _bind(function, args, kwargs),
+        )
+        with opened.unheard():
+            for name, value in bound.arguments.items():
+                with suppress(Unfingerprintable):
+                    found.add(name, value, with_files=True)
+            cover(found, of_call(settings.inputs, bound))
+        _tell_callers(found)
     if settings.seed is None:
         return function(*args, **kwargs)
     return _draws(function, settings).step(lazily(partial(function, *args, **kwargs)))
+
+
+def _bind(function: Function, args: Any, kwargs: Any) -> inspect.BoundArguments:
+    bound = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound
+
+
+def _tell_callers(found: Fingerprint) -> None:
+    """A cached caller depends on the files of a call within it."""
+    for outer in opened.listening():
+        for path in found.paths:
+            outer.note_input(path, found.options)
 
 
 def _draws(function: Function, settings: Settings) -> Draws:
@@ -86,23 +110,21 @@ class Call:
 
     def __init__(self, function: Function, settings: Settings, args: Any, kwargs: Any) -> None:
         self._function, self._settings = function, settings
-        self._bound = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
-        self._bound.apply_defaults()
+        self._bound = _bind(function, args, kwargs)
         named = function.func if isinstance(function, partial) else function
         self._title = getattr(named, "__qualname__", type(named).__qualname__)
         self._fingerprint = self._take_fingerprint()
         self._name = f"{entries.stem(self._title)}-{self._fingerprint.key}"
-        for outer in opened.listening():  # a cached caller depends on this call's files
+        for outer in opened.listening():
             outer.outputs.add(settings.root)
-            for path in self._fingerprint.local_paths:
-                outer.note("files", path)
+        _tell_callers(self._fingerprint)
         self._replaced: str | None = None
         if settings.mode == "write" and (run := self._find()):
             self._replaced = run.manifest.lineage
 
     def _take_fingerprint(self) -> Fingerprint:
         settings, function, bound = self._settings, self._function, self._bound
-        inputs, key = settings.inputs, settings.key
+        key = settings.key
         found = Fingerprint(function, settings.root, settings.storage_options)
         hint = "key=, a function of the arguments that returns what the elements depend on"
         try:
@@ -116,10 +138,7 @@ class Call:
                         found.add("the instance", function.__self__, with_files=True)
                     hint = "key=, a string that you change whenever the function's elements change"
                     found.add(*(("the function", function) if key is None else ("key", key)))
-                cover(
-                    found,
-                    as_list(inputs(*bound.args, **bound.kwargs) if callable(inputs) else inputs),
-                )
+                cover(found, of_call(settings.inputs, bound))
         except Unfingerprintable as error:
             raise UsageError(f"{self._title}: {error}. Give cache a {hint}") from error.__cause__
         found.parts["name"] = parts.Part(found.token(self._title), repr(self._title))
@@ -148,7 +167,9 @@ class Call:
         self._rejected: str | None = None
         for folder in self._folders():
             if run := Run.load(folder, keyed=self._settings.key is not None):
-                if not (changed := opened.outdated(run.opened, root)):
+                if not (
+                    changed := opened.outdated(run.opened, root, self._settings.storage_options)
+                ):
                     self._folder = folder
                     return None if run.manifest.lineage == self._replaced else run
                 taken.add(folder)
@@ -269,7 +290,7 @@ class Call:
             return f"its key was lost: {error}"
         if old.key != new.key:
             return parts.changes(parts.describe(old.parts, ""), parts.describe(new.parts, ""))
-        changed = opened.outdated(stamps, self._settings.root)
+        changed = opened.outdated(stamps, self._settings.root, self._settings.storage_options)
         return changed and f"{changed} has changed"
 
     @contextmanager
@@ -287,7 +308,7 @@ class Call:
                 _log.info("computing %s for the first time", self._title)
             entries.describe(folder, self._title, self._fingerprint.parts)
             output = settings.root if settings.key is None else None
-            record = opened.OpenedFiles(output, self._fingerprint.local_paths)
+            record = opened.OpenedFiles(output, settings.storage_options, self._fingerprint.paths)
             try:
                 yield _Attempt(lease, versions.numbers(folder), record)
             finally:

@@ -46,7 +46,7 @@ def cache(
     Args:
         root: the cache's folder, which several functions and programs may share.
         inputs: what else the function reads: paths, patterns, addresses or datasets, or a function
-            of the same arguments that returns them. Required without `key`; it may be `[]`.
+            of some or all arguments that returns them. Required without `key`; it may be `[]`.
         seed: seeds the global random generators for the run. With neither this nor `key`, a run
             that moves one of them raises `UsageError`.
         key: a string stands for the function's code, and the arguments still count. A function,
@@ -79,6 +79,11 @@ def cache(
             "cache needs to know which files the function reads. Write "
             f'@colsnap.cache({str(root)!r}, inputs=["data/*.txt"]), or inputs=[] if it reads '
             "none but those that its arguments name"
+        )
+    if isinstance(inputs, Iterator):
+        raise UsageError(
+            "inputs is an iterator, which would miss the files that come later: give a pattern, "
+            'such as inputs="data/*.txt" in place of Path("data").glob("*.txt"), or else a list'
         )
     declared = inputs if callable(inputs) else as_list([] if inputs is None else inputs)
     settings = Settings(place, declared, seed, key, mode, pool, expiry, storage_options, options)

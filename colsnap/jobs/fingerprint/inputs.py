@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import inspect
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -34,6 +35,28 @@ def as_list(given: Any) -> list[Input]:
     return found
 
 
+def of_call(inputs: Inputs, call: inspect.BoundArguments) -> list[Input]:
+    """The inputs of one call. A function takes all of its arguments, or some of them by name."""
+    if not callable(inputs):
+        return as_list(inputs)
+    try:
+        wanted = inspect.signature(inputs, follow_wrapped=False)
+    except ValueError:  # a builtin, such as `str`
+        wanted = call.signature
+    given = call.kwargs | call.arguments
+    by_name = {name: given[name] for name in wanted.parameters if name in given}
+    for args, kwargs in (call.args, call.kwargs), ((), by_name):
+        try:
+            wanted.bind(*args, **kwargs)
+        except TypeError:
+            continue
+        return as_list(inputs(*args, **kwargs))
+    raise UsageError(
+        f"inputs takes ({', '.join(wanted.parameters)}), but must take the function's arguments "
+        f"({', '.join(call.arguments)}): all of them, or some under those names"
+    )
+
+
 def cover(fingerprint: Fingerprint, inputs: list[Input]) -> None:
     """Add inputs to a fingerprint. One that is missing is refused, since a typo covers nothing."""
     if datasets := [one for one in inputs if isinstance(one, Dataset)]:
@@ -44,6 +67,9 @@ def cover(fingerprint: Fingerprint, inputs: list[Input]) -> None:
     )
     for path in fingerprint.add_files("inputs", paths):
         if glob.has_magic(str(path)) and not str(path).startswith(("http:", "https:")):
+            folder = files.fixed_folder(str(path)) or "."
+            if not locate(folder, fingerprint.options).exists():
+                raise NotFoundError(f"the folder {folder} of the input {path} does not exist")
             logging.getLogger("colsnap").warning("the input %s matches no file", path)
         elif not files.exists(str(path)) and not locate(path, fingerprint.options).exists():
             raise NotFoundError(

@@ -7,6 +7,7 @@ Native code raises no events, so only `inputs=` can cover what that reads.
 from __future__ import annotations
 
 import glob
+import logging
 import os
 import re
 import stat
@@ -19,7 +20,7 @@ from functools import cache
 from typing import Any, Self, TypeAlias
 
 from colsnap.codecs.aliases import Element
-from colsnap.engine.storage import Location
+from colsnap.engine.storage import Location, StorageOptions
 from colsnap.jobs.fingerprint import files, origins
 from colsnap.jobs.fingerprint.parts import digest
 
@@ -47,7 +48,7 @@ def unheard() -> Iterator[None]:
         _is_unheard.reset(token)
 
 
-def _stamp(name: str, output: Location | None) -> str:
+def _stamp(name: str, output: Location | None, options: StorageOptions = None) -> str:
     """What stands for a `file`, a `folder` less its subfolders, or all `files` of a path."""
     kind, _, path = name.partition(" ")
     try:
@@ -57,7 +58,7 @@ def _stamp(name: str, output: Location | None) -> str:
             return f"{status.st_size} {status.st_mtime_ns}" if has_data else ""
         with unheard():
             if kind == "files":
-                return digest(repr(files.listing(path, output)))
+                return digest(repr(files.listing(path, output, options)))
             real, own = os.path.realpath(path), _own_folders([output] if output else [])
             found = {name: f"{real}/{name}" for name in sorted(os.listdir(path))}
         kept = [
@@ -68,15 +69,19 @@ def _stamp(name: str, output: Location | None) -> str:
         return "absent"
 
 
+def _absolute(path: str) -> str:
+    return path if "://" in path else os.path.abspath(path)
+
+
 def _own_folders(outputs: Iterable[Location]) -> set[str]:
     """The folders that colsnap makes and lists itself, though the user may have files there."""
     inner = ("", "/shards", "/versions", "/builds")
     return {output.path + name for output in outputs for name in inner}
 
 
-def outdated(stamps: Stamps, output: Location) -> str | None:
+def outdated(stamps: Stamps, output: Location, options: StorageOptions) -> str | None:
     """The name of something in a record that has changed, if anything has."""
-    return next((name for name, was in stamps.items() if _stamp(name, output) != was), None)
+    return next((n for n, was in stamps.items() if _stamp(n, output, options) != was), None)
 
 
 def listening() -> list[OpenedFiles]:
@@ -92,25 +97,30 @@ class OpenedFiles:
 
     Args:
         output: the folder being written. With None, nothing is noted.
-        covered: the local paths and patterns that the key has already.
+        options: for looking at addresses.
+        covered: the paths, patterns and addresses that the key has already.
 
     Attributes:
         outputs: the folders in which colsnap's own files are not noted.
         is_paused: whether a stream's consumer is at work, whose files are its own.
     """
 
-    def __init__(self, output: Location | None, covered: Iterable[str] = ()) -> None:
+    def __init__(
+        self, output: Location | None, options: StorageOptions, covered: Iterable[str] = ()
+    ) -> None:
         self.thread, self.is_paused = threading.get_ident(), False
         self.outputs = {output} if output else set()
         self._ignored: set[str] = set()  # nothing is noted at or under these
-        self._output, self._here = output, os.getcwd()
+        self._output, self._options, self._here = output, options, os.getcwd()
         self._stamps: Stamps = {}
         self._written: set[str] = set()
         self._scanned: set[str] = set()  # folders listed, and surely by no import nor by colsnap
         self._searched: set[str] = set()  # the folders that one lists to match those patterns
         for path in covered if output else ():
-            matches = [path] if files.exists(path) else glob.glob(path, recursive=True)
-            self._ignored.update(map(os.path.abspath, matches))
+            matches = (
+                [path] if "://" in path or files.exists(path) else glob.glob(path, recursive=True)
+            )
+            self._ignored.update(map(_absolute, matches))
             while glob.has_magic(path):
                 path = os.path.dirname(path)
                 folders = glob.glob(path or ".", recursive=True)
@@ -152,8 +162,21 @@ class OpenedFiles:
     def note(self, kind: str, path: str, stamp: str | None = None) -> None:
         """Note a path that is about to be read, or that had this `stamp` when it was."""
         name = self._name(kind, path)
-        if name not in self._stamps and self._is_input(kind, os.path.abspath(path)):
-            self._stamps[name] = _stamp(name, self._output) if stamp is None else stamp
+        if name not in self._stamps and self._is_input(kind, _absolute(path)):
+            self._stamps[name] = (
+                _stamp(name, self._output, self._options) if stamp is None else stamp
+            )
+
+    def note_input(self, path: str, options: StorageOptions) -> None:
+        """Note an input of a cached call within the run, which reaches it with `options`."""
+        if "://" not in path or (options or {}) == (self._options or {}):
+            self.note("files", path)
+        elif self._is_input("files", path):  # a record is stored, so it must hold no credentials
+            logging.getLogger("colsnap").warning(
+                "a cached caller will not see changes to %s, the input of a call within it, "
+                "unless both have the same storage_options",
+                path,
+            )
 
     def adopt(self, stamps: Stamps) -> None:
         """Add the record of a worker, or of a cached call within the run."""
@@ -164,7 +187,7 @@ class OpenedFiles:
 
     def _name(self, kind: str, path: str) -> str:
         """A relative name lets a project be moved, and tells two checkouts apart."""
-        whole = path if path.startswith("/") else f"{os.getcwd()}/{path}"
+        whole = path if path.startswith("/") or "://" in path else f"{os.getcwd()}/{path}"
         is_below = f"{whole}/".startswith(f"{self._here}/")
         return f"{kind} {(whole[len(self._here) :].lstrip('/') or '.') if is_below else whole}"
 

@@ -97,9 +97,9 @@ class Fingerprint(Values):
         return digest(repr(sorted((name, part.token) for name, part in self.parts.items())))
 
     @property
-    def local_paths(self) -> list[str]:
-        """The paths and patterns on this machine whose files are covered."""
-        paths = (path for path in self.listings if isinstance(path, str) and "://" not in path)
+    def paths(self) -> list[str]:
+        """The paths, patterns and addresses whose files are covered."""
+        paths = (str(path).removeprefix("file://") for path in self.listings)
         return list(map(os.path.expanduser, paths))
 
     def uses(self, library: str) -> bool:
