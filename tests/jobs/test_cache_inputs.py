@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -403,3 +404,23 @@ def test_a_cached_caller_depends_on_the_addresses_of_a_call_within_it(bucket, wo
     assert len(colsnap.list_cache("outer")) == 2 and "storage_options" not in caplog.text
     colsnap.cache("other", inputs=[])(lambda: inner())()
     assert "the same storage_options" in caplog.text
+
+
+@pytest.mark.parametrize("key", [None, "1"])
+@pytest.mark.parametrize(
+    ("given", "entries"),
+    [
+        (["."], 2),
+        ({"dir": "./", "sep": ","}, 2),
+        (SimpleNamespace(dir=".", sizes=[1]), 2),
+        ([{"dir": "."}] * 300, 2),
+        (list("ab."), 1),
+        (dict.fromkeys([".", "..", "./", *map(str, range(300))]), 1),
+    ],
+)
+def test_a_dot_in_a_collection_is_a_folder_but_in_a_vocabulary(given, entries, key):
+    cached = colsnap.cache("cache", inputs=[], key=key)(lambda **_: [1])
+    for step in "12":
+        Path(step).touch()
+        assert list(cached(given=given)) == list(cached(given=given)) == [1]
+    assert len(colsnap.list_cache("cache")) == entries

@@ -27,6 +27,8 @@ def one(value):
     [
         ({"a": [1, 2.5, None], "b": {"x"}}, "dd98d0ed6c8146c577364cc23a3d8383"),
         (np.arange(3), "36bd58c04d4e17d983dd93106e14d7e0"),
+        (["."], "e899e696cf51bafa9d844fa70e5b9f0a"),
+        ({"dir": "./"}, "24330515af24c2e532dd04115b9332e3"),
         ("data/a.txt", "c86f5e8ef0136e77e51b0b8b053e3561"),
         ([Path("data")], "5b420f4847d5f50616483795e9c2df42"),
         ("data/*.txt", "7bb8fc7b2f181f6feed5c4eeedbc2587"),

@@ -126,6 +126,8 @@ class Call:
         settings, function, bound = self._settings, self._function, self._bound
         key = settings.key
         found = Fingerprint(function, settings.root, settings.storage_options)
+        # Version 0.2.0 named its entries without these, so under a key the run's record has them.
+        found.dots = None if key is None else []
         hint = "key=, a function of the arguments that returns what the elements depend on"
         try:
             with opened.unheard():
@@ -309,6 +311,7 @@ class Call:
             entries.describe(folder, self._title, self._fingerprint.parts)
             output = settings.root if settings.key is None else None
             record = opened.OpenedFiles(output, settings.storage_options, self._fingerprint.paths)
+            record.adopt(opened.stamps_of(self._fingerprint.dots or (), settings.root))
             try:
                 yield _Attempt(lease, versions.numbers(folder), record)
             finally:

@@ -25,6 +25,7 @@ _OWN = re.compile(
     rf"|shards/{WRITER_FILE.pattern}|versions/[0-9]{{8,18}}\.json|builds/[0-9a-f]{{32}}\.receipt"
 )
 _DEVICES = re.compile(r"/*$|/+(dev|proc|sys)(/|$)")
+_DOTS = re.compile(r"\.\.?(/\.\.)*/?|~/")
 _MAX_PATH = 4096
 _WILDCARD = re.compile(r"[^/]*[*?\[]")
 _PATTERN = re.compile(r"(?=.*[*?\[])(?:.*\w/|.*\.\w+$)")  # with a folder or a suffix
@@ -61,11 +62,22 @@ def _is_path(text: str) -> bool:
 
 
 def paths_in(texts: Collection[str]) -> list[str]:
-    """The paths among a collection's strings. There, `.`, `/` and `~` are punctuation."""
+    """The paths among a collection's strings. Not `.`, `/` and `~`, which may be punctuation."""
     if len(texts) > MANY:
         here = set(os.listdir())  # one call, in place of one for each word
         texts = [text for text in texts if text in here or _MORE_THAN_A_NAME.search(text)]
     return [text for text in texts if text.strip("./~") and _is_path(text)]
+
+
+def dots_among(mentions: Iterable[Mention]) -> list[str]:
+    """Those such as `.` and `../` in collections, but for vocabularies: large, or of letters."""
+    return [
+        text
+        for texts in mentions
+        if not isinstance(texts, str | Location) and len(texts) <= MANY
+        for text in texts
+        if _DOTS.fullmatch(text) and 2 * sum(len(t) == 1 and t != "." for t in texts) <= len(texts)
+    ]
 
 
 def is_own(path: str, output: Location | None) -> bool:

@@ -79,6 +79,11 @@ def _own_folders(outputs: Iterable[Location]) -> set[str]:
     return {output.path + name for output in outputs for name in inner}
 
 
+def stamps_of(paths: Iterable[str], output: Location) -> Stamps:
+    """A record of all the files of some paths."""
+    return {f"files {path}": _stamp(f"files {path}", output) for path in paths}
+
+
 def outdated(stamps: Stamps, output: Location, options: StorageOptions) -> str | None:
     """The name of something in a record that has changed, if anything has."""
     return next((n for n, was in stamps.items() if _stamp(n, output, options) != was), None)

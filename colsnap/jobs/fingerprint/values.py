@@ -94,7 +94,7 @@ class Values:
         if kinds <= _ATOMS:
             self.mentions.append(_texts(items) if str in kinds else [])
         elif len(items) > files.MANY and (texts := _texts_of_records(items)) is not None:
-            self.mentions += files.paths_in(texts)
+            self.mentions += [*files.paths_in(texts), files.dots_among([texts])]
         else:
             return f"({','.join(map(self._item, items))})"
         try:

@@ -71,6 +71,7 @@ class Fingerprint(Values):
         globals: the values that were read from them, by module and name.
         listings: the digest, number and size of the files of each path that was met.
         late: the names of the user's modules that are imported inside a function.
+        dots: if set, it gets the likes of `.` in collections, and the key leaves out their files.
     """
 
     def __init__(
@@ -82,6 +83,7 @@ class Fingerprint(Values):
         self.globals: dict[tuple[str, str], Any] = {}
         self.listings: dict[str | Location, tuple[str, int, int]] = {}
         self.late: set[str] = set()
+        self.dots: list[str] | None = None
         while isinstance(home, functools.partial):
             home = home.func
         self._home = getattr(home, "__module__", None)
@@ -99,7 +101,7 @@ class Fingerprint(Values):
     @property
     def paths(self) -> list[str]:
         """The paths, patterns and addresses whose files are covered."""
-        paths = (str(path).removeprefix("file://") for path in self.listings)
+        paths = (str(path).removeprefix("file://") for path in [*self.listings, *(self.dots or ())])
         return list(map(os.path.expanduser, paths))
 
     def uses(self, library: str) -> bool:
@@ -155,7 +157,9 @@ class Fingerprint(Values):
         outer, self.mentions = self.mentions, []
         self.parts[label] = fill()
         if with_files or self._with_files:
-            self.add_files(label, files.paths_among(self.mentions))
+            paths, dots = [*files.paths_among(self.mentions)], files.dots_among(self.mentions)
+            (paths if self.dots is None else self.dots).extend(dots)
+            self.add_files(label, paths)
         self.mentions = outer
         self._trail.pop()
         return label
