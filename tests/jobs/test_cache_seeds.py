@@ -1,6 +1,7 @@
 """A run draws on the global generators only under `seed=` or `key=`."""
 
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
@@ -123,3 +124,19 @@ def test_tensorflow_is_seeded_or_else_counts_by_its_own_seed():
         tf.random.set_seed(number)
         assert list(colsnap.cache("cache", inputs=[])(drawn)()) == seeded
     tf.random.set_seed(None)
+
+
+def test_a_slow_draw_after_many_fast_elements_is_stopped_at_once():
+    made = []
+
+    @colsnap.cache("cache", inputs=[])
+    def late():
+        yield from range(100_000)
+        for number in range(100):
+            time.sleep(0.01)
+            made.append(number)
+            yield random.randrange(9)
+
+    with pytest.raises(colsnap.UsageError, match=r"late has moved.*DataLoader.*random\.seed"):
+        late()
+    assert made == [0]

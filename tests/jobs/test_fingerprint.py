@@ -183,6 +183,8 @@ def test_the_files_that_an_argument_names_count(load, tmp_path, program):
         "os.environ.get('SIZE', N if N > 0 else -N)",
         "[os.getenv('SIZE', N or 2), os.getenv('SIZE', 0 if N and N else 1)]",
         "os.getenv('SIZE')",
+        "'SIZE' in os.environ",
+        "1 if 'SIZE' not in os.environ else 2",
     ],
 )
 def test_an_environment_variable_that_is_read_counts(load, monkeypatch, read):
@@ -202,7 +204,9 @@ def test_an_environment_variable_that_is_read_counts(load, monkeypatch, read):
         ("def f(n): return eval(n)", "eval"),
         ("def f(n):\n import importlib\n return importlib.import_module(n)", "import_module"),
         ("def f(n): return os.environ[n]", "environment"),
-        ("def f(n): return 'A' in os.environ", "environment.*os.getenv"),
+        ("def f(n): return n in os.environ", "environment.*os.getenv"),
+        ("def f(n): return (n or 'A') in os.environ", "environment"),
+        ("def f(n): os.environ[n] = 'A'", "environment"),
         ("def f(n): return os.getenv('A' + n)", "environment"),
         ("def f(n): return os.getenv('A' + (n if n else 'B'))", "environment"),
         ("def f(n): return os.environ['{}_SIZE'.format(n)]", "environment"),
@@ -286,3 +290,10 @@ def test_a_library_that_another_thread_has_half_imported_does_no_harm(name, tmp_
     for seed in None, 1:
         cached = colsnap.cache(tmp_path, inputs=[], seed=seed)(lambda options: [options.n])
         assert list(cached(types.SimpleNamespace(n=3))) == [3]
+
+
+def test_an_environment_variable_that_is_only_written_does_not_count(load, monkeypatch):
+    function = load("def f(): os.environ['SIZE'] = 'false'")
+    before = key(function)
+    monkeypatch.setenv("SIZE", "false")
+    assert key(function) == before

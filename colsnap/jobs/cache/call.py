@@ -74,6 +74,11 @@ def pass_through(
     return _draws(function, settings).step(lazily(partial(function, *args, **kwargs)))
 
 
+def _title(function: Function) -> str:
+    named = function.func if isinstance(function, partial) else function
+    return str(getattr(named, "__qualname__", type(named).__qualname__))
+
+
 def _bind(function: Function, args: Any, kwargs: Any) -> inspect.BoundArguments:
     bound = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
     bound.apply_defaults()
@@ -89,14 +94,18 @@ def _tell_callers(found: Fingerprint) -> None:
 
 def _draws(function: Function, settings: Settings) -> Draws:
     if settings.seed is None:
-        return Draws(are_refused=settings.key is None)
+        return Draws(are_refused=settings.key is None, title=_title(function))
     with suppress(Unfingerprintable), opened.unheard():  # under a key, there may be no fingerprint
         (code := Fingerprint(function)).add("the function", function)
     wanted = {
         "torch": code.uses("torch") or loaded("torch", "Tensor"),
         "tensorflow": code.uses("tensorflow"),
     }
-    return Draws(settings.seed, libraries=tuple(name for name in wanted if wanted[name]))
+    return Draws(
+        settings.seed,
+        libraries=tuple(name for name in wanted if wanted[name]),
+        title=_title(function),
+    )
 
 
 class Call:
@@ -111,8 +120,7 @@ class Call:
     def __init__(self, function: Function, settings: Settings, args: Any, kwargs: Any) -> None:
         self._function, self._settings = function, settings
         self._bound = _bind(function, args, kwargs)
-        named = function.func if isinstance(function, partial) else function
-        self._title = getattr(named, "__qualname__", type(named).__qualname__)
+        self._title = _title(function)
         self._fingerprint = self._take_fingerprint()
         self._name = f"{entries.stem(self._title)}-{self._fingerprint.key}"
         for outer in opened.listening():

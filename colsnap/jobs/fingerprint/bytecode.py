@@ -23,7 +23,10 @@ _CALL = ("PRECALL", "CALL", "CALL_KW", "KW_NAMES")
 
 
 class Read(NamedTuple):
-    """One use of a name, and the `steps` that follow at once: `.name`, `["key"]` or `("text"`."""
+    """One use of a name, and the `steps` that follow at once: `.name`, `["key"]` or `("text"`.
+
+    `"key" in environ` has the step of `environ["key"]`, and an assignment to that the step `=`.
+    """
 
     is_global: bool
     name: str
@@ -97,11 +100,22 @@ def _constant(value: object) -> str:
 
 
 def _steps(ops: Ops, at: int) -> Iterator[tuple[str, str]]:
+    before, name = ops[at - 2], ops[at - 1]
     while True:
+        is_environ = ops[at - 1].argval == "environ"
         op, at = ops[at], at + 1
         if op.opname in _ATTRIBUTE:
             yield ".", op.argval
+        elif is_environ and op.opname == "CONTAINS_OP":
+            # After a jump, as in `("A" if c else "B") in`, the constant is only one of the keys.
+            is_straight = name.offset == before.offset + 2 and not name.is_jump_target
+            if is_straight and before.opname == "LOAD_CONST" and isinstance(before.argval, str):
+                yield "[", before.argval
+            return
         elif op.opname == "LOAD_CONST" and isinstance(op.argval, str):
+            if is_environ and ops[at].opname == "STORE_SUBSCR":
+                yield "=", op.argval
+                return
             if ops[at].opname != "BINARY_SUBSCR" and ops[at].argrepr != "[]":  # 3.14
                 yield from [("(", op.argval)] if _reaches_a_call(ops, at) else []
                 return

@@ -13,7 +13,6 @@ from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -41,11 +40,13 @@ class Draws:
         seed: they start from this, and are the caller's again afterwards.
         are_refused: whether it is an error to move one, for lack of a seed.
         libraries: those to import first, since a generator must exist to be seeded.
+        title: what errors call the function.
     """
 
     seed: int | None = None
     are_refused: bool = False
     libraries: tuple[str, ...] = ()
+    title: str = "the run"
 
     @property
     def are_free(self) -> bool:
@@ -66,13 +67,12 @@ class Draws:
             yield from elements
             return
         with self._prepared() as turn, turn() as check:
-            stretch, checked = 1, time.monotonic()
-            for first in elements:
-                yield first
-                yield from islice(elements, stretch - 1)
-                check()
-                before, checked = checked, time.monotonic()
-                stretch = 2 * stretch if checked - before < _CHECK_INTERVAL else -(-stretch // 2)
+            due = 0.0
+            for element in elements:
+                yield element
+                if time.monotonic() >= due:
+                    check()
+                    due = time.monotonic() + _CHECK_INTERVAL
 
     def step(self, elements: Iterator[Element]) -> Iterator[Element]:
         """The same for any consumer, which has its own generators back between two elements."""
@@ -98,7 +98,7 @@ class Draws:
         if set_seed:
             set_seed(self.seed)
         try:
-            yield partial(_turn, self.seed, {})
+            yield partial(_turn, self.title, self.seed, {})
         finally:
             if set_seed:
                 set_seed(callers)
@@ -112,7 +112,7 @@ def tensorflow_seed() -> int | None:
 
 
 @contextmanager
-def _turn(seed: int | None, own: _States) -> Iterator[Callable[[], None]]:
+def _turn(title: str, seed: int | None, own: _States) -> Iterator[Callable[[], None]]:
     """A while in which the function is at work. Gives a check, which also runs at the end.
 
     Under a seed, `own` carries the run's states from one turn to the next.
@@ -121,7 +121,7 @@ def _turn(seed: int | None, own: _States) -> Iterator[Callable[[], None]]:
         generators = _generators()
         callers = {name: one.get() for name, one in generators.items()}
         seeded = {} if seed is None else generators
-        check = partial(_check, callers, seeded)
+        check = partial(_check, title, callers, seeded)
         try:
             for name, one in seeded.items():
                 if name in own:
@@ -136,16 +136,18 @@ def _turn(seed: int | None, own: _States) -> Iterator[Callable[[], None]]:
     check()
 
 
-def _check(before: _States, seeded: Collection[str]) -> None:
+def _check(title: str, before: _States, seeded: Collection[str]) -> None:
     """Raise if a generator has moved that no seed stands for."""
     for name, one in _generators().items():
         if name not in seeded and one.get() != (before.get(name) or one.untouched()):
             raise UsageError(
-                f"the run drew on the generator of {name}, which did not exist yet when the "
+                f"{title} drew on the generator of {name}, which did not exist yet when the "
                 "others were seeded: import torch, and start its device, before the call"
                 if seeded
-                else f"the run has moved the global generator of {name}, so its elements may be "
-                "random: give cache seed=0, or draw from a generator of your own"
+                else f"{title} has moved the global generator of {name}, so its elements may be "
+                "random: give cache seed=0, or draw from a generator of your own. Iterating a "
+                "DataLoader and calling random.seed or its like move one too, and so may the "
+                "first import of a library such as TensorFlow: import that before the call"
             )
 
 

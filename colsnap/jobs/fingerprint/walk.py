@@ -344,6 +344,8 @@ class Fingerprint(Values):
         """Where the first steps lead and how many they are, if that is all that they depend on."""
         how, name = steps[0]
         if value is os.environ or value is os.getenv:
+            if how == "=":  # a write reads nothing
+                return None, 1
             taken = 2 if how == "." and name in ("get", "setdefault") and steps[1:] else 1
             how, name = steps[taken - 1]
             return (_Variable(name), taken) if how in "[(" else None
