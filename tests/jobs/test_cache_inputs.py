@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from programs import run, save
+from proxy import serving
 
 import colsnap
 
@@ -424,3 +426,20 @@ def test_a_dot_in_a_collection_is_a_folder_but_in_a_vocabulary(given, entries, k
         Path(step).touch()
         assert list(cached(given=given)) == list(cached(given=given)) == [1]
     assert len(colsnap.list_cache("cache")) == entries
+
+
+@pytest.mark.parametrize("workers", [None, 0])
+def test_a_cached_caller_depends_on_the_url_of_a_call_within_it(workers, caplog):
+    pytest.importorskip("obstore")
+    with serving(HTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler)) as server:
+        url = f"http://127.0.0.1:{server.server_port}/served"
+        inner = colsnap.cache("inner", inputs=url)(lambda: table("data/a"))
+        outer = colsnap.cache("outer", inputs=[], workers=workers)(lambda _: inner())
+        for value in 1, 22:
+            put(value)
+            Path("served").write_text(str(value))
+            assert list(outer([0])) == list(outer([0])) == [value]
+        assert len(colsnap.list_cache("outer")) == 2
+        assert f"files {url}" in next(Path("outer").glob("*/run.json")).read_text()
+        colsnap.cache("other", inputs=[], storage_options={"timeout": "5s"})(lambda: inner())()
+        assert "the same storage_options" in caplog.text
