@@ -5,13 +5,16 @@ import os
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from programs import run, save
+from proxy import serving
 
 import colsnap
 
@@ -204,6 +207,8 @@ def table(split, suffix="parquet"):
         ["*.parquet"],
         ".",
         lambda split, suffix: f"{split}.{suffix}",
+        lambda split: Path().glob(f"{split}.*"),
+        lambda suffix: f"train.{suffix}",
     ],
 )
 def test_a_declared_file_counts_though_native_code_reads_it(inputs, key):
@@ -226,6 +231,9 @@ def test_a_cache_that_declares_nothing_is_refused_with_the_line_to_write():
         ({"a": "b"}, colsnap.UsageError, "inputs must be.*a dict"),
         (lambda: None, colsnap.UsageError, "inputs must be.*None"),
         ([""], colsnap.UsageError, "expected a path"),
+        ("dta/*.txt", colsnap.NotFoundError, "folder dta/ of the input"),
+        (Path().glob("*.txt"), colsnap.UsageError, "iterator.*give a pattern"),
+        (lambda other: [], colsnap.UsageError, r"takes \(other\).*function's arguments"),
         (["trian.parquet"], colsnap.NotFoundError, "trian.parquet does not exist"),
     ],
 )
@@ -247,8 +255,9 @@ def test_a_dataset_is_an_input_and_a_method_declares_by_its_instance():
     assert len(colsnap.list_cache("cache")) == 2
 
 
-def test_a_cached_caller_depends_on_the_inputs_of_a_call_within_it():
-    inner = colsnap.cache("inner", inputs=lambda split, suffix: f"{split}.{suffix}")(table)
+@pytest.mark.parametrize("mode", ["auto", "passthrough"])
+def test_a_cached_caller_depends_on_the_inputs_of_a_call_within_it(mode):
+    inner = colsnap.cache("inner", inputs=lambda split: f"{split}.parquet", mode=mode)(table)
     outer = colsnap.cache("outer", inputs=[])(lambda: inner("data/a"))
     for value in 1, 22:
         put(value)
@@ -332,3 +341,105 @@ def test_a_tilde_among_letters_is_not_the_home_folder(letters, tmp_path, monkeyp
         Path(step).touch()
         assert list(cached(letters)) == [2]
     assert len(colsnap.list_cache("cache")) == 1
+
+
+@pytest.mark.parametrize("workers", [None, 0])
+@pytest.mark.parametrize(
+    ("inputs", "argument", "function"),
+    [
+        ("data", 0, lambda _: table("data/a")),
+        ("data/**", 0, lambda _: table("data/a")),
+        ("**/*.*", 0, lambda _: table("data/a")),
+        ([], Path("data"), lambda folders: table(folders[0] / "a")),
+        ([], 0, lambda _: [int(Path("data/a.txt").read_text())]),
+        ([], 0, lambda _: table(glob.glob("data/*.parquet")[0][:-8])),
+    ],
+)
+def test_the_users_files_count_in_the_caches_own_folder(inputs, argument, function, workers):
+    cached = colsnap.cache("data", inputs=inputs, workers=workers)(function)
+    for value in 1, 22:
+        put(value)
+        assert list(cached([argument])) == list(cached([argument])) == [value]
+    assert len(colsnap.list_cache("data")) == 2
+
+
+def test_a_file_beside_the_entries_that_nothing_reads_does_not_count():
+    inner = colsnap.cache(".", inputs=[])(lambda: [1])
+    outer = colsnap.cache(".", inputs=[])(lambda: inner())
+    for step in "12":
+        Path(step).touch()
+        assert list(outer()) == [1]
+    assert len(colsnap.list_cache(".")) == 2
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_the_users_files_count_in_a_builds_own_folder(changes):
+    calls = []
+
+    def make(split):
+        calls.append(split)
+        assert not split or os.path.exists("mended")
+        return table("data/shards/a")
+
+    Path("data/shards").mkdir(parents=True)
+    pq.write_table(pa.table({"n": [1]}), "data/shards/a.parquet")
+    with pytest.raises(colsnap.SplitError):
+        colsnap.build("data", make, [0, 1], workers=0, inputs="data")
+    Path("mended").touch()
+    if changes:
+        pq.write_table(pa.table({"n": [2, 2]}), "data/shards/a.parquet")
+    ds = colsnap.build("data", make, [0, 1], workers=0, inputs="data")
+    assert (list(ds), calls[2:]) == (([2] * 4, [0, 1]) if changes else ([1] * 2, [1]))
+
+
+@pytest.mark.parametrize("workers", [None, 0])
+def test_a_cached_caller_depends_on_the_addresses_of_a_call_within_it(bucket, workers, caplog):
+    url, remote = f"{bucket.url}/numbers", {"storage_options": bucket.options}
+    inner = colsnap.cache("inner", inputs=url, key="1", **remote)(
+        lambda: colsnap.open(url, **remote)
+    )
+    outer = colsnap.cache("outer", inputs=[], workers=workers, **remote)(lambda _: inner())
+    for value in 1, 22:
+        colsnap.write(url, [value], mode="overwrite", **remote)
+        inner()
+        assert list(outer([0])) == list(outer([0])) == [value]
+    assert len(colsnap.list_cache("outer")) == 2 and "storage_options" not in caplog.text
+    colsnap.cache("other", inputs=[])(lambda: inner())()
+    assert "the same storage_options" in caplog.text
+
+
+@pytest.mark.parametrize("key", [None, "1"])
+@pytest.mark.parametrize(
+    ("given", "entries"),
+    [
+        (["."], 2),
+        ({"dir": "./", "sep": ","}, 2),
+        (SimpleNamespace(dir=".", sizes=[1]), 2),
+        ([{"dir": "."}] * 300, 2),
+        (list("ab."), 1),
+        (dict.fromkeys([".", "..", "./", *map(str, range(300))]), 1),
+    ],
+)
+def test_a_dot_in_a_collection_is_a_folder_but_in_a_vocabulary(given, entries, key):
+    cached = colsnap.cache("cache", inputs=[], key=key)(lambda **_: [1])
+    for step in "12":
+        Path(step).touch()
+        assert list(cached(given=given)) == list(cached(given=given)) == [1]
+    assert len(colsnap.list_cache("cache")) == entries
+
+
+@pytest.mark.parametrize("workers", [None, 0])
+def test_a_cached_caller_depends_on_the_url_of_a_call_within_it(workers, caplog):
+    pytest.importorskip("obstore")
+    with serving(HTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler)) as server:
+        url = f"http://127.0.0.1:{server.server_port}/served"
+        inner = colsnap.cache("inner", inputs=url)(lambda: table("data/a"))
+        outer = colsnap.cache("outer", inputs=[], workers=workers)(lambda _: inner())
+        for value in 1, 22:
+            put(value)
+            Path("served").write_text(str(value))
+            assert list(outer([0])) == list(outer([0])) == [value]
+        assert len(colsnap.list_cache("outer")) == 2
+        assert f"files {url}" in next(Path("outer").glob("*/run.json")).read_text()
+        colsnap.cache("other", inputs=[], storage_options={"timeout": "5s"})(lambda: inner())()
+        assert "the same storage_options" in caplog.text

@@ -27,7 +27,7 @@ from colsnap.jobs.cache import entries
 from colsnap.jobs.cache.entries import Run
 from colsnap.jobs.fingerprint import opened, parts
 from colsnap.jobs.fingerprint.draws import Draws, tensorflow_seed
-from colsnap.jobs.fingerprint.inputs import Inputs, as_list, cover
+from colsnap.jobs.fingerprint.inputs import Inputs, cover, of_call
 from colsnap.jobs.fingerprint.origins import loaded
 from colsnap.jobs.fingerprint.walk import Fingerprint, Unfingerprintable
 from colsnap.jobs.workers import Workers
@@ -57,22 +57,55 @@ class Settings:
 def pass_through(
     function: Function, settings: Settings, args: Any, kwargs: Any
 ) -> Iterable[Element]:
-    """Call a function without the cache. A seed still holds."""
+    """Call a function without the cache. A seed still holds, and so do a cached caller's inputs."""
+    if opened.listening():
+        found, bound = (
+            Fingerprint(function, None, settings.storage_options),
+            _bind(function, args, kwargs),
+        )
+        with opened.unheard():
+            for name, value in bound.arguments.items():
+                with suppress(Unfingerprintable):
+                    found.add(name, value, with_files=True)
+            cover(found, of_call(settings.inputs, bound))
+        _tell_callers(found)
     if settings.seed is None:
         return function(*args, **kwargs)
     return _draws(function, settings).step(lazily(partial(function, *args, **kwargs)))
 
 
+def _title(function: Function) -> str:
+    named = function.func if isinstance(function, partial) else function
+    return str(getattr(named, "__qualname__", type(named).__qualname__))
+
+
+def _bind(function: Function, args: Any, kwargs: Any) -> inspect.BoundArguments:
+    bound = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound
+
+
+def _tell_callers(found: Fingerprint) -> None:
+    """A cached caller depends on the files of a call within it."""
+    for outer in opened.listening():
+        for path in found.paths:
+            outer.note_input(path, found.options)
+
+
 def _draws(function: Function, settings: Settings) -> Draws:
     if settings.seed is None:
-        return Draws(are_refused=settings.key is None)
+        return Draws(are_refused=settings.key is None, title=_title(function))
     with suppress(Unfingerprintable), opened.unheard():  # under a key, there may be no fingerprint
         (code := Fingerprint(function)).add("the function", function)
     wanted = {
         "torch": code.uses("torch") or loaded("torch", "Tensor"),
         "tensorflow": code.uses("tensorflow"),
     }
-    return Draws(settings.seed, libraries=tuple(name for name in wanted if wanted[name]))
+    return Draws(
+        settings.seed,
+        libraries=tuple(name for name in wanted if wanted[name]),
+        title=_title(function),
+    )
 
 
 class Call:
@@ -86,24 +119,23 @@ class Call:
 
     def __init__(self, function: Function, settings: Settings, args: Any, kwargs: Any) -> None:
         self._function, self._settings = function, settings
-        self._bound = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
-        self._bound.apply_defaults()
-        named = function.func if isinstance(function, partial) else function
-        self._title = getattr(named, "__qualname__", type(named).__qualname__)
+        self._bound = _bind(function, args, kwargs)
+        self._title = _title(function)
         self._fingerprint = self._take_fingerprint()
         self._name = f"{entries.stem(self._title)}-{self._fingerprint.key}"
-        for outer in opened.listening():  # a cached caller depends on this call's files
-            outer.ignored.add(settings.root.path)
-            for path in self._fingerprint.local_paths:
-                outer.note("files", path)
+        for outer in opened.listening():
+            outer.outputs.add(settings.root)
+        _tell_callers(self._fingerprint)
         self._replaced: str | None = None
         if settings.mode == "write" and (run := self._find()):
             self._replaced = run.manifest.lineage
 
     def _take_fingerprint(self) -> Fingerprint:
         settings, function, bound = self._settings, self._function, self._bound
-        inputs, key = settings.inputs, settings.key
+        key = settings.key
         found = Fingerprint(function, settings.root, settings.storage_options)
+        # Version 0.2.0 named its entries without these, so under a key the run's record has them.
+        found.dots = None if key is None else []
         hint = "key=, a function of the arguments that returns what the elements depend on"
         try:
             with opened.unheard():
@@ -116,10 +148,7 @@ class Call:
                         found.add("the instance", function.__self__, with_files=True)
                     hint = "key=, a string that you change whenever the function's elements change"
                     found.add(*(("the function", function) if key is None else ("key", key)))
-                cover(
-                    found,
-                    as_list(inputs(*bound.args, **bound.kwargs) if callable(inputs) else inputs),
-                )
+                cover(found, of_call(settings.inputs, bound))
         except Unfingerprintable as error:
             raise UsageError(f"{self._title}: {error}. Give cache a {hint}") from error.__cause__
         found.parts["name"] = parts.Part(found.token(self._title), repr(self._title))
@@ -148,7 +177,9 @@ class Call:
         self._rejected: str | None = None
         for folder in self._folders():
             if run := Run.load(folder, keyed=self._settings.key is not None):
-                if not (changed := opened.outdated(run.opened, root)):
+                if not (
+                    changed := opened.outdated(run.opened, root, self._settings.storage_options)
+                ):
                     self._folder = folder
                     return None if run.manifest.lineage == self._replaced else run
                 taken.add(folder)
@@ -269,7 +300,7 @@ class Call:
             return f"its key was lost: {error}"
         if old.key != new.key:
             return parts.changes(parts.describe(old.parts, ""), parts.describe(new.parts, ""))
-        changed = opened.outdated(stamps, self._settings.root)
+        changed = opened.outdated(stamps, self._settings.root, self._settings.storage_options)
         return changed and f"{changed} has changed"
 
     @contextmanager
@@ -287,7 +318,8 @@ class Call:
                 _log.info("computing %s for the first time", self._title)
             entries.describe(folder, self._title, self._fingerprint.parts)
             output = settings.root if settings.key is None else None
-            record = opened.OpenedFiles(output, self._fingerprint.local_paths)
+            record = opened.OpenedFiles(output, settings.storage_options, self._fingerprint.paths)
+            record.adopt(opened.stamps_of(self._fingerprint.dots or (), settings.root))
             try:
                 yield _Attempt(lease, versions.numbers(folder), record)
             finally:

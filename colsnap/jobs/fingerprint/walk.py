@@ -63,7 +63,7 @@ class Fingerprint(Values):
 
     Args:
         home: the function in question. Its module counts by what is reached, not as a whole file.
-        output: the folder being written, which is left out of the listings of folders above it.
+        output: the folder being written, where colsnap's own files are left out of listings.
         options: for listing addresses in buckets.
 
     Attributes:
@@ -71,6 +71,7 @@ class Fingerprint(Values):
         globals: the values that were read from them, by module and name.
         listings: the digest, number and size of the files of each path that was met.
         late: the names of the user's modules that are imported inside a function.
+        dots: if set, it gets the likes of `.` in collections, and the key leaves out their files.
     """
 
     def __init__(
@@ -82,6 +83,7 @@ class Fingerprint(Values):
         self.globals: dict[tuple[str, str], Any] = {}
         self.listings: dict[str | Location, tuple[str, int, int]] = {}
         self.late: set[str] = set()
+        self.dots: list[str] | None = None
         while isinstance(home, functools.partial):
             home = home.func
         self._home = getattr(home, "__module__", None)
@@ -97,9 +99,9 @@ class Fingerprint(Values):
         return digest(repr(sorted((name, part.token) for name, part in self.parts.items())))
 
     @property
-    def local_paths(self) -> list[str]:
-        """The paths and patterns on this machine whose files are covered."""
-        paths = (path for path in self.listings if isinstance(path, str) and "://" not in path)
+    def paths(self) -> list[str]:
+        """The paths, patterns and addresses whose files are covered."""
+        paths = (str(path).removeprefix("file://") for path in [*self.listings, *(self.dots or ())])
         return list(map(os.path.expanduser, paths))
 
     def uses(self, library: str) -> bool:
@@ -155,7 +157,9 @@ class Fingerprint(Values):
         outer, self.mentions = self.mentions, []
         self.parts[label] = fill()
         if with_files or self._with_files:
-            self.add_files(label, files.paths_among(self.mentions))
+            paths, dots = [*files.paths_among(self.mentions)], files.dots_among(self.mentions)
+            (paths if self.dots is None else self.dots).extend(dots)
+            self.add_files(label, paths)
         self.mentions = outer
         self._trail.pop()
         return label
@@ -340,6 +344,8 @@ class Fingerprint(Values):
         """Where the first steps lead and how many they are, if that is all that they depend on."""
         how, name = steps[0]
         if value is os.environ or value is os.getenv:
+            if how == "=":  # a write reads nothing
+                return None, 1
             taken = 2 if how == "." and name in ("get", "setdefault") and steps[1:] else 1
             how, name = steps[taken - 1]
             return (_Variable(name), taken) if how in "[(" else None
