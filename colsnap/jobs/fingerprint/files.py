@@ -7,12 +7,14 @@ import os
 import re
 import stat
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from typing import TypeAlias
 
 from colsnap.engine.catalog.cleaning import WRITER_FILE
 from colsnap.engine.storage import DRAFT_NAME, Location, StorageOptions, locate
 from colsnap.engine.storage.leases import LEASE_FILE
+from colsnap.errors import NotFoundError
 
 File: TypeAlias = tuple[str, int, float]
 Mention: TypeAlias = str | Location | Collection[str]
@@ -143,4 +145,5 @@ def _remote(place: Location, name: str, output: Location | None) -> Iterator[Fil
         return
     for inner in place.names():
         if not is_own(f"{place.path}/{inner}", output):
-            yield from _remote(place / inner, f"{name}/{inner}", output)
+            with suppress(NotFoundError):  # some servers go on listing a folder that is empty
+                yield from _remote(place / inner, f"{name}/{inner}", output)
