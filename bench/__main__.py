@@ -80,11 +80,12 @@ def main(argv: Sequence[str] | None = None) -> None:
                     print(row, flush=True)
             except Unavailable as reason:
                 print(f"The rest of this suite is left out: {reason}")
+            if args.json:  # after each suite, so that a later failure loses none
+                found = {**machine, "quick": args.quick, "rows": rows}
+                args.json.write_text(json.dumps(found, indent=1))
 
     verdicts = [row["verdict"] for row in rows]
     print(f"\n{verdicts.count('met')} met, {verdicts.count('missed')} missed")
-    if args.json:
-        args.json.write_text(json.dumps({**machine, "quick": args.quick, "rows": rows}, indent=1))
 
 
 if __name__ == "__main__":

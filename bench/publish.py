@@ -23,7 +23,7 @@ def table(rows: list[dict[str, Any]]) -> str:
         peers = sorted(figures.keys() - {"colsnap", "floor"}, key=figures.get)
         named = [name for name in peers if any(name in target for target in row["targets"])]
         shown = {
-            name: figures[name] for name in [*(named or peers[:2]), "floor"] if name in figures
+            name: figures[name] for name in [*(named or peers[:1]), "floor"] if name in figures
         }
         others = ", ".join(f"{n} {figure(v, unit)}" for n, v in (shown | row["baselines"]).items())
         ratios = " / ".join(map(number, row["targets"].values()))

@@ -28,7 +28,7 @@ from bench.stores.records import Packing
 from bench.stores.tables import Lance
 from bench.timing import seconds, seconds_each
 from bench.workloads import Data
-from colsnap.engine.storage import locate
+from colsnap.engine.storage import locate, staging
 from colsnap.engine.storage.client import CONCURRENCY
 
 DELAY = 0.02
@@ -46,8 +46,9 @@ class Far:
 
     def upload(self, folder: Path) -> str:
         url = f"s3://{s3.BUCKET}/{folder.name}"
-        with locate(url, self.direct).staged(overwrite=False) as draft:
+        with staging.drafted(place := locate(url, self.direct)) as draft:
             shutil.copytree(folder, draft.path)
+            staging.install(draft, place, ())
         return url
 
     def open(self, url: str, cache: Path | None = None) -> colsnap.Dataset:
