@@ -87,7 +87,7 @@ class _Tape:
             return pieces
         sequence: _Sequence
         if isinstance(source, Windows):
-            sequence, starts = source.tape, as_array(picks) * source.stride
+            sequence, starts = source.tape, as_array(picks) * source.spacing
             stops = starts + source.length
         else:
             assert isinstance(source, Stored)
@@ -126,7 +126,7 @@ class Windows(View):
 
     def __init__(self, source: Source, column: Key | None, length: int, stride: int | None) -> None:
         self.length = length = whole("length", length, 1)
-        self.stride = stride = length if stride is None else whole("stride", stride, 1)
+        self._stride = stride = length if stride is None else whole("stride", stride, 1)
         self.parts, self._column = [source], column
         names = list(source.columns) if column is None else nest.resolve(source.spec, column)
         if len(names) != 1:
@@ -141,6 +141,7 @@ class Windows(View):
         window, total = Column(found.dtype, (length,)), self.tape.runs.total
         spec = nest.unflatten(nest.select(source.spec, names), [window])
         count = max(0, (total - length) // stride + 1)
+        self.spacing = min(stride, total)  # gives the same windows, and fits an int64
         named = fingerprint(source.fingerprint, name, total, length, stride)
         super().__init__(
             spec, count, named, count * length * found.item_dtype.itemsize, source.copy
@@ -150,10 +151,10 @@ class Windows(View):
         self.most_gathered = max(1, self.most_gathered)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Windows, (*self.parts, self._column, self.length, self.stride)
+        return Windows, (*self.parts, self._column, self.length, self._stride)
 
     def _ranges(self, indices: Array) -> tuple[Array, Array]:
-        return indices * self.stride, np.full(len(indices), self.length)
+        return indices * self.spacing, np.full(len(indices), self.length)
 
     def take(self, indices: Array, copy: bool) -> FlatBatch:
         return [self.tape.gather(*self._ranges(indices)).reshape(len(indices), self.length)]

@@ -76,6 +76,13 @@ def test_views_nest_pickle_and_cut_into_windows(corpora, data, depth, length, st
     assert_holds(copy, expected)
 
 
+def test_a_stride_past_the_end_gives_the_first_window(tmp_path):
+    ds = colsnap.write(tmp_path / "ds", [{"tokens": np.arange(9)}] * 5)
+    windows = pickle.loads(pickle.dumps(ds.windows("tokens", 3, 2**64)))
+    assert windows[:]["tokens"].tolist() == [[0, 1, 2]]
+    assert windows.windows("tokens", 2)[0]["tokens"].tolist() == [0, 1]
+
+
 def test_views_hold_every_kind_and_can_be_written_out(tmp_path):
     elements = every_kind(30)
     cuts = [elements[:3], elements[3:6], elements[6:]]  # the first have narrower specs
