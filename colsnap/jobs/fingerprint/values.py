@@ -27,6 +27,7 @@ from colsnap.engine.storage import Location
 from colsnap.jobs.fingerprint import bytecode, files
 from colsnap.jobs.fingerprint.origins import loaded
 from colsnap.jobs.fingerprint.parts import digest
+from colsnap.lazy import is_instance
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _ATOMS = {type(None), bool, int, float, complex, str, type(...), type(NotImplemented)}
@@ -137,13 +138,14 @@ class Values:
             return self.tokens([kind, value._name_, value._value_])
         if isinstance(value, set | frozenset):
             return self.tokens([kind, set(value), getattr(value, "__dict__", None)])
-        if isinstance(value, loaded("torch", "Tensor") or ()):
+        if is_instance(value, "torch", "Tensor"):
             plain = value.detach().cpu().to_dense()  # its pickle would hold an address
             plain = plain.dequantize() if plain.is_quantized else plain.resolve_conj()
             data = plain.contiguous().reshape(-1).view(loaded("torch", "uint8")).numpy()
             return self.tokens([kind, str(value.dtype), tuple(value.shape), data])
-        tokenizer = loaded("transformers.tokenization_utils_base", "PreTrainedTokenizerBase")
-        return self._tokenizer(value) if isinstance(value, tokenizer or ()) else self._state(value)
+        if is_instance(value, "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"):
+            return self._tokenizer(value)
+        return self._state(value)
 
     def _tokenizer(self, tokenizer: Any) -> str:
         """A Hugging Face tokenizer, less what its calls leave in it to no effect."""
@@ -153,7 +155,7 @@ class Values:
         state.update({name: {} for name in ("cache", "deprecation_warnings") if name in state})
         settings = [None, None]
         for name, held in vars(tokenizer).items():
-            if isinstance(held, loaded("tokenizers", "Tokenizer") or ()):
+            if is_instance(held, "tokenizers", "Tokenizer"):
                 self.ways_to_settings.add(name)
                 if any(settings := [held.truncation, held.padding]):
                     state[name] = copy.deepcopy(held)
