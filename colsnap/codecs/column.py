@@ -141,6 +141,11 @@ class Column:
         """The shape, with unknown rank as no dimensions."""
         return self.shape or ()
 
+    @property
+    def slot_bytes(self) -> int:
+        """How many bytes each row takes, even a None. 0 if rows need an offset index."""
+        return (self.row_items or 0) * self.item_dtype.itemsize
+
     @cached_property
     def stacks(self) -> bool:
         """Whether a batch is one array. Otherwise it is a list."""

@@ -67,9 +67,7 @@ class Iterator(Cursor):
         self._waited = 0.0
         columns = stream.source.columns.values()
         self._listed = [(place, c) for place, c in enumerate(columns) if not c.stacks]
-        self._stacked_bytes = sum(
-            (c.row_items or 0) * c.item_dtype.itemsize for c in columns if c.stacks
-        )
+        self._stacked_bytes = sum(c.slot_bytes for c in columns if c.stacks)
         super().__init__(stream.schedule, stream.identity, stream.first)
 
     def __iter__(self) -> Self:

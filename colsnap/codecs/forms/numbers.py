@@ -121,7 +121,7 @@ class Fixed(Numbers):
         return with_nones([*rows.flat] if rows.ndim == 1 else list(rows), valid)
 
     def sizes(self, rows: list[Any]) -> list[int]:
-        return [(self.column.row_items or 0) * self.column.item_dtype.itemsize] * len(rows)
+        return [self.column.slot_bytes] * len(rows)
 
 
 class Variable(Numbers):

@@ -52,7 +52,7 @@ class Stage:
         self.column, self.form = column, form_of(column)
         self.rows: list[Any] = []
         self._shapes: list[tuple[int, ...]] = []
-        self._size_of_none = (column.row_items or 0) * column.item_dtype.itemsize
+        self._size_of_none = column.slot_bytes
         self.put = self.form.put_exact(self.rows.append, self._shapes.append, self._convert)
 
     def _convert(self, value: object) -> int:

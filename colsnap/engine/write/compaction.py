@@ -100,7 +100,7 @@ def _copy(
     for number in run:
         shard, segments = shards.open(number)
         # Nones of a column that was typed later each get a slot, so they go a few at a time.
-        slots = sum((c.row_items or 0) * c.item_dtype.itemsize for c in columns.values())
+        slots = sum(c.slot_bytes for c in columns.values())
         for first in range(0, shard.rows, step := max(1, sink.shard_size // max(1, slots))):
             last = min(shard.rows, first + step)
             sink.add([fit.conform(segments[n].chunk(first, last), c) for n, c in columns.items()])

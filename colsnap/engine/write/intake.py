@@ -241,7 +241,7 @@ def _rows_at_a_time(leaves: list[_Leaf], columns: list[Column], budget: int) -> 
         if isinstance(leaf, list) or leaf.dtype.kind in "OSUT":
             sample = leaf[:: len(leaf) // 16 + 1]
             row_bytes += _ROW_COST + sum(map(_guess_size, sample)) // len(sample)
-            row_bytes += (column.row_items or 0) * column.item_dtype.itemsize
+            row_bytes += column.slot_bytes
         elif not (leaf.flags.c_contiguous and leaf.dtype.isnative):
             row_bytes += leaf.nbytes // len(leaf)
     return max(1, budget // row_bytes) if row_bytes else len(leaves[0])

@@ -109,7 +109,7 @@ class Sink:
         if self._pending and columns != self._columns:
             # Each earlier None of a column that now has a shape would need a slot of that shape.
             slots = sum(
-                (column.row_items or 0) * column.item_dtype.itemsize
+                column.slot_bytes
                 for name, column in columns.items()
                 if self._columns[name].stored_as == "untyped"
             )
