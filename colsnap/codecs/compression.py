@@ -1,12 +1,17 @@
 """Rows as separate frames, so that reading one row decodes one frame.
 
-A frame as long as its row is the row itself, uncompressed.
+A frame as long as its row is the row itself, uncompressed. A large row is cut into pieces, so that
+reading a part of it decodes only those:
+
+    | int64 position of each piece's frame, and of the end | frame | frame | ... |
 """
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -27,7 +32,7 @@ else:
 CODECS = ("zstd", "snappy")
 
 _MIN_ROW = 32  # below this, a frame's header and index entry eat the gain
-_MAX_ROW = (1 << 31) - 1  # longer rows stay raw
+_MAX_ROW = (1 << 31) - 1  # that one frame may hold
 _MIN_SAVING = 0.05
 _MAX_RATIO = 1 << 16  # more than either codec can reach
 _SAMPLE_BYTES = 1 << 20
@@ -42,6 +47,17 @@ class Setting(NamedTuple):
 
     codec: str
     level: int = 3
+
+
+class Cut(NamedTuple):
+    """Rows of more bytes than `over` come in pieces of `piece` bytes, but for a shorter last."""
+
+    over: int
+    piece: int
+
+    def pieces(self, size: int) -> int:
+        """How many pieces a cut row of `size` bytes has."""
+        return -(-size // self.piece)
 
 
 def parse(text: Any) -> Setting | None:
@@ -81,7 +97,7 @@ class Compressor:
         self._dictionary = b""
         self._trained = codec != "zstd"
 
-    def compress(self, data: Array, bounds: Any) -> tuple[list[Array], ...] | None:
+    def compress(self, data: Array, bounds: Any, cut: Cut | None) -> tuple[list[Array], ...] | None:
         """The values, frames and dictionary parts for the rows of `data` between `bounds`.
 
         None if compressing does not pay.
@@ -95,12 +111,12 @@ class Compressor:
         if not self._trained and len(data) > 16 * _DICTIONARY_BYTES:
             self._train(sample[::2], len(data) // count)
         trial = sample[1::2] or sample
-        if len(trial) < count // 4 and not _pays(self._frames(trial), sum(map(len, trial))):
+        if len(trial) < count // 4 and not _pays(self._frames(trial, cut), sum(map(len, trial))):
             return None
         pieces, lengths, start = [], [], 0
         while start < count:
             stop = max(start + 1, int(bounds.searchsorted(bounds[start] + _STEP_BYTES)) - 1)
-            frames = self._frames(split(data.data, bounds[start : stop + 1]))
+            frames = self._frames(split(data.data, bounds[start : stop + 1]), cut)
             lengths.append(np.fromiter(map(len, frames), np.int64, len(frames)))
             pieces.append(np.frombuffer(b"".join(frames), np.uint8))
             start = stop
@@ -122,8 +138,22 @@ class Compressor:
             return
         self._dictionary = trained.as_bytes()
 
-    def _frames(self, rows: list[Any]) -> list[Any]:
-        chosen = [place for place, row in enumerate(rows) if 8 < len(row) <= _MAX_ROW]
+    def _frames(self, rows: list[Any], cut: Cut | None) -> list[Any]:
+        if cut is None:
+            return self._plain_frames(rows)
+        over, piece = cut
+        large = [place for place, row in enumerate(rows) if len(row) > over]
+        pieces = [rows[p][at : at + piece] for p in large for at in range(0, len(rows[p]), piece)]
+        packed = iter(self._plain_frames(pieces))
+        frames = self._plain_frames([row if len(row) <= over else b"" for row in rows])
+        for place in large:
+            own = list(islice(packed, cut.pieces(len(row := rows[place]))))
+            positions = offsets_of(list(map(len, own))) + 8 * (len(own) + 1)
+            frames[place] = b"".join([positions.data, *own]) if positions[-1] < len(row) else row
+        return frames
+
+    def _plain_frames(self, rows: list[Any]) -> list[Any]:
+        chosen = [place for place, row in enumerate(rows) if len(row) > 8]
         frames = list(rows)
         if chosen:
             for place, frame in zip(chosen, self._pack([rows[p] for p in chosen]), strict=True):
@@ -202,3 +232,62 @@ class Decompressor(threading.local):
             return list(self._context.multi_decompress_to_buffer(frames, sizes.tobytes(), threads))
         except self._errors as error:
             raise ValueError(f"a frame does not decode: {error}") from None
+
+
+class CutDecompressor:
+    """A `Decompressor` for a segment in which large rows are cut.
+
+    Attributes:
+        plain: decodes the frames of pieces, and of rows that are not cut.
+    """
+
+    def __init__(self, plain: Decompressor, cut: Cut) -> None:
+        self.plain, self._cut = plain, cut
+
+    def row(self, frame: Any, size: int) -> Any:
+        """As `Decompressor.row`."""
+        if size <= self._cut.over:
+            return self.plain.row(frame, size)
+        return self.rows([frame], np.array([len(frame)]), np.array([size]))[0]
+
+    def rows(self, frames: list[Any], lengths: Array, sizes: Array) -> Sequence[Any]:
+        """As `Decompressor.rows`."""
+        large = np.flatnonzero((sizes > self._cut.over) & (sizes != lengths)).tolist()
+        if not large:
+            return self.plain.rows(frames, lengths, sizes)
+        # Each cut row passes for an empty one, and its pieces are decoded after all the rows.
+        count, frames, all_lengths, all_sizes = len(frames), [*frames], [lengths], [sizes]
+        for place in large:
+            frame, size = frames[place], sizes.item(place)
+            table = 8 * (self._cut.pieces(size) + 1)
+            positions = np.frombuffer(frame[:table], np.int64)
+            if len(frame) < table or positions[0] != table or positions[-1] != len(frame):
+                raise ValueError(f"a frame of {len(frame)} bytes lacks the pieces of {size}")
+            own_lengths, own_sizes = self.measure(positions, 0, size)
+            frames[place] = b""
+            frames += split(frame, positions)
+            all_lengths.append(own_lengths)
+            all_sizes.append(own_sizes)
+        lengths, sizes = np.concatenate(all_lengths), np.concatenate(all_sizes)
+        lengths[large] = sizes[large] = 0
+        decoded = iter(self.plain.rows(frames, lengths, sizes))
+        rows = list(islice(decoded, count))
+        for place, own in zip(large, all_sizes[1:], strict=True):
+            rows[place] = b"".join(islice(decoded, len(own)))
+        return rows
+
+    def measure(self, positions: Array, first: int, size: int) -> tuple[Array, Array]:
+        """The stored and the decoded sizes of pieces, from the `first` of a row of `size` bytes."""
+        lengths, piece = positions[1:] - positions[:-1], self._cut.piece
+        if np.count_nonzero(lengths.view(np.uint64) > piece):
+            raise ValueError("the pieces of a frame are out of place")
+        sizes = np.full(len(lengths), piece)
+        sizes[-1] = min(piece, size - (first + len(sizes) - 1) * piece)
+        return lengths, sizes
+
+
+@lru_cache(maxsize=1024)
+def decompressor(codec: str, dictionary: bytes, cut: Cut | None) -> Decompressor | CutDecompressor:
+    """What decodes a segment's frames. Segments that are compressed alike share one."""
+    plain = Decompressor(codec, dictionary)
+    return CutDecompressor(plain, cut) if cut else plain

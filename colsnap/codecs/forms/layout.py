@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from colsnap.codecs import compression
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import Column
+from colsnap.codecs.compression import Cut
 from colsnap.codecs.forms import form_of
 from colsnap.codecs.forms.base import Form
 from colsnap.codecs.forms.paged import Paged
@@ -17,6 +18,11 @@ from colsnap.codecs.tensors import Array
 from colsnap.lazy import cached_property
 
 BLOCK_BYTES = 8192
+
+# Footers record these, so they may change. Rows up to the size of a 224 x 224 colour image stay
+# whole, which is quickest. With its indexes, such a row must fit the 256 KB that a part may cost.
+RAW_CUT = Cut(over=152 << 10, piece=16 << 10)
+COMPRESSED_CUT = Cut(over=152 << 10, piece=32 << 10)
 
 _NARROW = [np.dtype(name) for name in ("u1", "i1", "u2", "i2", "u4", "i4")]
 
@@ -30,12 +36,14 @@ class Layout:
         narrowed: the smaller integer type that the values are stored as, if any.
         codec: what each entry is compressed with, if anything.
         page_shift: an entry holds `1 << page_shift` rows. Only Arrow pages hold more than one.
+        cut: how large rows are cut, if there are any: into frames, or else into checksum blocks.
     """
 
     column: Column
     narrowed: str | None = None
     codec: str | None = None
     page_shift: int = 0
+    cut: Cut | None = None
 
     @cached_property
     def form(self) -> Form:
@@ -69,8 +77,10 @@ class Layout:
         return strides
 
     def block(self, role: str) -> int:
-        """How many bytes of a part one checksum covers: a power of two of whole items."""
+        """How many bytes of a part one checksum covers: a power of two of strides, or a piece."""
         stride = self.strides[role]
+        if role == "values" and self.cut and stride > self.cut.over:
+            return self.cut.piece
         return stride << max(1, BLOCK_BYTES // stride).bit_length() - 1
 
     def entries(self, rows: int) -> int:
@@ -88,22 +98,29 @@ class Layout:
     def to_json(self) -> dict[str, Any]:
         """The layout as footers record it."""
         column = {k: v for k, v in self.column.to_json().items() if not k.endswith("_since")}
-        options = {name: getattr(self, name) for name in ("narrowed", "codec", "page_shift")}
+        options = {name: getattr(self, name) for name in ("narrowed", "codec", "page_shift", "cut")}
         return {"column": column, **{name: value for name, value in options.items() if value}}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Layout:
         """The inverse of `to_json`. Raises ValueError or TypeError for an impossible layout."""
-        layout = cls(**{**stored, "column": Column.from_json(stored["column"])})
-        column = layout.column
+        column = Column.from_json(stored["column"])
+        cut = Cut(*stored["cut"]) if "cut" in stored else None
+        layout = cls(**{**stored, "column": column, "cut": cut})
         if (
             layout.codec not in (None, *compression.CODECS)
             or (layout.narrowed and layout.dtype not in _narrower(column))
             or layout.page_shift not in range(32 if isinstance(layout.form, Paged) else 1)
             or (layout.row_bytes or 0) >> 62
+            or (cut and not _is_possible(cut))
         ):
             raise ValueError(f"impossible layout {stored}")
         return layout
+
+
+def _is_possible(cut: Cut) -> bool:
+    over, piece = cut
+    return type(over) is type(piece) is int and 0 < piece <= over < 1 << 31 and not piece % 64
 
 
 def _narrower(column: Column) -> list[np.dtype[Any]]:
@@ -130,6 +147,7 @@ class Encoder:
         self._compressor = compression.Compressor(*setting) if setting else None
         self._range = (0, 0)
         self._page_shift: int | None = None
+        self._cut: Cut | None = None
 
     def encode(self, chunks: list[Chunk]) -> tuple[Layout, dict[str, list[Array]]]:
         """The layout of a segment that holds `chunks`, and the pieces of each of its parts."""
@@ -156,9 +174,13 @@ class Encoder:
                 bounds = parts["offsets"][0] * layout.dtype.itemsize
             else:
                 bounds = range(0, pieces[0].nbytes + 1, layout.row_bytes)  # type: ignore[assignment]
-            if packed := self._compressor.compress(as_bytes(pieces[0]), bounds):
-                layout = Layout(column, layout.narrowed, self._compressor.codec, shift)
+            if (layout.row_bytes or np.diff(bounds).max()) > COMPRESSED_CUT.over:
+                self._cut = COMPRESSED_CUT
+            if packed := self._compressor.compress(as_bytes(pieces[0]), bounds, self._cut):
+                layout = Layout(column, layout.narrowed, self._compressor.codec, shift, self._cut)
                 pieces, parts["frames"], parts["dictionary"] = packed
+        if layout.strides["values"] > RAW_CUT.over:
+            layout = replace(layout, cut=RAW_CUT)
         parts["values"] = pieces
         return layout, {role: list(map(as_bytes, parts[role])) for role in layout.strides}
 

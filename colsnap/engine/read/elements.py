@@ -107,16 +107,19 @@ class Outdated(Exception):
 class Guard:
     """Checks the blocks that a tree reads in place for a row."""
 
-    __slots__ = ("_by_offset", "_by_row", "_rows", "_shard")
+    __slots__ = ("_by_offset", "_by_row", "_cut", "_rows", "_shard")
 
     def __init__(self, rows: Rows, shard: Shard, segments: Iterable[Segment]) -> None:
         self._rows, self._shard = rows, shard
         self._by_row: list[Any] = []  # parts whose blocks each hold `1 << shift` rows
         self._by_offset: list[Any] = []
+        self._cut: list[Any] = []  # values whose rows each take several blocks
         for segment in segments:
             layout, parts = segment.layout, segment.parts
             roles = ["valid", "shapes"]
-            if segment.stacked is not None:
+            if segment.stacked is not None and layout.cut:
+                self._cut.append((parts["values"], layout.row_bytes))
+            elif segment.stacked is not None:
                 roles += ["values"] if layout.row_bytes else []
             elif segment.items is not None and "offsets" in parts and not layout.page_shift:
                 index, values = parts["offsets"], parts["values"]
@@ -138,6 +141,8 @@ class Guard:
             if not seen[first + (row >> shift)]:
                 start = (row >> shift) * part.block
                 shard.check(part, start, start + 1)
+        for values, size in self._cut:
+            shard.check(values, row * size, row * size + size)
         for index, offsets, values, unit in self._by_offset:
             shard.check(index, 8 * row, 8 * row + 16)
             start, stop = offsets[row] * unit, offsets[row + 1] * unit

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import struct
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from colsnap.codecs.aliases import ColumnBatch
 from colsnap.codecs.chunk import Chunk, end_to_end, split
-from colsnap.codecs.compression import Decompressor
+from colsnap.codecs.compression import CutDecompressor, Decompressor, decompressor
 from colsnap.codecs.forms.paged import Paged
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read.checked import Shard
@@ -20,7 +19,6 @@ from colsnap.lazy import cached_property
 
 _PAIR: Any = struct.Struct("<2q")
 _MAX_KEPT_PAGES = 1 << 16
-_decompressor = lru_cache(maxsize=1024)(Decompressor)
 
 
 def impossible(source: object, name: str, error: Exception) -> Exception:
@@ -61,10 +59,11 @@ class Segment:
         return self.items.reshape((self.shard.rows, *self.column.dims))
 
     @cached_property
-    def decompressor(self) -> Decompressor:
+    def decompressor(self) -> Decompressor | CutDecompressor:
         """What decodes the segment's frames. Segments with the same dictionary share one."""
         part = self.parts["dictionary"]
-        return _decompressor(self.layout.codec or "", self.shard.read(part, 0, part.size).tobytes())
+        dictionary = self.shard.read(part, 0, part.size).tobytes()
+        return decompressor(self.layout.codec or "", dictionary, self.layout.cut)
 
     def _index(self, role: str, start: int, stop: int) -> Array:
         index = self.shard.read(self.parts[role], 8 * start, 8 * stop + 8).view(np.int64)
