@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, BinaryIO, Self, SupportsIndex, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from colsnap.engine.read.elements import Outdated, tree
 from colsnap.engine.read.reader import Reader
 from colsnap.engine.read.source import KnownRuns, Source, SourceHolder
 from colsnap.engine.storage import PathLike, StorageOptions, locate
-from colsnap.errors import CorruptError, NotFoundError, UsageError
+from colsnap.errors import CorruptError, NotFoundError, RangeError, UsageError
 from colsnap.index import keys
 from colsnap.index.cursor import Schedule, Splits, whole
 from colsnap.lazy import IMPORTING
@@ -128,6 +129,52 @@ class Dataset(SourceHolder):
         source, picked = source_of(self), keys.as_indices(indices, self._count).ravel()
         found = tree(source.spec, iter(source.read(picked, copy=True)))
         return [found[row] for row in range(len(picked))]
+
+    def read(
+        self, index: SupportsIndex, column: Key | None, rows: SupportsIndex | Indices | None = None
+    ) -> Any:
+        """`ds[index][column][rows]`, reading little more than that. Without `rows`, the value.
+
+        `rows` is a slice, integers or a mask along the first dimension. A part of None is None.
+        A part of a text or of a complex tensor costs the whole value.
+        """
+        source = source_of(self)
+        leaf = source.leaf(self._index(index), source.one_column(column))
+        return leaf.whole(source.copy) if rows is None else leaf.part(rows, source.copy)
+
+    def open_file(self, index: SupportsIndex, column: Key | None) -> BinaryIO:
+        """A seekable binary file over one `bytes` value, or over the UTF-8 of a `str`.
+
+        It reads what it is asked for and a little more, and stays valid after `close`.
+        """
+        source = source_of(self)
+        found = source.columns[name := source.one_column(column)]
+        if found.stored_as not in ("bytes", "str"):
+            raise UsageError(f"open_file needs a column of bytes or str, and {name!r} is {found}")
+        if (file := source.leaf(self._index(index), name).open()) is None:
+            raise UsageError(f"column {name!r} of element {index} is None, so it is no file")
+        return file
+
+    def lengths(self, column: Key | None) -> Array:
+        """The first dimension of each row of a column, as int64, from the indexes alone.
+
+        A None counts as 0, and a `bytes` or `str` by its stored bytes. Only complex tensors and
+        Arrow lists of varying length have their values read.
+        """
+        source = source_of(self)
+        found = source.columns[name := source.one_column(column)]
+        if found.stored_as == "numbers" and not found.dims:
+            raise UsageError(f"column {name!r} is {found}, which has no first dimension")
+        return source.lengths(name, range(self._count))
+
+    def _index(self, index: SupportsIndex) -> int:
+        try:
+            number = operator.index(index)
+        except TypeError:
+            raise RangeError(f"expected the index of one element, found {index!r:.80}") from None
+        if not -self._count <= number < self._count:
+            raise keys.out_of_range(number, self._count)
+        return number % self._count
 
     def __iter__(self) -> Iterator[Element]:
         return iter(iterator.rest_of(self.iterate()))

@@ -239,27 +239,28 @@ class CutDecompressor:
 
     Attributes:
         plain: decodes the frames of pieces, and of rows that are not cut.
+        cut: which rows are cut, and how.
     """
 
     def __init__(self, plain: Decompressor, cut: Cut) -> None:
-        self.plain, self._cut = plain, cut
+        self.plain, self.cut = plain, cut
 
     def row(self, frame: Any, size: int) -> Any:
         """As `Decompressor.row`."""
-        if size <= self._cut.over:
+        if size <= self.cut.over:
             return self.plain.row(frame, size)
         return self.rows([frame], np.array([len(frame)]), np.array([size]))[0]
 
     def rows(self, frames: list[Any], lengths: Array, sizes: Array) -> Sequence[Any]:
         """As `Decompressor.rows`."""
-        large = np.flatnonzero((sizes > self._cut.over) & (sizes != lengths)).tolist()
+        large = np.flatnonzero((sizes > self.cut.over) & (sizes != lengths)).tolist()
         if not large:
             return self.plain.rows(frames, lengths, sizes)
         # Each cut row passes for an empty one, and its pieces are decoded after all the rows.
         count, frames, all_lengths, all_sizes = len(frames), [*frames], [lengths], [sizes]
         for place in large:
             frame, size = frames[place], sizes.item(place)
-            table = 8 * (self._cut.pieces(size) + 1)
+            table = 8 * (self.cut.pieces(size) + 1)
             positions = np.frombuffer(frame[:table], np.int64)
             if len(frame) < table or positions[0] != table or positions[-1] != len(frame):
                 raise ValueError(f"a frame of {len(frame)} bytes lacks the pieces of {size}")
@@ -278,7 +279,7 @@ class CutDecompressor:
 
     def measure(self, positions: Array, first: int, size: int) -> tuple[Array, Array]:
         """The stored and the decoded sizes of pieces, from the `first` of a row of `size` bytes."""
-        lengths, piece = positions[1:] - positions[:-1], self._cut.piece
+        lengths, piece = positions[1:] - positions[:-1], self.cut.piece
         if np.count_nonzero(lengths.view(np.uint64) > piece):
             raise ValueError("the pieces of a frame are out of place")
         sizes = np.full(len(lengths), piece)

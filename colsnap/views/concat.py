@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -13,9 +14,10 @@ from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.forms import fit, rows
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read.joined import join
+from colsnap.engine.read.leaves import Leaf
 from colsnap.engine.read.source import STEP_BYTES, Elements, KnownRuns, Source
 from colsnap.errors import SpecError
-from colsnap.index.picks import Picks, Route, within
+from colsnap.index.picks import Picks, Route, as_array, consecutive, within
 from colsnap.index.runs import Runs
 from colsnap.lazy import cached_property
 from colsnap.views.base import View, fingerprint
@@ -101,6 +103,21 @@ class Concat(View):
         part, start = self.parts[run], self.runs.starts.item(run)
         alike = (part.signature, part.copy) == (self.signature, self.copy)
         known[run] = found = (start, Elements(part)) if alike else (0, self)
+        return found
+
+    def leaf(self, index: int, name: str) -> Leaf:
+        number = bisect_right(self.ends, index)
+        if (part := self.parts[number]).columns[name].dtype is None:  # its `[]` has a type here
+            return super().leaf(index, name)
+        return part.leaf(index - self.runs.starts.item(number), name)
+
+    def _varying_lengths(self, name: str, picks: Picks) -> Array:
+        if span := consecutive(picks):
+            cover = self.route.cover(span.start, span.stop)
+            return np.concatenate([source.lengths(name, own) for source, own in cover])
+        found = np.empty(len(picks), np.int64)
+        for source, places, own in self.route.shares(as_array(picks)):
+            found[places] = source.lengths(name, own)
         return found
 
     def step(self, size: int = STEP_BYTES) -> int:

@@ -10,6 +10,7 @@ from xxhash import xxh3_128_hexdigest
 from colsnap.codecs.aliases import Element, FlatBatch
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.tensors import Array
+from colsnap.engine.read.leaves import Leaf
 from colsnap.engine.read.source import STEP_BYTES, Elements, Source
 from colsnap.errors import RangeError
 from colsnap.index import keys
@@ -67,6 +68,12 @@ class Select(View):
 
     def __getitem__(self, index: int) -> Element:
         return self._elements[int(self.picks[index])]
+
+    def leaf(self, index: int, name: str) -> Leaf:
+        return self.source.leaf(int(self.picks[index]), name)
+
+    def _varying_lengths(self, name: str, picks: Picks) -> Array:
+        return self.source.lengths(name, within(self.picks, picks))
 
     def step(self, size: int = STEP_BYTES) -> int:
         return self.source.step(size)

@@ -7,6 +7,7 @@ then one gather of byte ranges from each stored column.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,9 +15,13 @@ import numpy as np
 
 from colsnap.codecs import nest
 from colsnap.codecs.aliases import FlatBatch, Key
+from colsnap.codecs.chunk import offsets_of, split
 from colsnap.codecs.column import Column
+from colsnap.codecs.forms.layout import BLOCK_BYTES
 from colsnap.codecs.forms.rows import merge_items
 from colsnap.codecs.tensors import Array
+from colsnap.engine.read.items import Items
+from colsnap.engine.read.leaves import Bounds, Leaf, Ranged
 from colsnap.engine.read.source import Source
 from colsnap.engine.read.stored import Stored
 from colsnap.errors import Error, UsageError
@@ -43,8 +48,9 @@ class _StoredItems(NamedTuple):
             return self.source.items(self.name).runs.total
         return row and self.bounds(np.array([row])).item(0)
 
-    def gather(self, starts: Array, sizes: Array) -> Array:
-        return self.source.attempt(lambda: self.source.items(self.name).gather(starts, sizes))
+    def gather(self, starts: Array, sizes: Array, exactly: bool) -> Array:
+        read = Items.read_exactly if exactly else Items.gather
+        return self.source.attempt(lambda: read(self.source.items(self.name), starts, sizes))
 
     def announce(self, starts: Array, sizes: Array) -> None:
         with suppress(Error):  # the read that follows will report it
@@ -107,11 +113,11 @@ class _Tape:
             return [(self.sequences[0], slice(None))], starts, sizes
         return [(self.sequences[n], own) for n, own in group(self._owners[pieces])], starts, sizes
 
-    def gather(self, starts: Array, sizes: Array) -> Array:
-        """A copy of some ranges of items, end to end."""
+    def gather(self, starts: Array, sizes: Array, exactly: bool = False) -> Array:
+        """A copy of some ranges of items, end to end. With `exactly`, nothing is read ahead."""
         shares, starts, sizes = self._shares(starts, sizes)
         self.source = shares[0][0].source
-        flats = [sequence.gather(starts[own], sizes[own]) for sequence, own in shares]
+        flats = [sequence.gather(starts[own], sizes[own], exactly) for sequence, own in shares]
         return merge_items(flats, [own for _, own in shares], sizes)
 
     def announce(self, starts: Array, sizes: Array) -> None:
@@ -128,10 +134,7 @@ class Windows(View):
         self.length = length = whole("length", length, 1)
         self._stride = stride = length if stride is None else whole("stride", stride, 1)
         self.parts, self._column = [source], column
-        names = list(source.columns) if column is None else nest.resolve(source.spec, column)
-        if len(names) != 1:
-            raise UsageError(f"windows need one column, and {column!r} stands for {names[:50]}")
-        found = source.columns[name := names[0]]
+        found = source.columns[name := source.one_column(column)]
         if found.stored_as != "numbers" or len(found.dims) != 1 or found.optional:
             raise UsageError(
                 "windows need a one-dimensional column of numbers that is not optional, "
@@ -139,7 +142,7 @@ class Windows(View):
             )
         self.tape = _Tape(source, name)
         window, total = Column(found.dtype, (length,)), self.tape.runs.total
-        spec = nest.unflatten(nest.select(source.spec, names), [window])
+        spec = nest.unflatten(nest.select(source.spec, [name]), [window])
         count = max(0, (total - length) // stride + 1)
         self.spacing = min(stride, total)  # gives the same windows, and fits an int64
         named = fingerprint(source.fingerprint, name, total, length, stride)
@@ -158,6 +161,14 @@ class Windows(View):
 
     def take(self, indices: Array, copy: bool) -> FlatBatch:
         return [self.tape.gather(*self._ranges(indices)).reshape(len(indices), self.length)]
+
+    def leaf(self, index: int, name: str) -> Leaf:
+        def items(ranges: Sequence[Bounds]) -> list[Array]:
+            starts, stops = np.array(ranges).T + index * self.spacing
+            return split(self.tape.gather(starts, stops - starts, True), offsets_of(stops - starts))
+
+        column = self.columns[name]
+        return Ranged(column, (self.length,), items, BLOCK_BYTES // column.item_dtype.itemsize)
 
     def announce(self, indices: Array) -> None:
         self.tape.announce(*self._ranges(indices))

@@ -23,6 +23,7 @@ MAGIC = b"colsnap1"
 TRAILER = struct.Struct("<Q8s")  # the footer's length, and the magic
 
 _TAIL_GUESS = 4096
+_SMALL_TAIL = 1 << 15  # a longer one waits for a read that needs it, as a part of a row does not
 _MAX_FOOTER = 1 << 28
 
 
@@ -116,7 +117,8 @@ class ShardFile:
         if size != entry.size:
             fault = "cut short" if size < entry.size else "damaged"
             raise CorruptError(f"{file} is {fault}: expected {entry.size} bytes, found {size}")
-        file.fill_cache([(file, [entry.tail_span])])
+        if entry.tail_span[1] <= _SMALL_TAIL:
+            file.fill_cache([(file, [entry.tail_span])])
         self.layouts: dict[str, Layout] = {}
         self.parts: dict[str, dict[str, Part]] = {}
         footer = self._read_footer()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -10,9 +13,11 @@ import numpy as np
 from colsnap.codecs.chunk import end_to_end
 from colsnap.codecs.forms.rows import merge_items
 from colsnap.codecs.tensors import Array
+from colsnap.engine.read.inside import Row, read_exactly
 from colsnap.engine.read.scanning import download
 from colsnap.engine.read.segment import Segment
 from colsnap.engine.read.table import Table
+from colsnap.engine.storage import Span
 from colsnap.index.runs import Runs, group
 
 
@@ -54,7 +59,7 @@ class Items:
         starts, stops = starts[np.append(0, apart + 1)], stops[np.append(apart, -1)]
         pieces = self.runs.split(starts, stops - starts)
         self._shards.expect(set(pieces[0].tolist()))
-        wanted = [(one.shard, one.item_spans(a, b)) for one, a, b in self._pieces(*pieces)]
+        wanted = [(one.shard, _spans(one, a, b)) for one, a, b in self._pieces(*pieces)]
         download(wanted, wait=wait)
         mapped = [
             (shard.address + offset, size)
@@ -74,7 +79,96 @@ class Items:
                 if self._shards.remote and not gather.mapped:
                     self.announce(starts, sizes, wait=True)
                 pieces = self._pieces(shards[own], local[own], counts[own])
-                rows = [segment.items_from_rows(a, b) for segment, a, b in pieces]
+                rows = [_from_frames(segment, a, b) for segment, a, b in pieces]
                 flat = end_to_end(rows, self._column.item_dtype)
             flats.append(flat)
         return merge_items(flats, [own for _, _, own in requests], counts)
+
+    def read_exactly(self, starts: Array, sizes: Array) -> Array:
+        """`gather`, slower for many ranges, but with nothing read ahead."""
+        pieces = self._pieces(*self.runs.split(starts, sizes))
+        return end_to_end([_exactly(*piece) for piece in pieces], self._column.item_dtype)
+
+
+def _spans(segment: Segment, start: int, stop: int) -> list[Span]:
+    """Where the blocks lie that hold some items."""
+    layout, unit = segment.layout, segment.layout.dtype.itemsize
+    if not layout.codec:
+        return segment.blocks_under(start * unit, stop * unit)
+    first, last = segment.rows_under(start, stop)
+    if not layout.cut:
+        return segment.spans(first, last)
+    bounds: list[int] = []
+    with _blaming(segment):
+        for row, a, b in _ends(segment, first, last, start, stop):
+            if row.is_cut(segment):
+                (positions,) = row.positions(segment, [(a * unit, b * unit)])
+                bounds += positions.item(0), positions.item(-1)
+            elif row.stop - row.start == row.size:
+                bounds += row.start + a * unit, row.start + b * unit
+            else:
+                bounds += row.start, row.stop
+    return segment.blocks_under(bounds[0], bounds[-1])
+
+
+def _from_frames(segment: Segment, start: int, stop: int) -> Array:
+    """Some items of a compressed segment."""
+    first, last = segment.rows_under(start, stop)
+    if segment.layout.cut:
+        return _from_rows(segment, first, last, start, stop)
+    skipped = start - segment.item_bounds(np.array([first])).item(0)
+    items: Array = segment.chunk(first, last).values[skipped : skipped + stop - start]
+    return items
+
+
+def _exactly(segment: Segment, start: int, stop: int) -> Array:
+    unit, rows = segment.layout.dtype.itemsize, range(segment.shard.rows + 1)
+    with _blaming(segment):
+        if not segment.layout.codec:
+            wanted = (segment.parts["values"], start * unit, stop * unit)
+            return segment.as_items(read_exactly(segment.shard, [wanted])[0])
+        item_at = partial(_item_at, segment)
+        first = bisect_right(rows, start, key=item_at) - 1
+        reach = 1  # the last row is near the first, and so is its place in the index
+        while first + reach < len(rows) and item_at(first + reach) < stop:
+            reach *= 2
+        last = bisect_right(rows, stop - 1, first, min(len(rows), first + reach), key=item_at)
+        if first < 0 or last == len(rows):
+            raise ValueError("it has fewer items than the manifest says")
+    return _from_rows(segment, first, last, start, stop)
+
+
+def _item_at(segment: Segment, row: int) -> int:
+    """How many items come before a row."""
+    if (width := segment.column.row_items) is not None:
+        return row * width
+    (offset,) = read_exactly(segment.shard, [(segment.parts["offsets"], 8 * row, 8 * row + 8)])
+    return int(offset.view(np.int64).item())
+
+
+def _ends(
+    segment: Segment, first: int, last: int, start: int, stop: int
+) -> Iterator[tuple[Row, int, int]]:
+    """The first and the last of the rows under some items, each with the range of its own."""
+    for number in sorted({first, last - 1}):
+        row, before = Row.find(segment, number), _item_at(segment, number)
+        assert row is not None
+        yield row, max(0, start - before), min(row.shape[0], stop - before)
+
+
+def _from_rows(segment: Segment, first: int, last: int, start: int, stop: int) -> Array:
+    """Some items, with no more read of the rows at either end than those need."""
+    with _blaming(segment):
+        ends = _ends(segment, first, last, start, stop)
+        found = [row.items(segment, [(a, b)])[0] for row, a, b in ends]
+    if last - first > 2:
+        found.insert(1, segment.chunk(first + 1, last - 1).values)
+    return found[0] if len(found) == 1 else end_to_end(found, segment.column.item_dtype)
+
+
+@contextmanager
+def _blaming(segment: Segment) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise segment.impossible(error) from None

@@ -177,16 +177,17 @@ class Segment:
         """Where the blocks lie that hold the values of some rows."""
         layout = self.layout
         if not layout.codec and layout.row_bytes is not None:
-            return self._blocks_under(start * layout.row_bytes, stop * layout.row_bytes)
+            return self.blocks_under(start * layout.row_bytes, stop * layout.row_bytes)
         index = self.parts["frames" if layout.codec else "offsets"]
         size = 1 if layout.codec else layout.dtype.itemsize
         first, last = (
             self.shard.read(index, 8 * at, 8 * at + 8).view(np.int64).item() * size
             for at in (start >> layout.page_shift, layout.entries(stop))
         )
-        return self._blocks_under(first, last)
+        return self.blocks_under(first, last)
 
-    def _blocks_under(self, start: int, stop: int) -> list[Span]:
+    def blocks_under(self, start: int, stop: int) -> list[Span]:
+        """Where the blocks lie that hold some bytes of the values."""
         part = self.parts["values"]
         start, stop = max(0, start - start % part.block), min(part.size, stop + -stop % part.block)
         return [(part.offset + start, stop - start)] if start < stop else []
@@ -205,27 +206,14 @@ class Segment:
         bounds, width = rows[:, None] + np.arange(2), self.column.row_items
         return self._offsets.take(bounds) if width is None else bounds * width
 
-    def _rows_under(self, start: int, stop: int) -> tuple[int, int]:
+    def rows_under(self, start: int, stop: int) -> tuple[int, int]:
+        """The range of rows that hold some items."""
         if width := self.column.row_items:
             return start // width, -(-stop // width)
         first, last = self._offsets.searchsorted((start + 1, stop)).tolist()
         if not 0 < first <= last <= self.shard.rows:
             raise self.impossible(ValueError("it has fewer items than the manifest says"))
         return first - 1, last
-
-    def item_spans(self, start: int, stop: int) -> list[Span]:
-        """`spans`, for some items."""
-        if self.layout.codec:
-            return self.spans(*self._rows_under(start, stop))
-        size = self.layout.dtype.itemsize
-        return self._blocks_under(start * size, stop * size)
-
-    def items_from_rows(self, start: int, stop: int) -> Array:
-        """Some items, cut from the whole rows that hold them, as compression needs."""
-        first, last = self._rows_under(start, stop)
-        skipped = start - self.item_bounds(np.array([first])).item(0)
-        items: Array = self.chunk(first, last).values[skipped : skipped + stop - start]
-        return items
 
 
 def _check_shapes(chunk: Chunk) -> None:

@@ -10,15 +10,16 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from colsnap.codecs import nest
-from colsnap.codecs.aliases import Element, FlatBatch, Rows, Spec
+from colsnap.codecs.aliases import Element, FlatBatch, Key, Rows, Spec
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import Column
-from colsnap.codecs.forms import fit, rows
+from colsnap.codecs.forms import fit, form_of, rows
 from colsnap.codecs.tensors import Array
 from colsnap.engine.catalog.manifest import Manifest
 from colsnap.engine.read.elements import Outdated
+from colsnap.engine.read.leaves import Leaf, Loaded, length_of
 from colsnap.engine.storage import Location
-from colsnap.errors import CorruptError, NotFoundError
+from colsnap.errors import CorruptError, NotFoundError, UsageError
 from colsnap.index.picks import Picks, as_array
 from colsnap.index.shuffle import Order, order_of
 from colsnap.lazy import cached_property
@@ -106,6 +107,39 @@ class Source(ABC):
 
     def _without_others(self, names: Collection[str]) -> Source:
         raise NotImplementedError  # for a source of one column, which is never asked
+
+    def one_column(self, key: Key | None) -> str:
+        """The name of the column that a user's key stands for. None stands for the only one."""
+        if type(key) is str and key in self.columns and "/" not in key:
+            return key
+        names = list(self.columns) if key is None else nest.resolve(self.spec, key)
+        if len(names) != 1:
+            raise UsageError(f"this needs one column, and {key!r} stands for {names[:50]}")
+        return names[0]
+
+    def leaf(self, index: int, name: str) -> Leaf:
+        """One value of one element. This reads all of it, so a source that can does better."""
+        return Loaded(
+            self.only([name]).read_range(index, index + 1, True)[0][0], self.columns[name]
+        )
+
+    def lengths(self, name: str, picks: Picks) -> Array:
+        """The first dimension of some rows of a column, as a new array. 0 for a None."""
+        column = self.columns[name]
+        fixed = column.dims[0] if column.dims and not column.optional else None
+        if fixed is not None or column.dtype is None or not len(picks):
+            return np.full(len(picks), fixed or 0, np.int64)
+        return self._varying_lengths(name, picks)
+
+    def _varying_lengths(self, name: str, picks: Picks) -> Array:
+        """This reads the values, so a source that can does better."""
+        alone, column = self.only([name]), self.columns[name]
+        step, found = alone.step(), np.zeros(len(picks), np.int64)
+        encode = form_of(column).encode if column.stored_as == "str" else lambda value: value
+        for at in range(0, len(picks), step):
+            (values,) = alone.read(picks[at : at + step], False)
+            found[at : at + step] = [0 if v is None else length_of(encode(v)) for v in values]
+        return found
 
     def is_cold(self) -> bool:
         """Whether reads have lately been waiting for the disk, so that `announce` would help."""

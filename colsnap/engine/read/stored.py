@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -12,11 +13,17 @@ from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.forms import fit
 from colsnap.codecs.tensors import Array
 from colsnap.engine.catalog import versions
+from colsnap.engine.read import inside
+from colsnap.engine.read.elements import OneRowBatches
 from colsnap.engine.read.items import Items
+from colsnap.engine.read.leaves import Bounds, Leaf, Loaded, Ranged
+from colsnap.engine.read.lengths import lengths_in
+from colsnap.engine.read.segment import Segment
 from colsnap.engine.read.source import Source
 from colsnap.engine.read.table import Table
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, Error, NotFoundError
+from colsnap.index.picks import Picks
 
 T = TypeVar("T")
 
@@ -39,6 +46,8 @@ class Stored(Source):
         places = {name: at for at, name in enumerate(n for t in tables for n in t.columns)}
         self._order = [places[name] for name in self.stored_names]
         self._items: dict[str, Items] = {}
+        homes = [[(table, name) for name in table.columns] for table in tables]
+        self._homes = dict(zip(self.columns, self.in_order(homes), strict=True))
         self.tables = tables
 
     def in_order(self, by_table: list[list[T]]) -> list[T]:
@@ -101,7 +110,36 @@ class Stored(Source):
     def items(self, name: str) -> Items:
         """A one-dimensional column of numbers as one sequence. Use it inside `attempt`."""
         if (items := self._items.get(name)) is None:
-            stored = self.stored_names[list(self.columns).index(name)]
-            table = next(table for table in self.tables if stored in table.columns)
-            items = self._items.setdefault(name, Items(table, stored))
+            items = self._items.setdefault(name, Items(*self._homes[name]))
         return items
+
+    def leaf(self, index: int, name: str) -> Leaf:
+        def on_row(read: Callable[[Segment, int], T]) -> T:
+            """Finds the segment each time, since another attempt may have replaced it."""
+            table, stored = self._homes[name]
+            number = bisect_right(table.runs.ends.data, index)
+            segment = table.shards.open(number).segments[stored]
+            try:
+                return read(segment, index - table.runs.starts.item(number))
+            except ValueError as error:
+                raise segment.impossible(error) from None
+
+        def find(segment: Segment, number: int) -> Leaf:
+            own, column = segment.column, self.columns[name]
+            if own.stored_as in ("untyped", "arrow"):
+                return Loaded(OneRowBatches(segment, column, True)[number], column)
+            if (row := inside.Row.find(segment, number)) is None:
+                return Loaded(None, column)
+
+            def items(ranges: Sequence[Bounds]) -> list[Array]:
+                return self.attempt(on_row, lambda segment, _: row.items(segment, ranges))
+
+            return Ranged(own, row.shape, items, inside.grain(segment))
+
+        leaf: Leaf = self.attempt(on_row, find)
+        return leaf
+
+    def _varying_lengths(self, name: str, picks: Picks) -> Array:
+        if self.columns[name].stored_as in ("blob", "arrow"):
+            return super()._varying_lengths(name, picks)
+        return self.attempt(lambda: lengths_in(*self._homes[name], picks))
