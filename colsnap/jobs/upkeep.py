@@ -45,7 +45,7 @@ class Version(NamedTuple):
 def versions(path: PathLike, *, storage_options: StorageOptions = None) -> list[Version]:
     """The versions that can be opened, oldest first."""
     root = locate(path, storage_options)
-    folder.load(root)
+    folder.load(root, whole=False)
     found = filter(None, (folder.read(root, number) for number in folder.numbers(root)))
     return [
         Version(m.version, datetime.fromtimestamp(m.time, UTC), m.operation, m.count, m.size)
@@ -177,7 +177,7 @@ def _with_columns(base: Manifest, added: dict[Any, Any], written: list[WrittenSh
     groups = [rest for group in base.groups if (rest := group.without(replaced)).sizes]
     groups += Manifest.empty(added, "").appended(written, added).groups
     fingerprint = base.fingerprint_with(written, spec)
-    return dataclasses.replace(base, spec=spec, groups=groups, fingerprint=fingerprint)
+    return dataclasses.replace(base.regrouped(groups), spec=spec, fingerprint=fingerprint)
 
 
 def compact(

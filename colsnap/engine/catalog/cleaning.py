@@ -12,12 +12,13 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from colsnap.engine.catalog import builds, versions
-from colsnap.engine.catalog.manifest import SHARD_NUMBER, Manifest, seal
+from colsnap.engine.catalog import builds, lists, numbering, versions
+from colsnap.engine.catalog.lists import LIST_NAME, SHARD_NAME, Entries, Section
+from colsnap.engine.catalog.manifest import Manifest, seal
 from colsnap.engine.storage import DRAFT_NAME, UNIQUE_NAME, Location, lacks_room, leases
 from colsnap.errors import CorruptError, Error, NotFoundError, StorageError
 
-WRITER_FILE = re.compile(rf"({UNIQUE_NAME})(?:-{SHARD_NUMBER}\.shard|\.lock)")
+WRITER_FILE = re.compile(rf"(?:{SHARD_NAME}\.shard|{LIST_NAME}\.list|{UNIQUE_NAME}\.lock)")
 _DRAFT = re.compile(DRAFT_NAME)
 
 
@@ -33,13 +34,41 @@ def _files_by_writer(root: Location) -> dict[str, list[str]]:
     found = defaultdict(list)
     with suppress(NotFoundError):
         for name in (root / "shards").names():
-            if match := WRITER_FILE.fullmatch(name):
-                found[match[1]].append(name)
+            if WRITER_FILE.fullmatch(name):
+                found[versions.writer_of(name.partition(".")[0])].append(name)
     return found
 
 
-def _files_of(manifest: Manifest | None) -> set[str]:
-    return {f"{name}.shard" for name in manifest.shard_names} if manifest else set()
+class _Files:
+    """The files that some versions name. A list is read once, however many of them share it.
+
+    Attributes:
+        names: those of the files, in `shards/`.
+    """
+
+    def __init__(self, root: Location) -> None:
+        self.names: set[str] = set()
+        self._root = root
+        self._read: dict[tuple[str, int], tuple[Entries | None, int]] = {}  # and the shards added
+
+    def add(self, manifest: Manifest | None) -> None:
+        """Take in a version. One that another clean has removed meanwhile needs nothing."""
+        if manifest is None:
+            return
+        for section in manifest.sections:
+            section.stored = section.stored or self._known(section)[0]
+        if not versions.fetch_lists(self._root, manifest):
+            return
+        shards = [group.inline.shards["name"] for group in manifest.groups]
+        for section in manifest.sections:
+            if section.shards > (added := self._known(section)[1]):
+                shards.append(section.entries().shards["name"][added:])
+                self._read[section.name, section.offset] = section.stored, section.shards
+                self.names.add(section.file.name)
+        self.names.update([f"{name}.shard" for names in shards for name in names])
+
+    def _known(self, section: Section) -> tuple[Entries | None, int]:
+        return self._read.get((section.name, section.offset), (None, 0))
 
 
 def _size(file: Location) -> int:
@@ -97,16 +126,17 @@ def _clean_first_build(root: Location, cutoff: float, dry_run: bool) -> Cleaned:
 def clean(root: Location, keep: int, grace: float, dry_run: bool) -> Cleaned:
     """Remove versions that were superseded, and files that were abandoned, `grace` seconds ago."""
     cutoff = time.time() - grace
-    if not versions.numbers(root) and builds.files(root):
+    if not numbering.newest(root) and builds.files(root):
         return _clean_first_build(root, cutoff, dry_run)
-    newest = versions.load(root).version
+    newest = versions.load(root, whole=False).version
     # Files are listed before manifests are read, so any that was committed by then is known.
     by_writer = _files_by_writer(root)
     # The tasks of a build come and go, so while one may go on, no writer counts as dead.
     someone_lives = building = _is_building(root, cutoff)
     abandoned = [] if building else _old_receipts(root, cutoff)
     known = versions.numbers(root)
-    old, needed, freed = _sort_versions(root, known, newest - keep, cutoff)
+    old, kept, freed = _sort_versions(root, known, newest - keep, cutoff)
+    needed = kept.names
 
     left: set[str] = set()
     for writer, names in by_writer.items():
@@ -125,7 +155,7 @@ def clean(root: Location, keep: int, grace: float, dry_run: bool) -> Cleaned:
     sizes = {file: _size(file) for file in unused + orphans}
     if not dry_run:
         _remove_versions(root, old, unused)
-        orphans = _remove_orphans(root, {file: sizes[file] for file in orphans}, needed, known[-1])
+        orphans = _remove_orphans(root, {file: sizes[file] for file in orphans}, kept, known[-1])
     return Cleaned(old, len(unused + orphans), sum(map(sizes.__getitem__, unused + orphans)))
 
 
@@ -137,25 +167,26 @@ def _remove_versions(root: Location, old: list[int], unused: list[Location]) -> 
     """Put tombstones in the place of versions, and then delete files that no other one needs."""
     if old:
         (root / "versions").sync()  # another writer may not have synced the newest yet
-    files = list(unused)
+    files = [file for file in unused if not file.name.endswith(".list")]
+    last = [file for file in unused if file.name.endswith(".list")]
     for version in old:
         manifest = versions.version_file(root, version)
         tombstone = seal({"version": version, "cleaned": True})
         if not _fits(partial(manifest.replace, tombstone)):
             # On a full disk the files go first. A crash then leaves only old versions without
-            # their shards, and the next clean removes those.
+            # their shards, and the next clean removes those. It needs their lists for that.
             while files:
                 files.pop().delete()
             if not _fits(partial(manifest.replace, tombstone)):
                 manifest.shrink(tombstone)
-    if old or files:
+    if old or unused:
         (root / "versions").sync()  # no manifest may come back once its shards are gone
-    for file in files:
+    for file in files + last:
         file.delete()
 
 
 def _remove_orphans(
-    root: Location, sizes: dict[Location, int], needed: set[str], newest: int
+    root: Location, sizes: dict[Location, int], needed: _Files, newest: int
 ) -> list[Location]:
     """Delete the files of writers that seem dead, but for any that are committed meanwhile.
 
@@ -166,27 +197,27 @@ def _remove_orphans(
     Returns:
         The files that went.
     """
-    writers = {versions.writer_of(file.name) for file in sizes if file.name.endswith(".shard")}
-    needed, gone = set(needed), []
+    writers = {versions.writer_of(file.name) for file in sizes if not file.name.endswith(".lock")}
+    gone = []
 
     def catch_up(stop: int) -> None:
         nonlocal newest
         for version in range(newest + 1, stop):  # a writer may have woken just in time
-            needed.update(_files_of(versions.read(root, newest := version)))
+            needed.add(versions.read(root, newest := version))
 
     def fence() -> None:
         """Keep the writers from committing, in case they only stalled."""
-        manifest = _condemn(root, writers, needed)
-        needed.update(_files_of(manifest))  # not read back: another clean may have removed it
+        manifest = _condemn(root, writers, needed.names)
         catch_up(manifest.version)
+        needed.add(manifest)  # not read back: another clean may have removed it
 
     # On a full disk, the smallest files make room for that version. A commit checks that its
     # shards are there, so only a writer that has stalled since that check could still name them.
     is_fenced = not writers or _fits(fence)
     for file in sorted(sizes, key=sizes.__getitem__):
         if not is_fenced:
-            catch_up(versions.numbers(root)[-1] + 1)
-        if file.name not in needed:
+            catch_up(numbering.newest(root) + 1)
+        if file.name not in needed.names:
             file.delete()
             gone.append(file)
             is_fenced = is_fenced or _fits(fence)
@@ -206,28 +237,26 @@ def _fits(write: Callable[[], None]) -> bool:
 
 def _sort_versions(
     root: Location, known: list[int], last_removable: int, cutoff: float
-) -> tuple[list[int], set[str], set[str]]:
+) -> tuple[list[int], _Files, set[str]]:
     """The versions to remove, the files that the others need, and the files that those name."""
     old: list[int] = []
-    needed: set[str] = set()
-    freed: set[str] = set()
+    needed, freed = _Files(root), _Files(root)
     superseded = float("inf")
+    # Cleans remove the oldest first and this reads the newest first. So if another clean takes a
+    # version that is needed here, it has taken the older ones too, and nothing counts as freed.
     for version in reversed(known):
         removable = version <= last_removable and superseded <= cutoff
         try:
-            manifest = versions.read(root, version)
+            if (manifest := versions.read(root, version)) is None:
+                continue
+            (freed if removable else needed).add(manifest)
+            superseded = superseded if removable else manifest.time
         except CorruptError:
             if not removable:
                 raise
+        if removable:
             old.append(version)
-            continue
-        if manifest and removable:
-            old.append(version)
-            freed |= _files_of(manifest)
-        elif manifest:
-            needed |= _files_of(manifest)
-            superseded = manifest.time
-    return old[::-1], needed, freed
+    return old[::-1], needed, freed.names
 
 
 def _condemn(root: Location, writers: set[str], needed: set[str]) -> Manifest:
@@ -239,6 +268,7 @@ def _condemn(root: Location, writers: set[str], needed: set[str]) -> Manifest:
         # Another clean may still be deleting, so a writer stays listed while it has such files.
         files = _files_by_writer(root)
         earlier = {writer for writer in base.condemned if set(files.get(writer, ())) - needed}
+        lists.fetch(base.sections)  # now, since another clean may remove the version made here
         return replace(base, condemned=sorted(writers | earlier))
 
     return versions.commit(root, "clean", change)
@@ -248,7 +278,8 @@ def mention_waste(root: Location, manifest: Manifest) -> None:
     """Tell a user who keeps overwriting how much the older versions take."""
     with suppress(Error):  # the commit has landed, whatever happens here
         names = {name for found in _files_by_writer(root).values() for name in found}
-        waste = sum(_size(root / f"shards/{name}") for name in names - _files_of(manifest))
+        (needed := _Files(root)).add(manifest)
+        waste = sum(_size(root / f"shards/{name}") for name in names - needed.names)
         if waste > 1.5 * manifest.size:
             logging.getLogger("colsnap").warning(
                 "older versions of %s take %s bytes, beside %s for the newest; "

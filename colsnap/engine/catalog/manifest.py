@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -13,18 +12,15 @@ from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 from colsnap.codecs import nest
 from colsnap.codecs.aliases import Spec
 from colsnap.codecs.column import Column, known_fields
-from colsnap.engine.storage import UNIQUE_NAME
+from colsnap.engine.catalog import lists
+from colsnap.engine.catalog.lists import MALFORMED, Entries, Section, check_counts
+from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError
 from colsnap.lazy import cached_property
 
-FORMAT = 1
-MAX_ROWS = 1 << 62
-SHARD_NUMBER = "[0-9]{1,12}"
-SHARD_NAME = f"{UNIQUE_NAME}-{SHARD_NUMBER}"
+FORMAT = 2
 
 _HEAD = len(b'{"checksum":"0123456789abcdef",')
-_CHECKSUMS = re.compile("[0-9a-f]*")
-_SHARD_NAMES = re.compile(rf"(?:{SHARD_NAME}\n)*+")
 
 
 class ShardEntry(NamedTuple):
@@ -56,6 +52,13 @@ def counts_items(column: Column) -> bool:
     return column.stored_as == "numbers" and column.shape == (None,)
 
 
+def _entries(written: list[WrittenShard], counted: Iterable[str]) -> Entries:
+    return Entries(
+        {name: [getattr(shard.entry, name) for shard in written] for name in ShardEntry._fields},
+        {name: [shard.items[name] for shard in written] for name in counted},
+    )
+
+
 @dataclass(frozen=True)
 class Group:
     """Columns that were written together, and the shards that hold them, in order.
@@ -63,43 +66,66 @@ class Group:
     Attributes:
         sizes: the bytes that each column takes in all.
         raw_sizes: about what it would take without compression.
-        shards: a list for each field of `ShardEntry`.
-        items: for each column that `counts_items`, how many each shard has.
+        inline: the last shards, with the items of each column that `counts_items`.
+        sections: the shards before those. They are fetched when they are first needed.
+        row_items: for a column that began to vary after a section was written, a row's items there.
     """
 
     sizes: dict[str, int]
     raw_sizes: dict[str, int]
-    shards: dict[str, list[Any]] = field(
-        default_factory=lambda: {name: [] for name in ShardEntry._fields}
-    )
-    items: dict[str, list[int]] = field(default_factory=dict)
+    inline: Entries = field(default_factory=Entries)
+    sections: tuple[Section, ...] = ()
+    row_items: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def count(self) -> int:
+        """The number of elements."""
+        return sum(self.inline.shards["rows"]) + sum(section.rows for section in self.sections)
+
+    def entries_after(self, sections: int) -> Entries:
+        """The shards that follow so many sections."""
+        if not (rest := self.sections[sections:]):
+            return self.inline
+        lists.fetch(rest)
+        parts = [*map(Section.entries, rest), self.inline]
+        try:
+            joined = Entries.join(parts, self.inline.items, self.row_items)
+            check_counts([max(map(sum, joined.items.values()), default=0)])
+        except (KeyError, ValueError):
+            raise rest[0].damaged("its counts of items are missing or impossible") from None
+        return joined
+
+    @cached_property
+    def entries(self) -> Entries:
+        """All the shards."""
+        return self.entries_after(0)
+
+    @property
+    def shards(self) -> dict[str, list[Any]]:
+        """A list for each field of `ShardEntry`, over all the shards."""
+        return self.entries.shards
 
     def entry(self, shard: int) -> ShardEntry:
         """One shard's record."""
-        return ShardEntry._make([self.shards[name][shard] for name in ShardEntry._fields])
+        shards = self.shards
+        return ShardEntry._make([shards[name][shard] for name in ShardEntry._fields])
 
     def item_counts(self, name: str, column: Column) -> list[int]:
         """How many items of a one-dimensional column each shard has."""
-        if name in self.items:
-            return self.items[name]
-        return [rows * (column.row_items or 0) for rows in self.shards["rows"]]
+        return self.entries.item_counts(name, {name: column.row_items or 0})
 
     def extended(
         self, written: list[WrittenShard], old: dict[str, Column], new: dict[str, Column]
     ) -> Group:
         """This group with more shards, after which its columns are `new` instead of `old`."""
+        counted = [name for name in self.sizes if counts_items(new[name])]
+        widened = {n: old[n].row_items or 0 for n in counted if n not in self.inline.items}
         return Group(
             {n: size + sum(s.sizes[n] for s in written) for n, size in self.sizes.items()},
             {n: size + sum(s.raw_sizes[n] for s in written) for n, size in self.raw_sizes.items()},
-            {
-                name: self.shards[name] + [getattr(shard.entry, name) for shard in written]
-                for name in ShardEntry._fields
-            },
-            {
-                name: self.item_counts(name, old[name]) + [shard.items[name] for shard in written]
-                for name in self.sizes
-                if counts_items(new[name])
-            },
+            Entries.join([self.inline, _entries(written, counted)], counted, widened),
+            self.sections,
+            self.row_items | widened if self.sections else {},
         )
 
     def without(self, names: Container[str]) -> Group:
@@ -108,26 +134,62 @@ class Group:
         def rest(by_name: dict[str, Any]) -> dict[str, Any]:
             return {name: value for name, value in by_name.items() if name not in names}
 
-        return Group(rest(self.sizes), rest(self.raw_sizes), self.shards, rest(self.items))
+        inline = Entries(self.inline.shards, rest(self.inline.items))
+        sizes, raw_sizes = rest(self.sizes), rest(self.raw_sizes)
+        return Group(sizes, raw_sizes, inline, self.sections, rest(self.row_items))
 
-    def spliced(self, run: range, written: list[WrittenShard], freed: dict[str, int]) -> Group:
-        """This group with other shards for the rows of a run, whose own took `freed` bytes."""
+    def spliced(self, merges: list[Merge]) -> Group:
+        """This group with other shards for some runs of its own, which come in order.
 
-        def splice(values: list[Any], new: list[Any]) -> list[Any]:
-            return values[: run.start] + new + values[run.stop :]
+        What the lists hold before the first run stays in them.
+        """
+        kept, done = [], 0
+        for section in self.sections:
+            if used := min(section.shards, merges[0].run.start - done):
+                kept.append(section.first(used))
+                done += used
+        parts: list[Entries] = []
+        sizes = self.sizes
+        for run, written, freed in merges:
+            parts += self.entries[done : run.start], _entries(written, self.inline.items)
+            sizes = {n: sizes[n] - freed[n] + sum(s.sizes[n] for s in written) for n in sizes}
+            done = run.stop
+        inline = Entries.join([*parts, self.entries[done:]], self.inline.items, {})
+        return replace(self, sizes=sizes, inline=inline, sections=tuple(kept))
 
-        return Group(
-            {
-                n: size - freed[n] + sum(s.sizes[n] for s in written)
-                for n, size in self.sizes.items()
-            },
-            self.raw_sizes,
-            {
-                f: splice(self.shards[f], [getattr(s.entry, f) for s in written])
-                for f in ShardEntry._fields
-            },
-            {n: splice(old, [s.items[n] for s in written]) for n, old in self.items.items()},
-        )
+    def to_json(self) -> dict[str, Any]:
+        """The group as a manifest records it."""
+        stored = {"sizes": self.sizes, "raw_sizes": self.raw_sizes, **vars(self.inline)}
+        if self.sections:
+            stored |= {"lists": [*map(Section.to_json, self.sections)], "row_items": self.row_items}
+        return stored
+
+    @classmethod
+    def from_json(cls, root: Location, stored: dict[str, Any]) -> Group:
+        """The inverse of `to_json`. Raises one of `MALFORMED` for a group that cannot be."""
+        sizes, raw_sizes = stored["sizes"], stored["raw_sizes"]
+        sections = tuple([Section.from_json(root, one) for one in stored.get("lists", ())])
+        group = cls(sizes, raw_sizes, Entries.decode(stored), sections, stored.get("row_items", {}))
+        check_counts([*sizes.values()])
+        check_counts([*map(raw_sizes.__getitem__, sizes)])
+        check_counts([*group.row_items.values()])
+        return group
+
+
+class Merge(NamedTuple):
+    """Shards that take the place of a run of others, whose columns took `freed` bytes."""
+
+    run: range
+    written: list[WrittenShard]
+    freed: dict[str, int]
+
+
+def _size(groups: list[Group]) -> int:
+    """The bytes in these groups' shards, of which some may be in several."""
+    sizes: dict[str, int] = {}
+    for group in groups:
+        sizes.update(zip(group.shards["name"], group.shards["size"], strict=True))
+    return sum(sizes.values())
 
 
 @dataclass(frozen=True)
@@ -137,6 +199,7 @@ class Manifest:
     Attributes:
         fingerprint: the same wherever the same rows were written in the same way.
         lineage: changes only when the dataset is replaced, so row `i` stays row `i` within one.
+        size: the bytes in this version's shards.
         condemned: writers whose unpublished shards a clean may be deleting.
     """
 
@@ -145,6 +208,7 @@ class Manifest:
     metadata: dict[str, Any]
     fingerprint: str
     lineage: str
+    size: int = 0
     version: int = 0
     operation: str = ""
     time: float = 0.0
@@ -158,7 +222,7 @@ class Manifest:
     @property
     def count(self) -> int:
         """The number of elements."""
-        return sum(self.groups[0].shards["rows"])
+        return self.groups[0].count
 
     @property
     def shard_names(self) -> set[str]:
@@ -166,12 +230,9 @@ class Manifest:
         return {name for group in self.groups for name in group.shards["name"]}
 
     @property
-    def size(self) -> int:
-        """The bytes in this version's shards."""
-        shards = [group.shards for group in self.groups]
-        return sum(
-            {n: s for one in shards for n, s in zip(one["name"], one["size"], strict=True)}.values()
-        )
+    def sections(self) -> list[Section]:
+        """All that this version needs of lists."""
+        return [section for group in self.groups for section in group.sections]
 
     @classmethod
     def empty(cls, spec: Spec, lineage: str) -> Manifest:
@@ -187,7 +248,30 @@ class Manifest:
             spec=spec,
             groups=[group.extended(written, self.columns, columns) for group in self.groups],
             fingerprint=self.fingerprint_with(written, spec),
+            size=self.size + sum(shard.entry.size for shard in written),
         )
+
+    def regrouped(self, groups: list[Group]) -> Manifest:
+        """This dataset with other groups."""
+        return replace(self, groups=groups, size=_size(groups))
+
+    @property
+    def is_long(self) -> bool:
+        """Whether it holds so many shards itself that they should go into a list."""
+        return any(len(group.inline) >= lists.INLINE for group in self.groups)
+
+    def shortened(self, root: Location, name: str) -> Manifest:
+        """Write a list of this name with the inline shards, and point to it instead."""
+        merged = lists.to_merge(self.sections, sum(len(group.inline) for group in self.groups))
+        lists.fetch(section for section in self.sections if section.name in merged)
+        kept = [[one for one in g.sections if one.name not in merged] for g in self.groups]
+        parts = [g.entries_after(len(own)) for g, own in zip(self.groups, kept, strict=True)]
+        written = lists.write(root, name, self.version, parts)
+        groups = [
+            replace(group, inline=group.inline[:0], sections=(*own, new) if new.shards else (*own,))
+            for group, own, new in zip(self.groups, kept, written, strict=True)
+        ]
+        return replace(self, groups=groups)
 
     def fingerprint_with(self, written: list[WrittenShard], spec: Spec) -> str:
         """The fingerprint once these shards are added."""
@@ -197,21 +281,23 @@ class Manifest:
     def encode(self) -> bytes:
         """The manifest's file."""
         stored = {name: getattr(self, name) for name in self.__dataclass_fields__}
-        stored.update(spec=nest.to_json(self.spec), groups=[vars(group) for group in self.groups])
+        stored.update(spec=nest.to_json(self.spec), groups=[*map(Group.to_json, self.groups)])
         return seal(stored)
 
     @classmethod
-    def decode(cls, stored: dict[str, Any], source: object) -> Manifest:
-        """A manifest from what `unseal` gave."""
+    def decode(cls, stored: dict[str, Any], root: Location, source: object) -> Manifest:
+        """A manifest of the dataset at `root`, from what `unseal` gave. It reads no list."""
         try:
-            groups = [Group(**known_fields(Group, group)) for group in stored["groups"]]
+            groups = [Group.from_json(root, group) for group in stored["groups"]]
             decoded = {"spec": nest.from_json(stored["spec"]), "groups": groups}
+            if "size" not in stored:  # format 1
+                decoded["size"] = _size(groups)
             manifest = cls(**{**known_fields(cls, stored), **decoded})
             manifest._check()
         except FormatError as error:
             raise FormatError(f"{source} needs a newer colsnap or ml_dtypes: {error}") from None
-        except (KeyError, IndexError, TypeError, ValueError, AttributeError, RecursionError) as e:
-            raise CorruptError(f"{source} is not a valid manifest: {e!r:.300}") from None
+        except MALFORMED as error:
+            raise CorruptError(f"{source} is not a valid manifest: {error!r:.300}") from None
         return manifest
 
     def _check(self) -> None:
@@ -219,28 +305,11 @@ class Manifest:
             name for group in self.groups for name in group.sizes
         ) != sorted(self.columns):
             raise ValueError("its groups do not hold each column once")
+        check_counts([count := self.count, self.size])
         for group in self.groups:
-            names, rows, sizes, tails, checksums = map(group.shards.__getitem__, ShardEntry._fields)
-            numbers = (rows, sizes, tails, *group.items.values())
-            if {len(names)} != set(map(len, (checksums, *numbers))):
-                raise ValueError("its lists of shards differ in length")
-            if not _CHECKSUMS.fullmatch("".join(checksums)) or set(map(len, checksums)) - {16}:
-                raise ValueError("a shard's checksum is not one")
-            listing = "\n".join([*names, ""])
-            if not _SHARD_NAMES.fullmatch(listing) or listing.count("\n") != len(names):
-                raise ValueError("a shard's name is not one that colsnap gives")
-            for values in (
-                *numbers,
-                [*group.sizes.values()],
-                [group.raw_sizes[n] for n in group.sizes],
-            ):
-                if set(map(type, values)) - {int} or min(values, default=0) < 0:
-                    raise ValueError("a count or size is not a whole number")
-                if sum(values) >= MAX_ROWS:
-                    raise ValueError("a count or size is impossibly large")
-            if sum(rows) != self.count or 0 in rows:
+            if group.count != count:
                 raise ValueError("its groups disagree on the number of elements")
-            if set(group.items) != {n for n in group.sizes if counts_items(self.columns[n])}:
+            if set(group.inline.items) != {n for n in group.sizes if counts_items(self.columns[n])}:
                 raise ValueError("it lacks a column's item counts")
 
 
@@ -268,6 +337,6 @@ def unseal(data: bytes, source: object) -> dict[str, Any]:
             f"{source} has format version {version}, and this colsnap reads up to {FORMAT}: "
             f"upgrade colsnap{'' if intact else ', or restore the file if it is damaged'}"
         )
-    if not intact or version != FORMAT:
+    if not intact or version not in range(1, FORMAT + 1):
         raise CorruptError(f"{source} is damaged: its checksum does not match")
     return stored

@@ -1,23 +1,25 @@
-"""A dataset's folder: finding its versions, and committing the next."""
+"""A dataset's folder: reading its versions, and committing the next."""
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
+from colsnap.engine.catalog import lists, numbering
 from colsnap.engine.catalog.manifest import Manifest, unseal
-from colsnap.engine.storage import Location
+from colsnap.engine.catalog.numbering import numbers as numbers
+from colsnap.engine.catalog.numbering import version_file as version_file
+from colsnap.engine.storage import Location, unique_name
 from colsnap.errors import (
     CommitUnknownError,
     ConflictError,
     CorruptError,
+    Error,
     ExistsError,
     NotFoundError,
 )
-
-_VERSION_NAME = re.compile(r"^([0-9]{8}|[1-9][0-9]{8,17})\.json$", re.MULTILINE)
 
 
 def folders(root: Location) -> list[Location]:
@@ -30,77 +32,76 @@ def shard_file(root: Location, name: str) -> Location:
     return root / f"shards/{name}.shard"
 
 
-def version_file(root: Location, version: int) -> Location:
-    """Where a version's manifest is."""
-    return root / f"versions/{version:08d}.json"
-
-
 def lease_file(root: Location, writer: str) -> Location:
     """The file that a writer holds for as long as it lives."""
     return root / f"shards/{writer}.lock"
 
 
-def writer_of(shard_name: str) -> str:
-    """The id of the writer that made a shard."""
-    return shard_name.partition("-")[0]
+def writer_of(name: str) -> str:
+    """The id of the writer that made a shard or a list."""
+    return name.partition("-")[0]
 
 
-def numbers(root: Location) -> list[int]:
-    """Every version's number, oldest first, with those that were cleaned away."""
-    if not root.can_list:
-        return list(range(1, _probe(root) + 1))
-    try:
-        names = (root / "versions").names()
-    except NotFoundError:
-        return []
-    return sorted(map(int, _VERSION_NAME.findall("\n".join(names))))
+def read(root: Location, version: int, *, whole: bool = False) -> Manifest | None:
+    """One version, or None if a clean has left a tombstone in its place.
 
-
-def _probe(root: Location) -> int:
-    """The newest version's number, found by asking for names: none below it is ever free."""
-    low, high = 0, 1
-    while version_file(root, high).exists():
-        low, high = high, 2 * high
-        if high >> 40:
-            raise CorruptError(f"the server of {root} answers for every name, so it is no dataset")
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if version_file(root, middle).exists() else (low, middle)
-    return low
-
-
-def read(root: Location, version: int) -> Manifest | None:
-    """One version, or None if a clean has left a tombstone in its place."""
+    With `whole`, its lists are read too, so that no later clean can take them away.
+    """
     file = version_file(root, version)
     stored = unseal(file.read(), file)
     if stored.get("version") != version:
         raise CorruptError(f"{file} holds version {stored.get('version')!r}, not {version}")
-    return None if stored.get("cleaned") else Manifest.decode(stored, file)
+    if stored.get("cleaned"):
+        return None
+    manifest = Manifest.decode(stored, root, file)
+    return manifest if not whole or fetch_lists(root, manifest) else None
 
 
-def latest(root: Location) -> Manifest | None:
-    """The newest version, or None if there is no dataset."""
-    tried = None
-    while known := numbers(root):
-        if known[-1] == tried:
-            raise CorruptError(f"the newest manifest of {root} is missing")
+def fetch_lists(root: Location, manifest: Manifest) -> bool:
+    """Read a version's lists. False if it has been cleaned away since its manifest was read."""
+    try:
+        lists.fetch(manifest.sections)
+    except NotFoundError as error:
+        if read(root, manifest.version):
+            raise CorruptError(f"a list of shards is missing: {error}") from None
+        return False
+    return True
+
+
+def latest(root: Location, *, whole: bool = True) -> Manifest | None:
+    """The newest version, or None if there is no dataset. `whole` is as for `read`."""
+    return _latest_from(root, numbering.newest(root), whole)
+
+
+def base_for_commit(root: Location) -> Manifest | None:
+    """The newest version without its lists, in a time that no number of versions adds to."""
+    return _latest_from(root, numbering.newest_for_commit(root), False)
+
+
+def _latest_from(root: Location, version: int, whole: bool) -> Manifest | None:
+    while version:
         try:
-            if manifest := read(root, tried := known[-1]):
-                return manifest
+            manifest = read(root, version)
         except CorruptError as error:
-            hint = f"; version={known[-2]} may still open" if len(known) > 1 else ""
+            known = [number for number in numbers(root) if number < version]
+            hint = f"; version={known[-1]} may still open" if known else ""
             raise CorruptError(f"{error}{hint}") from None
+        if manifest and (not whole or fetch_lists(root, manifest)):
+            return manifest
+        tried, version = version, numbering.newest(root)
+        if version == tried:
+            raise CorruptError(f"the newest manifest of {root} is missing")
     return None
 
 
-def load(root: Location, version: int | None = None) -> Manifest:
-    """The given version, or the newest. Says why if there is none."""
+def load(root: Location, version: int | None = None, *, whole: bool = True) -> Manifest:
+    """The given version, or the newest. Says why if there is none. `whole` is as for `read`."""
     if version is None:
-        if manifest := latest(root):
+        if manifest := latest(root, whole=whole):
             return manifest
     else:
         try:
-            if manifest := read(root, version):
+            if manifest := read(root, version, whole=whole):
                 return manifest
             raise cleaned_error(root, version)
         except NotFoundError:
@@ -140,30 +141,74 @@ def commit(
     (root / "versions").make_folder()
     if new_shards:
         (root / "shards").sync()
+    base = base_for_commit(root)
     while True:
-        base = latest(root)
-        changed = change(base)
-        # A clean condemns a writer in a version of its own before it deletes anything, and lifts
-        # that only afterwards. So if these checks pass and this commit wins, the shards are safe.
-        if (base and set(base.condemned) & set(map(writer_of, new_shards))) or not all(
-            shard_file(root, name).exists() for name in new_shards
-        ):
-            raise ConflictError(f"a clean of {root} took this write for dead; write it again")
         version = base.version + 1 if base else 1
-        manifest = replace(changed, version=version, operation=operation, time=time.time())
         try:
-            version_file(root, version).publish(manifest.encode())
-        except ExistsError:
-            if version not in numbers(root):
+            changed = change(base)
+            _check_shards(root, base, new_shards)
+            manifest = replace(changed, version=version, operation=operation, time=time.time())
+            manifest = _publish(root, manifest, new_shards)
+        except _Taken as taken:
+            base = latest(root, whole=False)
+            if not base or base.version < version:
+                raise ExistsError(str(taken)) from None
+        except NotFoundError:
+            # The base's lists may have gone in a clean that followed another writer's commit.
+            if not base or fetch_lists(root, base):
                 raise
-            if root.is_remote and read(root, version) is None:
-                # The tombstone may be of this very commit, if its reply was lost.
-                newest = latest(root)
-                if newest and new_shards and set(new_shards) <= newest.shard_names:
-                    return newest
-                raise CommitUnknownError(
-                    f"version {version} of {root} was cleaned away before this writer could tell "
-                    "whether it was its own"
-                ) from None
+            base = latest(root, whole=False)
         else:
+            numbering.note(root, manifest.version)
             return manifest
+
+
+class _Taken(Exception):
+    """Another writer has committed this version."""
+
+
+def _check_shards(root: Location, base: Manifest | None, new_shards: Sequence[str]) -> None:
+    # A clean condemns a writer in a version of its own before it deletes anything, and lifts
+    # that only afterwards. So if these checks pass and this commit wins, the shards are safe.
+    if (base and set(base.condemned) & set(map(writer_of, new_shards))) or not all(
+        shard_file(root, name).exists() for name in new_shards
+    ):
+        raise ConflictError(f"a clean of {root} took this write for dead; write it again")
+
+
+def _publish(root: Location, manifest: Manifest, new_shards: Sequence[str]) -> Manifest:
+    """Write a version, after the list that it needs, if any. Returns what was committed."""
+    # The list goes under the shards' writer, whose lease then covers it. It is written after the
+    # base was read, so a clean that condemns it takes this very version, or finds the list in it.
+    name = f"{writer_of(new_shards[0])}-{unique_name()}" if new_shards and manifest.is_long else ""
+    may_land = False
+    try:
+        manifest = manifest.shortened(root, name) if name else manifest
+        may_land = True
+        try:
+            version_file(root, manifest.version).publish(manifest.encode())
+        except ExistsError as error:
+            if root.is_remote and read(root, manifest.version) is None:
+                return _landed(root, manifest.version, new_shards)
+            may_land = False
+            raise _Taken(error) from None
+        except Error as error:
+            # In a bucket, a request that was given up on may still land.
+            may_land = root.is_remote or isinstance(error, CommitUnknownError)
+            raise
+        return manifest
+    finally:
+        if name and not may_land:
+            with suppress(Error):  # a later clean gets it
+                lists.list_file(root, name).delete()
+
+
+def _landed(root: Location, version: int, new_shards: Sequence[str]) -> Manifest:
+    """Settle a commit that met a tombstone, which may be its own if its reply was lost."""
+    newest = latest(root)
+    if newest and new_shards and set(new_shards) <= newest.shard_names:
+        return newest
+    raise CommitUnknownError(
+        f"version {version} of {root} was cleaned away before this writer could tell "
+        "whether it was its own"
+    ) from None

@@ -19,6 +19,7 @@ from colsnap.engine.read.stored import Stored
 from colsnap.engine.read.table import Table
 from colsnap.engine.storage import Location
 from colsnap.errors import NotFoundError
+from colsnap.lazy import cached_property
 
 _WIDE = 12  # columns, from which one gather is quicker than a read for each
 _MAX_KNOWN = 1 << 15
@@ -44,8 +45,22 @@ class Reader(Stored):
         self._chosen, self._mmap = chosen, mmap
         # Selecting from a tuple renumbers it, so stored names may differ from those in `columns`.
         self.stored_names = [name for name in manifest.columns if name in kept]
-        self.use(self.new_tables())
-        self.ends = self.tables[0].runs.ends.tolist()
+        # An append returns a reader, and must not pay for the lists of all earlier shards. Until
+        # they are read, every element seems to be in run 0; afterwards that run is empty.
+        self.ends, self._items = [], {}
+        if all(section.stored for section in manifest.sections):
+            self._start()
+
+    def _start(self) -> list[Table]:
+        tables = self.attempt(self.new_tables)
+        self.ends[:] = [0, *tables[0].runs.ends.tolist()]  # in place, for those who hold it
+        self.use(tables)
+        return tables
+
+    @cached_property
+    def tables(self) -> list[Table]:  # type: ignore[override]
+        """The tables, of a reader that has put them off."""
+        return self._start()
 
     def new_tables(self) -> list[Table]:
         columns = self.manifest.columns
@@ -73,13 +88,15 @@ class Reader(Stored):
         return self.nest(batch[0] for batch in self.take(np.array([index]), self.copy))
 
     def elements(self, run: int, known: KnownRuns) -> tuple[int, Rows]:
-        shard, segments = self.attempt(lambda: self.tables[0].shards.open(run))
+        if not run:
+            return 0, self
+        shard, segments = self.attempt(lambda: self.tables[0].shards.open(run - 1))
         if shard.data is None:
             return 0, self
         if len(known) >= _MAX_KNOWN:
             known.clear()
         first, *others = self.tables
-        start, copy = first.runs.starts.item(run), self.copy
+        start, copy = self.ends[run - 1], self.copy
         leaves = [[elements.leaf(segments[n], column, copy) for n, column in first.columns.items()]]
         leaves += ([_Elsewhere(table, n, start, copy) for n in table.columns] for table in others)
         rows = elements.tree(self.spec, iter(self.in_order(leaves)))

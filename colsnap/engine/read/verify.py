@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
 from colsnap.codecs.column import Column
 from colsnap.engine.catalog import versions
+from colsnap.engine.catalog.lists import Entries
 from colsnap.engine.catalog.manifest import Manifest, ShardEntry
 from colsnap.engine.catalog.shard import ALIGNMENT
 from colsnap.engine.read.checked import Shard
@@ -48,16 +50,35 @@ def verify(origins: list[Origin]) -> None:
 
 def find_damage(root: Location, manifest: Manifest, names: list[str]) -> Iterator[Damage]:
     """Read the named columns from the disk afresh, whatever a reader has checked before."""
-    if versions.load(root, manifest.version).fingerprint != manifest.fingerprint:
+    if versions.load(root, manifest.version, whole=False).fingerprint != manifest.fingerprint:
         raise NotFoundError(f"the dataset at {root} has been replaced since it was opened")
     for group in manifest.groups:
-        columns, first = {n: manifest.columns[n] for n in names if n in group.sizes}, 0
-        for number in range(len(group.shards["name"]) if columns else 0):
-            entry = group.entry(number)
-            file = versions.shard_file(root, entry.name)
-            for column, start, stop, cause in _shard_damage(file, entry, columns):
-                yield Damage(file.path, column, first + start, first + stop, cause)
-            first += entry.rows
+        if not (columns := {n: manifest.columns[n] for n in names if n in group.sizes}):
+            continue
+        first = 0
+        for section in group.sections:
+            try:
+                entries = replace(section, stored=None).entries()
+            except (CorruptError, NotFoundError) as error:
+                # A reader that has read the list before can still read, and so rescue, its shards.
+                lost = 0 if section.stored else section.rows
+                yield Damage(section.file.path, None, first, first + lost, str(error))
+                entries = Entries() if lost else section.entries()
+            yield from _damage_among(root, entries, columns, first)
+            first += section.rows
+        yield from _damage_among(root, group.inline, columns, first)
+
+
+def _damage_among(
+    root: Location, entries: Entries, columns: dict[str, Column], first: int
+) -> Iterator[Damage]:
+    """The damage in some shards, which hold the elements from `first` on."""
+    for fields in zip(*map(entries.shards.__getitem__, ShardEntry._fields), strict=True):
+        entry = ShardEntry._make(fields)
+        file = versions.shard_file(root, entry.name)
+        for column, start, stop, cause in _shard_damage(file, entry, columns):
+            yield Damage(file.path, column, first + start, first + stop, cause)
+        first += entry.rows
 
 
 def _shard_damage(

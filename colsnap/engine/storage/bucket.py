@@ -108,9 +108,13 @@ class Remote(Location):
             return list(names)
         raise NotFoundError(f"there is nothing under {self}")
 
-    def _below(self) -> dict[str, Entry]:
+    def files(self, *, most: int | None = None, after: str = "") -> list[str]:
+        """The paths below here: up to `most` of them, or only those that sort `after` a name."""
+        return list(self._below(most, after))
+
+    def _below(self, most: int | None = None, after: str = "") -> dict[str, Entry]:
         start = len("".join(self.path.split("/", 3)[3:]))
-        found = self._request("list", "tree")
+        found = self._request("list", "tree", most, after)
         return {key[start:].lstrip("/"): Entry("file", *facts) for key, facts in found.items()}
 
     def entry(self) -> Entry | None:

@@ -97,9 +97,12 @@ def _names(store: Any, key: str) -> list[str]:
     return sorted({path.rpartition("/")[2] for path in paths if path != key})
 
 
-def _tree(store: Any, key: str, most: int | None = None) -> dict[str, tuple[int, float]]:
+def _tree(
+    store: Any, key: str, most: int | None = None, after: str = ""
+) -> dict[str, tuple[int, float]]:
     found: dict[str, tuple[int, float]] = {}
-    for page in store.list(key or None, chunk_size=most or 1000):
+    offset = f"{key}/{after}" if after else None
+    for page in store.list(key or None, offset=offset, chunk_size=most or 1000):
         found |= {entry["path"]: _size_and_time(entry) for entry in page if entry["path"] != key}
         if most and found:
             break

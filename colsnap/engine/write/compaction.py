@@ -11,7 +11,7 @@ from colsnap.codecs import compression
 from colsnap.codecs.column import Column
 from colsnap.codecs.forms import fit
 from colsnap.engine.catalog import versions
-from colsnap.engine.catalog.manifest import Group, Manifest, WrittenShard
+from colsnap.engine.catalog.manifest import Group, Manifest, Merge, WrittenShard
 from colsnap.engine.read.shards import GroupShards
 from colsnap.engine.storage import Location
 from colsnap.engine.write.intake import Compression
@@ -24,7 +24,7 @@ def compact(root: Location, shard_size: int, codecs: Compression) -> Manifest:
     """Commit a version with the same elements in fewer shards, if there can be fewer."""
     start, parsed = versions.load(root), compression.parse_all(codecs)
     chosen = compression.by_column(parsed, start.spec)
-    merges: list[tuple[int, range, list[WrittenShard], dict[str, int]]] = []
+    merges: dict[int, list[Merge]] = {}
     with closing(Sink(root, shard_size)) as sink:
         for place, group in enumerate(start.groups):
             columns = {name: start.columns[name] for name in group.sizes}
@@ -37,17 +37,17 @@ def compact(root: Location, shard_size: int, codecs: Compression) -> Manifest:
                 mark = sink.mark()
                 freed = _copy(shards, run, columns, sink)
                 if len(written := sink.flush()[mark.shards :]) < len(run):
-                    merges.append((place, run, written, freed))
+                    merges.setdefault(place, []).append(Merge(run, written, freed))
                 else:  # they were full, and only looked small for being so well compressed
                     sink.rewind(mark)
 
         def change(base: Manifest | None, _: list[WrittenShard]) -> Manifest:
             if base is None or not _only_appended(start, base):
                 raise ConflictError(f"{root} was rewritten while it was being compacted")
-            groups = list(base.groups)
-            for place, run, written, freed in reversed(merges):
-                groups[place] = groups[place].spliced(run, written, freed)
-            return replace(base, groups=groups)
+            groups = enumerate(base.groups)
+            return base.regrouped(
+                [g.spliced(merges[at]) if at in merges else g for at, g in groups]
+            )
 
         return sink.commit("compact", change) if merges else start
 

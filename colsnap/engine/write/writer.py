@@ -97,7 +97,7 @@ class Writer:
         self.manifest: Manifest | None = None
         if mode == "create" and versions.numbers(self.root):
             raise self._exists()
-        base = versions.latest(self.root) if mode != "create" else None
+        base = versions.base_for_commit(self.root) if mode != "create" else None
         self._lineage = base.lineage if base and mode == "append" else None
         start = None if spec is None else nest.as_spec(spec)
         if base and mode == "append" and not _is_blank(base):

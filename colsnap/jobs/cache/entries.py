@@ -19,6 +19,7 @@ from typing import Any, Literal, NamedTuple
 
 from colsnap.engine.catalog import builds, cleaning, versions
 from colsnap.engine.catalog.manifest import Manifest, seal, unseal
+from colsnap.engine.catalog.numbering import HINT_NAME
 from colsnap.engine.storage import (
     DRAFT_NAME,
     Location,
@@ -42,7 +43,7 @@ from colsnap.jobs.fingerprint.files import ENTRY
 from colsnap.jobs.fingerprint.parts import Description, Part
 
 _OWN_FILES = {  # manifests go first, so that no reader opens an entry that has lost shards
-    "versions": re.compile(rf"[0-9]{{8,18}}\.json|{DRAFT_NAME}"),
+    "versions": re.compile(rf"[0-9]{{8,18}}\.json|{re.escape(HINT_NAME)}|{DRAFT_NAME}"),
     "shards": cleaning.WRITER_FILE,
     ".": re.compile(rf"run\.json|{DRAFT_NAME}"),
 }
@@ -96,7 +97,8 @@ class Run(NamedTuple):
             return None
         with suppress(NotFoundError):  # it is being removed
             # What anyone has committed since is no result of the function's, unless it compacts.
-            manifest = versions.read(folder, record["version"]) or versions.latest(folder)
+            manifest = versions.read(folder, record["version"], whole=True)
+            manifest = manifest or versions.latest(folder)
             if manifest and _identity(manifest) == record["data"]:
                 return cls(manifest, record["inputs"])
         return None

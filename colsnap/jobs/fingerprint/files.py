@@ -12,6 +12,7 @@ from functools import cache
 from typing import TypeAlias
 
 from colsnap.engine.catalog.cleaning import WRITER_FILE
+from colsnap.engine.catalog.numbering import HINT_NAME
 from colsnap.engine.storage import DRAFT_NAME, Location, StorageOptions, locate
 from colsnap.engine.storage.leases import LEASE_FILE
 from colsnap.errors import NotFoundError
@@ -25,6 +26,7 @@ ENTRY = re.compile(r"\w+-[0-9a-f]{32}")
 _OWN = re.compile(
     rf"{ENTRY.pattern}(/.*)?|(builds/)?({LEASE_FILE.pattern})|(\w+/)?{DRAFT_NAME}"
     rf"|shards/{WRITER_FILE.pattern}|versions/[0-9]{{8,18}}\.json|builds/[0-9a-f]{{32}}\.receipt"
+    rf"|versions/{re.escape(HINT_NAME)}"
 )
 _DEVICES = re.compile(r"/*$|/+(dev|proc|sys)(/|$)")
 _DOTS = re.compile(r"\.\.?(/\.\.)*/?|~/")

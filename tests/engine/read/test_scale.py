@@ -4,7 +4,6 @@ import os
 import resource
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ import colsnap
 from bench import system
 from colsnap.dataset import source_of
 from colsnap.engine.catalog import versions
+from colsnap.engine.catalog.lists import Entries
 from colsnap.engine.catalog.manifest import Group
 from colsnap.engine.read import memory
 
@@ -45,8 +45,8 @@ def test_a_billion_elements_in_100_000_shards(tmp_path):
     names = [f"{'f' * 20}-{number}" for number in range(100_000)]
     for old, new in zip(shards["name"], names, strict=True):
         os.link(f"{tmp_path}/shards/{old}.shard", f"{tmp_path}/shards/{new}.shard")
-    many = Group({"x": 10**9}, {"x": 10**9}, {**shards, "name": names})
-    versions.commit(writer.root, "append", lambda base: replace(base, groups=[many]))
+    many = Group({"x": 10**9}, {"x": 10**9}, Entries({**shards, "name": names}))
+    versions.commit(writer.root, "append", lambda base: base.regrouped([many]), names[:1])
     private_kb = int(subprocess.check_output([sys.executable, "-c", READ_A_BILLION, tmp_path]))
     assert private_kb < 400_000
 

@@ -156,7 +156,10 @@ def test_writers_killed_at_random_lose_no_commit_and_readers_never_notice(tmp_pa
         assert len(ds) >= int(reported[-1]) and ds[:][1].tolist() == list(range(len(ds)))
     colsnap.clean(tmp_path, grace=0)
     colsnap.open(tmp_path).verify()
-    assert len(os.listdir(tmp_path / "shards")) == len(source_of(ds).manifest.shard_names)
+    manifest = source_of(ds).manifest
+    assert len(os.listdir(tmp_path / "shards")) == len(manifest.shard_names) + len(
+        manifest.sections
+    )
 
 
 def test_eight_appenders_all_land_beside_compaction_and_cleaning(tmp_path):
