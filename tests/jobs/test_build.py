@@ -52,7 +52,9 @@ def stopped(path, splits=range(4), **options):
 
 
 def stray_files(path):
-    named = {f"{name}.shard" for name in source_of(colsnap.open(path)).manifest.shard_names}
+    manifest = source_of(colsnap.open(path)).manifest
+    named = {f"{name}.shard" for name in manifest.shard_names}
+    named |= {section.file.name for section in manifest.sections}
     files = {file.name for file in path.rglob("*") if file.parent.name != "versions"}
     return files - named - {"shards", "versions"}
 
