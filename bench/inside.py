@@ -1,4 +1,4 @@
-"""Parts of large elements: their time beside stores that can read parts, and the bytes they cost."""
+"""Parts of large elements: their time beside stores that can read parts, and their bytes."""
 
 from __future__ import annotations
 
@@ -143,7 +143,7 @@ def _lengths(bench: Bench) -> Iterator[Row]:
         path, arrow = bench.scratch(), bench.scratch()
         with colsnap.Writer(path) as writer:
             for batch in data.batches():
-                writer.write_batch(batch)
+                writer.write_batch(data.workload.nest(batch))
         table = colsnap.open(path).to_arrow()
         with pa.ipc.new_file(str(arrow), table.schema) as file:
             file.write_table(table)

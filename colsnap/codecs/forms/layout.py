@@ -83,6 +83,11 @@ class Layout:
             return self.cut.piece
         return stride << max(1, BLOCK_BYTES // stride).bit_length() - 1
 
+    @cached_property
+    def grain(self) -> int:
+        """How many items any read of the values brings at least."""
+        return max(1, (self.cut.piece if self.cut else self.block("values")) // self.dtype.itemsize)
+
     def entries(self, rows: int) -> int:
         """How many entries the offset indexes of a segment of `rows` rows count."""
         return -(-rows >> self.page_shift)

@@ -10,7 +10,7 @@ import math
 import mmap
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -33,20 +33,19 @@ _MAX_ANNOUNCED, _MAX_ANNOUNCED_AGAIN = 1 << 24, 1 << 18
 
 def read_exactly(shard: Shard, wanted: Sequence[tuple[Part, int, int]]) -> list[Array]:
     """`Shard.read` for each part, start and stop, none empty, with all under way at once."""
-    blocks = []
     for part, start, stop in wanted:
         if not 0 <= start < stop <= part.size:
             raise ValueError(f"an offset lies outside the {part.role}")
-        blocks.append((part, start // part.block, -(-stop // part.block)))
     if shard.data is None:
-        return _read_unmapped(shard, wanted, blocks)
-    for (part, first, last), (_, start, stop) in zip(blocks, wanted, strict=True):
+        return _read_unmapped(shard, wanted)
+    for part, start, stop in wanted:
+        first, last = start // part.block, -(-stop // part.block)
         if shard.seen.find(0, part.first_block + first, part.first_block + last) >= 0:
             for offset, size in _spans(shard, part, first, last):
                 _announce(shard.address + offset, size, _MAX_ANNOUNCED)
-        else:
+        elif part.role == "values":  # which may have been evicted since, as indexes hardly are
             _announce(shard.address + part.offset + start, stop - start, _MAX_ANNOUNCED_AGAIN)
-    return [shard.read(*one) for one in wanted]
+    return [shard.read(part, start, stop) for part, start, stop in wanted]
 
 
 def _spans(shard: Shard, part: Part, first: int, last: int) -> tuple[Span, Span]:
@@ -63,9 +62,8 @@ def _announce(address: int, size: int, most: int) -> None:
             memory.advise(at, min(_ANNOUNCED_STEP, end - at), mmap.MADV_WILLNEED)
 
 
-def _read_unmapped(
-    shard: Shard, wanted: Sequence[tuple[Part, int, int]], blocks: list[tuple[Part, int, int]]
-) -> list[Array]:
+def _read_unmapped(shard: Shard, wanted: Sequence[tuple[Part, int, int]]) -> list[Array]:
+    blocks = [(part, start // part.block, -(-stop // part.block)) for part, start, stop in wanted]
     spans = [_spans(shard, *run) for run in blocks]
     if shard.file.is_remote:  # the cache fetches across the gaps within a request, not between two
         apart = _merged([span for pair in spans for span in pair])
@@ -111,38 +109,6 @@ class Row(NamedTuple):
     size: int
     start: int
     stop: int
-
-    @classmethod
-    def find(cls, segment: Segment, row: int) -> Row | None:
-        """A row of any form but the paged one, or None if it is absent."""
-        layout, column, parts = segment.layout, segment.column, segment.parts
-        stride, unit = 8 * len(column.dims), layout.dtype.itemsize
-        bounds = {
-            "valid": (row >> 3, (row >> 3) + 1),
-            "offsets": (8 * row, 8 * row + 16),
-            "frames": (8 * row, 8 * row + 16),
-            "shapes": (stride * row, stride * row + stride),
-        }
-        roles = [role for role in parts if role in bounds]
-        wanted = [(parts[role], *bounds[role]) for role in roles]
-        if layout.codec and parts["dictionary"].size and "decompressor" not in vars(segment):
-            wanted.append((parts["dictionary"], 0, parts["dictionary"].size))  # it is needed next
-        found = dict(zip(roles, read_exactly(segment.shard, wanted), strict=False))
-        if "valid" in found and not found["valid"].item() >> (row & 7) & 1:
-            return None
-        if (size := layout.row_bytes) is not None:
-            shape, start = column.dims, row * size
-        else:
-            first, last = _PAIR.unpack(found["offsets"].data)
-            shape, start, size = (last - first,), first * unit, (last - first) * unit
-            if "shapes" in found:
-                shape = tuple(found["shapes"].view(np.int64).tolist())
-                if not column.allows(shape) or math.prod(shape) != last - first:
-                    raise ValueError("a row's shape disagrees with its length")
-        start, stop = _PAIR.unpack(found["frames"].data) if layout.codec else (start, start + size)
-        if min(shape, default=0) < 0 or not 0 <= start <= stop <= parts["values"].size:
-            raise ValueError("an offset lies outside the values")
-        return cls(shape, size, start, stop)
 
     def items(self, segment: Segment, ranges: Sequence[Bounds]) -> list[Array]:
         """Ranges of the row's items, none of them empty. Each is read-only, or else new."""
@@ -193,8 +159,40 @@ class Row(NamedTuple):
         return found
 
 
-def grain(segment: Segment) -> int:
-    """How many items any read of a segment's values brings at least."""
-    layout = segment.layout
-    size = layout.cut.piece if layout.cut else segment.parts["values"].block
-    return max(1, size // layout.dtype.itemsize)
+def find_row(segment: Segment, row: int) -> Row | None:
+    """A row of any form but the paged one, or None if it is absent."""
+    number, found = segment.last_found  # a large row is mostly read from many times
+    if number != row:
+        segment.last_found = row, (found := _find_row(segment, row))
+    return cast("Row | None", found)
+
+
+def _find_row(segment: Segment, row: int) -> Row | None:
+    layout, column, parts = segment.layout, segment.column, segment.parts
+    stride, unit = 8 * len(column.dims), layout.dtype.itemsize
+    bounds = {
+        "valid": (row >> 3, (row >> 3) + 1),
+        "offsets": (8 * row, 8 * row + 16),
+        "frames": (8 * row, 8 * row + 16),
+        "shapes": (stride * row, stride * row + stride),
+    }
+    roles = [role for role in parts if role in bounds]
+    wanted = [(parts[role], *bounds[role]) for role in roles]
+    if layout.codec and parts["dictionary"].size and "decompressor" not in vars(segment):
+        wanted.append((parts["dictionary"], 0, parts["dictionary"].size))  # it is needed next
+    found = dict(zip(roles, read_exactly(segment.shard, wanted), strict=False))
+    if "valid" in found and not found["valid"].item() >> (row & 7) & 1:
+        return None
+    if (size := layout.row_bytes) is not None:
+        shape, start = column.dims, row * size
+    else:
+        first, last = _PAIR.unpack(found["offsets"].data)
+        shape, start, size = (last - first,), first * unit, (last - first) * unit
+        if "shapes" in found:
+            shape = tuple(found["shapes"].view(np.int64).tolist())
+            if not column.allows(shape) or math.prod(shape) != last - first:
+                raise ValueError("a row's shape disagrees with its length")
+    start, stop = _PAIR.unpack(found["frames"].data) if layout.codec else (start, start + size)
+    if min(shape, default=0) < 0 or not 0 <= start <= stop <= parts["values"].size:
+        raise ValueError("an offset lies outside the values")
+    return Row(shape, size, start, stop)

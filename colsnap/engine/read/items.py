@@ -13,7 +13,7 @@ import numpy as np
 from colsnap.codecs.chunk import end_to_end
 from colsnap.codecs.forms.rows import merge_items
 from colsnap.codecs.tensors import Array
-from colsnap.engine.read.inside import Row, read_exactly
+from colsnap.engine.read.inside import Row, find_row, read_exactly
 from colsnap.engine.read.scanning import download
 from colsnap.engine.read.segment import Segment
 from colsnap.engine.read.table import Table
@@ -90,13 +90,21 @@ class Items:
         return end_to_end([_exactly(*piece) for piece in pieces], self._column.item_dtype)
 
 
+def _may_be_cut(segment: Segment, first: int, last: int) -> bool:
+    """Whether some rows are large enough for that. Others are quicker to read whole."""
+    if not (cut := segment.layout.cut):
+        return False
+    bounds = segment.item_bounds(np.array([first, last - 1]))
+    return bool((bounds.item(-1) - bounds.item(0)) * segment.layout.dtype.itemsize > cut.over)
+
+
 def _spans(segment: Segment, start: int, stop: int) -> list[Span]:
     """Where the blocks lie that hold some items."""
     layout, unit = segment.layout, segment.layout.dtype.itemsize
     if not layout.codec:
         return segment.blocks_under(start * unit, stop * unit)
     first, last = segment.rows_under(start, stop)
-    if not layout.cut:
+    if not _may_be_cut(segment, first, last):
         return segment.spans(first, last)
     bounds: list[int] = []
     with _blaming(segment):
@@ -114,7 +122,7 @@ def _spans(segment: Segment, start: int, stop: int) -> list[Span]:
 def _from_frames(segment: Segment, start: int, stop: int) -> Array:
     """Some items of a compressed segment."""
     first, last = segment.rows_under(start, stop)
-    if segment.layout.cut:
+    if _may_be_cut(segment, first, last):
         return _from_rows(segment, first, last, start, stop)
     skipped = start - segment.item_bounds(np.array([first])).item(0)
     items: Array = segment.chunk(first, last).values[skipped : skipped + stop - start]
@@ -151,7 +159,7 @@ def _ends(
 ) -> Iterator[tuple[Row, int, int]]:
     """The first and the last of the rows under some items, each with the range of its own."""
     for number in sorted({first, last - 1}):
-        row, before = Row.find(segment, number), _item_at(segment, number)
+        row, before = find_row(segment, number), _item_at(segment, number)
         assert row is not None
         yield row, max(0, start - before), min(row.shape[0], stop - before)
 

@@ -136,7 +136,9 @@ class Ranged(Leaf):
 
 
 def _owned(found: Any, copy: bool) -> Any:
-    return found.copy() if copy and found.ndim and not found.flags.writeable else found
+    if found.ndim and (not found.flags.aligned or (copy and not found.flags.writeable)):
+        return found.copy()  # a raw row among compressed ones may start at any byte
+    return found
 
 
 def length_of(value: Any) -> int:

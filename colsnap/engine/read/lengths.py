@@ -7,9 +7,14 @@ import numpy as np
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read.inside import read_exactly
 from colsnap.engine.read.segment import Segment
+from colsnap.engine.read.shards import Shards
 from colsnap.engine.read.table import Table
+from colsnap.engine.storage import Location, Span
 from colsnap.index.picks import Picks, as_array, consecutive
 from colsnap.index.runs import group
+
+_INDEX_BYTES = 64  # for a row in all its indexes; a wrong guess only costs another request
+_TAIL_END = 8192  # with the footer and the checksums of the indexes
 
 
 def lengths_in(table: Table, name: str, picks: Picks) -> Array:
@@ -25,18 +30,34 @@ def lengths_in(table: Table, name: str, picks: Picks) -> Array:
 
     if span := consecutive(picks):
         cover = list(table.runs.cover(span.start, span.stop))
-        shards.expect(number for number, _, _ in cover)
+        _expect(shards, [number for number, _, _ in cover])
         done = 0
         for number, start, stop in cover:
             found[done : (done := done + stop - start)] = read(number, start, stop)
         return found
     numbers, rows = table.runs.find(as_array(picks))
     groups = group(numbers.astype(np.min_scalar_type(len(shards))))  # these sort quickest
-    shards.expect(number for number, _ in groups)
+    _expect(shards, [number for number, _ in groups])
     for number, places in groups:
         first = int((own := rows[places]).min())
         found[places] = read(number, first, int(own.max()) + 1)[own - first]
     return found
+
+
+def _expect(shards: Shards, numbers: list[int]) -> None:
+    """`Shards.expect`, but for the middle of a tail that is nearly all checksums of large rows."""
+    if not shards.remote:
+        return
+    requests: list[tuple[Location, list[Span]]] = []
+    for owner, number in map(shards._owner, numbers):
+        entry = owner.group.entry(number)
+        (start, size), guess = entry.tail_span, _TAIL_END + _INDEX_BYTES * entry.rows
+        ends = [(start, guess), (start + size - _TAIL_END, _TAIL_END)]
+        if not owner.is_open(number):
+            spans = ends if size > 4 * guess else [(start, size)]
+            requests += [(owner.file(number), [span]) for span in spans]
+    if requests:
+        requests[0][0].fill_cache(requests)
 
 
 def _lengths(segment: Segment, start: int, stop: int) -> Array:

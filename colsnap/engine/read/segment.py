@@ -38,6 +38,7 @@ class Segment:
         self.shard, self.name, self._kept_pages = shard, name, kept_pages
         self.layout, self.parts = shard.layouts[name], shard.parts[name]
         self.column, self.form = self.layout.column, self.layout.form
+        self.last_found: tuple[int, Any] = (-1, None)  # a row's number, and what `find_row` gave
 
     def impossible(self, error: Exception) -> Exception:
         """The error to raise for a ValueError from this segment's content."""

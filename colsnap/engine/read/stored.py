@@ -24,6 +24,7 @@ from colsnap.engine.read.table import Table
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, Error, NotFoundError
 from colsnap.index.picks import Picks
+from colsnap.lazy import cached_property
 
 T = TypeVar("T")
 
@@ -46,8 +47,6 @@ class Stored(Source):
         places = {name: at for at, name in enumerate(n for t in tables for n in t.columns)}
         self._order = [places[name] for name in self.stored_names]
         self._items: dict[str, Items] = {}
-        homes = [[(table, name) for name in table.columns] for table in tables]
-        self._homes = dict(zip(self.columns, self.in_order(homes), strict=True))
         self.tables = tables
 
     def in_order(self, by_table: list[list[T]]) -> list[T]:
@@ -107,39 +106,49 @@ class Stored(Source):
             for table in self.tables:
                 table.announce(indices)
 
+    @cached_property
+    def _places(self) -> dict[str, tuple[int, str]]:
+        places = [[(at, name) for name in table.columns] for at, table in enumerate(self.tables)]
+        return dict(zip(self.columns, self.in_order(places), strict=True))
+
+    def _home(self, name: str) -> tuple[Table, str]:
+        """The table that has a column, and what that calls it."""
+        at, stored = self._places[name]
+        return self.tables[at], stored
+
     def items(self, name: str) -> Items:
         """A one-dimensional column of numbers as one sequence. Use it inside `attempt`."""
         if (items := self._items.get(name)) is None:
-            items = self._items.setdefault(name, Items(*self._homes[name]))
+            items = self._items.setdefault(name, Items(*self._home(name)))
         return items
 
     def leaf(self, index: int, name: str) -> Leaf:
-        def on_row(read: Callable[[Segment, int], T]) -> T:
-            """Finds the segment each time, since another attempt may have replaced it."""
-            table, stored = self._homes[name]
-            number = bisect_right(table.runs.ends.data, index)
-            segment = table.shards.open(number).segments[stored]
-            try:
-                return read(segment, index - table.runs.starts.item(number))
-            except ValueError as error:
-                raise segment.impossible(error) from None
-
-        def find(segment: Segment, number: int) -> Leaf:
-            own, column = segment.column, self.columns[name]
-            if own.stored_as in ("untyped", "arrow"):
-                return Loaded(OneRowBatches(segment, column, True)[number], column)
-            if (row := inside.Row.find(segment, number)) is None:
-                return Loaded(None, column)
-
-            def items(ranges: Sequence[Bounds]) -> list[Array]:
-                return self.attempt(on_row, lambda segment, _: row.items(segment, ranges))
-
-            return Ranged(own, row.shape, items, inside.grain(segment))
-
-        leaf: Leaf = self.attempt(on_row, find)
+        leaf: Leaf = self.attempt(self._on_row, index, name, self._leaf, index, name)
         return leaf
+
+    def _on_row(self, index: int, name: str, read: Callable[..., T], *args: Any) -> T:
+        """`read(segment, row, *args)`. An attempt that failed may have replaced the segment."""
+        table, stored = self._home(name)
+        number = bisect_right(table.runs.ends.data, index)
+        segment = table.shards.open(number).segments[stored]
+        try:
+            return read(segment, index - table.runs.starts.item(number), *args)
+        except ValueError as error:
+            raise segment.impossible(error) from None
+
+    def _leaf(self, segment: Segment, number: int, index: int, name: str) -> Leaf:
+        own, column = segment.column, self.columns[name]
+        if own.stored_as in ("untyped", "arrow"):
+            return Loaded(OneRowBatches(segment, column, True)[number], column)
+        if (row := inside.find_row(segment, number)) is None:
+            return Loaded(None, column)
+
+        def items(ranges: Sequence[Bounds]) -> list[Array]:
+            return self.attempt(self._on_row, index, name, lambda now, _: row.items(now, ranges))
+
+        return Ranged(own, row.shape, items, segment.layout.grain)
 
     def _varying_lengths(self, name: str, picks: Picks) -> Array:
         if self.columns[name].stored_as in ("blob", "arrow"):
             return super()._varying_lengths(name, picks)
-        return self.attempt(lambda: lengths_in(*self._homes[name], picks))
+        return self.attempt(lambda: lengths_in(*self._home(name), picks))

@@ -119,12 +119,14 @@ def test_bytes_from_a_bucket(bucket, codec):
         assert_bounded(open_cold, lambda: downloaded(bucket))
 
 
-def test_a_part_does_not_fetch_the_checksums_of_its_row(bucket, monkeypatch):
+def test_the_checksums_of_a_large_row_stay_in_the_bucket(bucket, monkeypatch):
     monkeypatch.setattr("colsnap.codecs.forms.layout.BLOCK_BYTES", 64)  # as a row of 500 MB has
     colsnap.write(bucket.url, [bytes(4 << 20)], storage_options=bucket.options)
-    bucket.requests.clear()
-    ds = colsnap.open(bucket.url, storage_options=bucket.options)
-    assert ds.read(0, None, slice(5)) == bytes(5) and downloaded(bucket) < 32_000
+    for read in (lambda ds: ds.read(0, None, slice(5)), lambda ds: ds.lengths(None)):
+        shutil.rmtree(bucket.downloads, ignore_errors=True)
+        bucket.requests.clear()
+        read(colsnap.open(bucket.url, storage_options=bucket.options))
+        assert 0 < downloaded(bucket) < 32_000
 
 
 def test_a_file_in_a_bucket_plays_in_few_requests_and_mends_its_cached_copy(bucket):

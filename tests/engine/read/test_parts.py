@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from programs import ROOT
 from samples import every_kind, exact, random_bits
 
 import colsnap
 from colsnap import Column
+from colsnap.codecs import nest
 from colsnap.codecs.compression import Cut
 from colsnap.dataset import source_of
 from colsnap.engine.read.source import Source
@@ -137,6 +139,9 @@ def test_columns_that_came_later_or_were_typed_later(tmp_path):
     early = colsnap.write(tmp_path / "a", [{"x": None}, {"x": []}])
     ds = colsnap.write(tmp_path / "a", [{"x": np.ones((4, 2))}], mode="append")
     assert_parts_agree(ds)
+    for number in range(40):  # until the reader that an append returns has lists left to read
+        appended = colsnap.write(tmp_path / "b", [np.arange(number)], mode="append")
+    assert appended.read(39, None, -1) == 38
     assert_parts_agree(colsnap.concat([early, ds]))
     assert early.lengths("x").tolist() == [0, 0]
     colsnap.add_columns(tmp_path / "a", {"y": [np.arange(n) for n in (5, 0, 9)]})
@@ -191,6 +196,23 @@ def test_declared_shapes_and_indices_in_two_dimensions(tmp_path):
         ds = colsnap.write(tmp_path / str(number), [array], spec=Column("float64", shape))
         assert exact(ds.read(0, None, [[0, 5], [2, 2]])) == exact(array[[[0, 5], [2, 2]]])
         assert ds.lengths(None).tolist() == [6]
+
+
+def test_a_row_that_stayed_raw_among_compressed_ones_is_aligned(tmp_path):
+    noise = random_bits(np.random.default_rng(0), "f8", (9000,))
+    colsnap.write(tmp_path, [np.zeros(9001), noise], compression="zstd")
+    for options in ({"mmap": False}, {"copy": False}):
+        found = colsnap.open(tmp_path, **options).read(1, None)
+        assert found.flags.aligned and exact(found) == exact(noise)
+
+
+def test_parts_of_what_the_release_stored():
+    for path in (ROOT / "tests/released/format-1").iterdir():
+        ds = colsnap.open(path)
+        for i in (0, len(ds) // 2, -1):
+            values = nest.match(ds.spec, ds[i])
+            found = [ds.read(i, name) for name in source_of(ds).columns]
+            assert exact(found) == exact(list(values))
 
 
 def test_only_copy_false_gives_views(tmp_path):
