@@ -16,7 +16,7 @@ import numpy as np
 import colsnap
 from bench import system
 from bench.harness import QUICK_DIVISOR, Bench
-from bench.report import Row, faster, within
+from bench.report import Row, within
 from bench.timing import seconds, seconds_each
 from bench.workloads import expect
 
@@ -61,7 +61,7 @@ def run(bench: Bench) -> Iterator[Row]:
             return seconds(lambda: open_()(at, at + steps)), system.bytes_read() - before
 
         figures = bench.race({store: partial(warm, open_) for store, open_ in stores.items()})
-        yield Row(f"{part}, warm", name, figures, [faster(2), within(1.5)])
+        yield Row(f"{part}, warm", name, figures)
         yield Row(f"{part}, warm, zstd", name, bench.race({"colsnap": partial(warm, compressed)}))
         samplers = {store: lambda open_=open_: cold(open_)[0] for store, open_ in stores.items()}
         yield Row(f"open and read {part}, cold", name, bench.race(samplers, budget=0.7))

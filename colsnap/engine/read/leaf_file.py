@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, BinaryIO
 
 from colsnap.codecs.tensors import Array
-from colsnap.errors import CorruptError, UsageError
+from colsnap.errors import CorruptError, Error, UsageError
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -20,7 +20,30 @@ _MAX_AHEAD = 1 << 23
 
 def open_ranges(read: Callable[[int, int], Array], size: int) -> BinaryIO:
     """A buffered file of `size` bytes, which `read(start, stop)` gives."""
-    return io.BufferedReader(_RawFile(read, size), 4096)  # which makes the smallest reads quick
+    return _File(_RawFile(read, size), 4096)  # a buffer makes the smallest reads quick
+
+
+class _File(io.BufferedReader):
+    """Reports a failed `readinto` a second time, from the next `seek`.
+
+    soundfile can raise nothing from a read, and would return a recording that is cut short. But it
+    seeks after each read, and does raise when that fails.
+    """
+
+    _failure: Error | None = None
+
+    def readinto(self, buffer: WriteableBuffer, /) -> int:
+        try:
+            return super().readinto(buffer)
+        except Error as error:
+            self._failure = error
+            raise
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        if failure := self._failure:
+            self._failure = None
+            raise failure
+        return super().seek(offset, whence)
 
 
 class _RawFile(io.RawIOBase):

@@ -331,16 +331,20 @@ def test_zipfile_and_pillow_read(tmp_path):
 # Damage
 
 
+def damage_the_middle(path):
+    (shard,) = path.glob("shards/*.shard")
+    content = bytearray(shard.read_bytes())
+    content[len(content) // 2] ^= 1
+    shard.write_bytes(content)
+
+
 @pytest.mark.parametrize("mmap", [True, False])
 @pytest.mark.parametrize("codec", CODECS)
 @pytest.mark.parametrize("kind", [np.array, bytes])
 def test_damage_matters_only_inside_the_part(tmp_path, kind, codec, mmap):
     value = kind(np.random.default_rng(0).integers(0, 4, 1 << 20, np.uint8).repeat(2))
     colsnap.write(tmp_path, [value], compression=codec)
-    (shard,) = tmp_path.glob("shards/*.shard")
-    content = bytearray(shard.read_bytes())
-    content[len(content) // 2] ^= 1
-    shard.write_bytes(content)
+    damage_the_middle(tmp_path)
     ds = colsnap.open(tmp_path, mmap=mmap)
     for key in (slice(900_000), slice(1_200_000, None), [0, -1]):
         assert exact(ds.read(0, None, key)) == exact(sliced(value, key))
@@ -352,3 +356,19 @@ def test_damage_matters_only_inside_the_part(tmp_path, kind, codec, mmap):
         assert b"".join(file.read(100_000) for _ in range(9)) == value[:900_000]
         with pytest.raises(colsnap.CorruptError):
             file.read(300_000)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("kind", ["WAV", "FLAC", "AIFF", "OGG"])
+def test_no_decoder_takes_damage_for_the_end_of_a_recording(tmp_path, kind):
+    av, soundfile = pytest.importorskip("av"), pytest.importorskip("soundfile")
+    pcm = np.random.default_rng(0).integers(-9999, 9999, 400_000, np.int16)
+    soundfile.write(buffer := io.BytesIO(), pcm, 16_000, format=kind)
+    colsnap.write(tmp_path, [buffer.getvalue()])
+    damage_the_middle(tmp_path)
+    ds = colsnap.open(tmp_path)
+    for dtype in ("int16", "float32"):
+        with pytest.raises(ValueError if kind == "OGG" else soundfile.LibsndfileError):
+            soundfile.read(ds.open_file(0, None), dtype=dtype)
+    with pytest.raises(colsnap.CorruptError), av.open(ds.open_file(0, None)) as recording:
+        list(recording.decode(audio=0))
