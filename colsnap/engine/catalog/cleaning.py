@@ -20,6 +20,7 @@ from colsnap.errors import CorruptError, Error, NotFoundError, StorageError
 
 WRITER_FILE = re.compile(rf"(?:{SHARD_NAME}\.shard|{LIST_NAME}\.list|{UNIQUE_NAME}\.lock)")
 _DRAFT = re.compile(DRAFT_NAME)
+_STARTING = 1.0  # seconds that a writer may take to lock its new lease file
 
 
 class Cleaned(NamedTuple):
@@ -83,10 +84,18 @@ def _is_newer(file: Location, moment: float) -> bool:
     return False
 
 
-def _may_live(root: Location, writer: str, names: Iterable[str], cutoff: float) -> bool:
-    return versions.lease_file(root, writer).is_held() or any(
-        _is_newer(root / f"shards/{name}", cutoff) for name in names
-    )
+def _may_live(
+    root: Location, writer: str, names: list[str], unknown: Iterable[str], cutoff: float
+) -> bool:
+    """Whether a writer with these files, of which no version names the `unknown`, may go on."""
+    if any(_is_newer(root / f"shards/{name}", cutoff) for name in unknown):
+        return True
+    lease = versions.lease_file(root, writer)
+    # A writer that is starting makes this file and then locks it. In between it would look dead.
+    if names == [lease.name]:
+        with suppress(NotFoundError):
+            time.sleep(min(max(0, lease.modified() + _STARTING - time.time()), _STARTING))
+    return lease.is_held()
 
 
 def _is_building(root: Location, cutoff: float) -> bool:
@@ -107,7 +116,7 @@ def _clean_first_build(root: Location, cutoff: float, dry_run: bool) -> Cleaned:
     shards = [
         root / f"shards/{name}"
         for writer, names in _files_by_writer(root).items()
-        if not _may_live(root, writer, names, cutoff)
+        if not _may_live(root, writer, names, names, cutoff)
         for name in names
     ]
     doomed = _old_receipts(root, cutoff)
@@ -142,7 +151,7 @@ def clean(root: Location, keep: int, grace: float, dry_run: bool) -> Cleaned:
     for writer, names in by_writer.items():
         if not (unknown := set(names) - needed - freed):
             continue
-        if building or _may_live(root, writer, unknown, cutoff):
+        if building or _may_live(root, writer, names, unknown, cutoff):
             someone_lives = True
         else:
             left |= unknown
