@@ -1,8 +1,11 @@
 """Datasets as each format version wrote them. Never write these again: add a new folder instead."""
 
+import json
 import math
+import shutil
 from pathlib import Path
 
+import histories
 import numpy as np
 import pytest
 from samples import KINDS, Box, assert_holds
@@ -76,6 +79,50 @@ def test_saved_states_still_fit_their_views():
         "a9210a65ffd1ca567e3fa0496140a270",
         "343a271453a803326e1e2da1b41c02f9",
     ]
+
+
+@pytest.mark.parametrize("inline", [2, 48])
+@pytest.mark.parametrize("codec", CODECS)
+def test_format_1_takes_appends_with_no_shard_rewritten(tmp_path, monkeypatch, codec, inline):
+    histories.list_early(monkeypatch, inline)
+    path = shutil.copytree(DATA / "format-1" / str(codec).lower(), tmp_path / "ds")
+    before = {file: file.read_bytes() for file in path.glob("*/*")}
+    elements = [{**element(i), "added": np.int64(i)} for i in range(16)]
+    colsnap.write(path, elements[12:], mode="append", compression=codec)
+    assert all(file.read_bytes() == data for file, data in before.items())
+    assert len(list(path.glob("shards/*.shard"))) == 4
+    # By this number, a release that reads only format 1 knows to leave the dataset alone.
+    assert json.loads((path / "versions/00000005.json").read_bytes())["format"] == 2
+    for change in (colsnap.open, colsnap.compact):
+        ds = change(path)
+        colsnap.clean(path, grace=0)
+        ds.verify()
+        assert_holds(ds, elements)
+
+
+def test_a_state_that_was_saved_over_format_1_loads_after_upkeep_and_appends(tmp_path):
+    def rest(ds):
+        iterator = ds.iterate(shuffle=True, seed=3)
+        iterator.load_state_dict(state)
+        return [row["id"] for row in iterator]
+
+    state = {"data": "fb3042443407eacc9e646c8dc64d278e", "shuffle": True, "seed": 3, "position": 1}
+    path = shutil.copytree(DATA / "format-1" / "small", tmp_path / "ds")
+    assert rest(colsnap.open(path)) == rest(colsnap.compact(path)) == [3, 0, 1]
+    longer = colsnap.write(path, histories.NEW, mode="append")
+    assert rest(colsnap.open(path, version=2)) == [3, 0, 1]
+    with pytest.raises(colsnap.Error, match="data"):
+        rest(longer)
+
+
+def test_a_build_goes_on_from_receipts_of_format_1(tmp_path):
+    def make(split):
+        made.append(split)
+        return histories.elements(10 * split, 10 * split + 2)
+
+    path, made = shutil.copytree(DATA / "build-1", tmp_path / "ds"), []
+    ds = colsnap.build(path, make, [0, 1, 2], workers=0, key="v1")
+    assert made == [2] and ds[:]["id"].tolist() == [0, 1, 10, 11, 20, 21]
 
 
 def squares(count, word):

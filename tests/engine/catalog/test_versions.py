@@ -1,20 +1,30 @@
 """Versions, appends, added columns, compaction and cleaning."""
 
 import datetime
+import fcntl
+import itertools
 import os
 import pickle
-import shutil
-import tempfile
+import threading
 from pathlib import Path
 
+import histories
 import numpy as np
 import pytest
+import samples
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 from samples import assert_holds, every_kind
 
 import colsnap
+from bench import s3
 from colsnap.dataset import source_of
 from colsnap.engine import storage
 from colsnap.engine.catalog import cleaning, versions
@@ -238,6 +248,25 @@ def test_clean_spares_a_live_writer_however_long_it_stalls(tmp_path, monkeypatch
     assert (ds.version, list(ds)) == (4, [0, 1, 1, 2])
 
 
+def test_clean_spares_a_writer_that_is_about_to_lock_its_lease(tmp_path, monkeypatch):
+    def flock(file, how, real=fcntl.flock):
+        if how & fcntl.LOCK_EX:
+            cleaner.start()
+            cleaner.join(0.2)
+        real(file, how)
+
+    colsnap.write(tmp_path, [0])
+    cleaner = threading.Thread(target=colsnap.clean, args=[tmp_path], kwargs={"grace": 0})
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with colsnap.Writer(tmp_path, mode="append") as writer:
+        for value in (1, 2):
+            writer.write(value)
+            before_next_commit(monkeypatch, lambda: colsnap.clean(tmp_path, grace=0))
+            writer.commit()
+            cleaner.join()
+    assert list(colsnap.open(tmp_path)) == [0, 1, 2]
+
+
 @pytest.mark.parametrize("clean_finishes", [True, False])
 def test_a_writer_taken_for_dead_never_names_a_lost_shard(tmp_path, monkeypatch, clean_finishes):
     def clean():
@@ -312,11 +341,14 @@ OPTIONS = st.fixed_dictionaries(
 class History(RuleBasedStateMachine):
     """Any history of operations gives, in every version, what a list would."""
 
-    def __init__(self):
+    def __init__(self, path):
         super().__init__()
-        self.path = tempfile.mkdtemp()
-        self.rows = [{"a": [0]}]
-        self.expected = {colsnap.write(self.path, self.rows).version: self.rows}
+        self.path = path
+        if not versions.numbers(path):
+            colsnap.write(path, [{"a": [0]}])
+        listed = [entry.version for entry in colsnap.versions(path)]
+        self.expected = {v: samples.listed(colsnap.open(path, version=v)) for v in listed}
+        self.rows = self.expected[listed[-1]]
 
     def note(self, rows):
         self.rows = self.expected[colsnap.open(self.path).version] = rows
@@ -365,10 +397,30 @@ class History(RuleBasedStateMachine):
 
     def teardown(self):
         colsnap.open(self.path).verify()
-        shutil.rmtree(self.path)
+        colsnap.clean(self.path, grace=0)
+        manifest = source_of(colsnap.open(self.path)).manifest
+        named = manifest.shard_names | {section.name for section in manifest.sections}
+        files = [self.path / f"shards/{name}" for name in (self.path / "shards").names()]
+        assert {file.name.partition(".")[0] for file in files} == named
+        assert manifest.size == sum(file.size() for file in files if file.name.endswith(".shard"))
 
 
-TestHistory = History.TestCase
-TestHistory.settings = settings(
-    max_examples=25 * int(os.environ.get("COLSNAP_PROOF_SCALE", "1")), stateful_step_count=10
-)
+@pytest.mark.parametrize("begins", ["empty", "in format 1"])
+@pytest.mark.parametrize(("place", "runs"), [("disk", 15), ("s3", 4)])
+def test_any_history_gives_what_a_list_would(request, tmp_path, monkeypatch, place, runs, begins):
+    histories.list_early(monkeypatch)
+    top, numbers = storage.locate(tmp_path), itertools.count()
+    if place == "s3":
+        options = s3.options(request.getfixturevalue("s3_port"))
+        top = storage.locate(request.getfixturevalue("bucket").url, options)
+
+    def machine():
+        root = top / str(next(numbers))
+        if begins == "in format 1":
+            histories.upload(histories.RELEASED / "format-1" / "history", root)
+        return History(root)
+
+    count = runs * int(os.environ.get("COLSNAP_PROOF_SCALE", "1"))
+    run_state_machine_as_test(
+        machine, settings=settings(max_examples=count, stateful_step_count=10)
+    )

@@ -2,8 +2,11 @@
 
 import json
 import re
+import shutil
 import struct
+from contextlib import suppress
 
+import histories
 import numpy as np
 import pytest
 from samples import exact, rows
@@ -12,7 +15,9 @@ from xxhash import xxh3_64_hexdigest
 import colsnap
 from colsnap.codecs.forms.layout import Encoder
 from colsnap.dataset import source_of
+from colsnap.engine.catalog import lists
 from colsnap.engine.catalog.manifest import seal, unseal
+from colsnap.engine.storage import locate
 
 
 def small(path, compression=None):
@@ -32,9 +37,26 @@ def files(path):
     return sorted(file for file in path.rglob("*") if file.is_file())
 
 
-@pytest.mark.parametrize(("compression", "mmap"), [(None, True), ("zstd", True), ("snappy", False)])
-def test_every_flipped_byte_and_every_cut_is_caught(tmp_path, record_property, compression, mmap):
-    ways, cases = reads(len(small(tmp_path, compression))), 0
+def mixed(path, compression):
+    """Shards of format 1 in a list, and an appended one, with no file that only the past needs."""
+    shutil.copytree(histories.RELEASED / "format-1" / "small", path, dirs_exist_ok=True)
+    colsnap.write(path, histories.elements(4, 6), mode="append", compression=compression)
+    colsnap.clean(path, grace=0)
+    for file in files(path / "versions")[:2]:
+        file.unlink()
+    assert list(path.glob("shards/*.list"))
+    return histories.elements(0, 6)
+
+
+@pytest.mark.parametrize(
+    ("make", "compression", "mmap"),
+    [(small, None, True), (small, "zstd", True), (small, "snappy", False), (mixed, None, True)],
+)
+def test_every_flipped_byte_and_every_cut_is_caught(
+    tmp_path, monkeypatch, record_property, make, compression, mmap
+):
+    monkeypatch.setattr(lists, "INLINE", 2)
+    ways, cases = reads(len(make(tmp_path, compression))), 0
     expected = [exact(read(colsnap.open(tmp_path))) for read in ways]
     for file in files(tmp_path):
         whole = file.read_bytes()
@@ -42,7 +64,8 @@ def test_every_flipped_byte_and_every_cut_is_caught(tmp_path, record_property, c
             whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :]
             for at in range(len(whole))
         )
-        for broken in (*flips, *(whole[:at] for at in range(len(whole))), whole + b"\0"):
+        longer = [] if file.suffix == ".list" else [whole + b"\0"]  # a list is read by offset
+        for broken in (*flips, *(whole[:at] for at in range(len(whole))), *longer):
             file.unlink()
             file.write_bytes(broken)
             cases += 1
@@ -55,6 +78,25 @@ def test_every_flipped_byte_and_every_cut_is_caught(tmp_path, record_property, c
                 colsnap.open(tmp_path).verify()
         file.write_bytes(whole)
     record_property("cases", cases)
+
+
+def test_in_a_bucket_a_flip_a_cut_or_the_loss_of_any_file_is_caught(tmp_path, bucket, monkeypatch):
+    monkeypatch.setattr(lists, "INLINE", 2)
+    elements = mixed(tmp_path / "ds", None)
+    root = histories.upload(
+        tmp_path / "ds", locate(bucket.url, {**bucket.options, "cache_size": 0})
+    )
+    for local in files(tmp_path / "ds"):
+        file, whole = root / str(local.relative_to(tmp_path / "ds")), local.read_bytes()
+        flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in (0, 40, -20)]
+        for broken in (*flipped, whole[:-1], whole[: len(whole) // 2], None):
+            file.delete() if broken is None else file.replace(broken)
+            with suppress(colsnap.Error):
+                assert list(colsnap.open(root)) == elements
+            with pytest.raises(colsnap.Error, match=f"{file.name}|no dataset"):
+                colsnap.open(root).verify()
+        file.replace(whole)
+    assert histories.content(root) == elements
 
 
 def flip(file, at):

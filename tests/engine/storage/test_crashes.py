@@ -14,63 +14,22 @@ import time
 
 import pytest
 from disks import FAULTS, FailingDisk, ForgetfulDisk
+from histories import CASES, content, start, upload
 
 import colsnap
+from bench import s3
 from colsnap.dataset import source_of
+from colsnap.engine.storage import client, locate
 
 SCALE = int(os.environ.get("COLSNAP_PROOF_SCALE", "1"))
 
 
-def elements(start, stop):
-    return [{"id": i, "name": f"n{i}"} for i in range(start, stop)]
-
-
-def content(path):
-    """The elements, with every version that is listed checked whole. None if there are none."""
-    try:
-        listed = colsnap.versions(path)
-    except colsnap.NotFoundError:
-        return None
-    for entry in listed:
-        colsnap.open(path, version=entry.version).verify()
-    return list(colsnap.open(path))
-
-
-def prepare(path):
-    """Small shards, an overwritten version, and what a dead writer left."""
-    colsnap.write(path, elements(50, 52))
-    colsnap.write(path, elements(0, 4), mode="overwrite", shard_size=40)
-    (path / "shards" / f"{'d' * 20}-0.shard").write_bytes(b"half a shard")
-
-
-OLD = elements(0, 4)
-OPERATIONS = {
-    "create": (lambda path: colsnap.write(path, OLD, shard_size=40), OLD),
-    "append": (
-        lambda path: colsnap.write(path, elements(4, 8), mode="append", shard_size=40),
-        elements(0, 8),
-    ),
-    "overwrite": (
-        lambda path: colsnap.write(path, elements(7, 9), mode="overwrite"),
-        elements(7, 9),
-    ),
-    "add_columns": (
-        lambda path: colsnap.add_columns(path, lambda row: {"twice": 2 * row["id"]}),
-        [{**row, "twice": 2 * row["id"]} for row in OLD],
-    ),
-    "compact": (colsnap.compact, OLD),
-    "clean": (lambda path: colsnap.clean(path, grace=0), OLD),
-}
-
-
-@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize(("kind", "name"), CASES)
 def test_a_power_cut_leaves_the_old_version_or_the_new(
-    tmp_path, monkeypatch, record_property, name
+    tmp_path, monkeypatch, record_property, kind, name
 ):
-    (operation, new), old = OPERATIONS[name], None if name == "create" else OLD
     (live := tmp_path / "live").mkdir()
-    if old:
-        prepare(live / "sets" / "data")
+    operation, old, new = start(live / "sets" / "data", kind, name, monkeypatch)
     disk = ForgetfulDisk(live)
     with monkeypatch.context() as patch:
         disk.install(patch)
@@ -89,18 +48,16 @@ def test_a_power_cut_leaves_the_old_version_or_the_new(
     record_property("cases", len(disk.moments) * len(luck))
 
 
-@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize(("kind", "name"), CASES)
 def test_a_failed_operation_is_heard_of_and_a_retry_duplicates_nothing(
-    tmp_path, monkeypatch, record_property, name
+    tmp_path, monkeypatch, record_property, kind, name
 ):
-    (operation, new), old = OPERATIONS[name], None if name == "create" else OLD
-    (start := tmp_path / "start").mkdir()
-    if old:
-        prepare(start / "data")
+    (first := tmp_path / "start").mkdir()
+    operation, old, new = start(first / "data", kind, name, monkeypatch)
     cases = 0
     for code, after in FAULTS:
         for number in itertools.count():
-            path = shutil.copytree(start, tmp_path / f"{code}-{after}-{number}") / "data"
+            path = shutil.copytree(first, tmp_path / f"{code}-{after}-{number}") / "data"
             disk, error = FailingDisk(number, code, after), None
             with monkeypatch.context() as patch:
                 disk.install(patch)
@@ -123,8 +80,77 @@ def test_a_failed_operation_is_heard_of_and_a_retry_duplicates_nothing(
     record_property("cases", cases)
 
 
+class FailingBucket:
+    """Fails one write or deletion, before or after it takes effect, and perhaps all after."""
+
+    def __init__(self, number, after, dies):
+        self.left, self.after, self.dies = number, after, dies
+
+    def request(self, base, options, verb, *args):
+        changes = verb in ("put", "create", "delete")
+        if self.left < 0 and self.dies:
+            raise colsnap.StorageError("the network is gone")
+        if not changes or self.left < 0:
+            return self.send(base, options, verb, *args)
+        self.left -= 1
+        if self.left >= 0 or self.after:
+            self.send(base, options, verb, *args)
+        if self.left < 0:
+            raise colsnap.StorageError("the network is gone")
+        return None
+
+    def send(self, *request):
+        return client._processes[-1].client().request(*request)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        *[("lists", name) for name in ("create", "overwrite", "compact")],
+        *[("mixed", name) for name in ("add_columns", "clean")],
+        ("format 1", "append"),
+    ],
+)
+def test_in_a_bucket_any_request_may_fail_or_be_the_last(
+    tmp_path, s3_port, bucket, monkeypatch, record_property, kind, name
+):
+    (first := tmp_path / "start").mkdir()
+    operation, old, new = start(first / "data", kind, name, monkeypatch)
+    cases = 0
+    for after, dies in [(False, True), (True, True), (True, False)]:
+        for number in itertools.count():
+            root = locate(f"{bucket.url}/{after}-{dies}-{number}", s3.options(s3_port))
+            upload(first / "data", root)
+            failing, error = FailingBucket(number, after, dies), None
+            with monkeypatch.context() as patch:
+                patch.setattr(client, "request", failing.request)
+                try:
+                    operation(root)
+                except colsnap.Error as caught:
+                    error = caught
+            if failing.left >= 0:
+                break
+            cases += 1
+            found = content(root)
+            if isinstance(error, colsnap.CommitUnknownError):
+                assert found in (old, new)
+            else:
+                assert found == (old if error else new)
+            if found != new:
+                operation(root)
+            colsnap.clean(root, grace=0)
+            manifest = source_of(ds := colsnap.open(root)).manifest
+            lists = {section.name for section in manifest.sections}
+            assert len((root / "shards").names()) == len(manifest.shard_names | lists)
+            assert list(ds) == new
+    assert cases >= 6
+    record_property("cases", cases)
+
+
 APPENDER = """
 import colsnap, sys
+from colsnap.engine.catalog import lists, numbering
+lists.INLINE = numbering.HINTED = 3
 path, who, commits = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 with colsnap.Writer(path, mode="append", shard_size=200) as writer:
     start = len(writer) if who < 0 else 0

@@ -1,0 +1,113 @@
+"""A reader written from docs/format.md alone, for columns of numbers, bytes and text."""
+
+import json
+import re
+import struct
+
+import cramjam
+import numpy as np
+import zstandard
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+
+
+def newest(path):
+    names = [re.fullmatch(r"(\d{8,})\.json", file.name) for file in (path / "versions").iterdir()]
+    data = (path / f"versions/{max(int(name[1]) for name in names if name):08d}.json").read_bytes()
+    manifest = json.loads(data)
+    assert manifest["format"] <= 2 and manifest["checksum"] == xxh3_64_hexdigest(data[31:])
+    return manifest
+
+
+def shards(path, group):
+    """Each shard's entry, with the `items` that it has of the counted columns."""
+    runs = []
+    for section in group.get("lists", []):
+        data = (path / f"shards/{section['name']}.list").read_bytes()
+        text = data[section["offset"] :][: section["size"]]
+        assert xxh3_64_hexdigest(text) == section["checksum"]
+        runs.append((json.loads(text), section["shards"]))
+    for run, used in [*runs, (group, len(group["shards"]["name"]))]:
+        for at in range(used):
+            entry = {key: values[at] for key, values in run["shards"].items()}
+            entry["items"] = {
+                name: run["items"][name][at]
+                if name in run["items"]
+                else group["row_items"][name] * entry["rows"]
+                for name in group["items"]
+            }
+            yield entry
+
+
+def columns(path):
+    """Every row of every column, by the column's name."""
+    found = {}
+    for group in newest(path)["groups"]:
+        for entry in shards(path, group):
+            data = (path / f"shards/{entry['name']}.shard").read_bytes()
+            length, magic = struct.unpack("<Q8s", data[-16:])
+            assert magic == b"colsnap1" and len(data) == entry["size"]
+            assert xxh3_64_hexdigest(data[-16 - length :]) == entry["checksum"]
+            footer = json.loads(data[-16 - length : -16])
+            for name in group["sizes"]:
+                rows = segment(data, footer, name)
+                if name in entry["items"] and all(row is not None for row in rows):
+                    assert entry["items"][name] == sum(map(len, rows))
+                found.setdefault(name, []).extend(rows)
+    return found
+
+
+def segment(data, footer, name):
+    layout, count = footer["layouts"][name], footer["rows"]
+    column, codec, cut = layout["column"], layout.get("codec"), layout.get("cut")
+    shape, is_string = column.get("shape", []), column["dtype"] in ("bytes", "str")
+    item = np.dtype("u1" if is_string else layout.get("narrowed") or column["dtype"])
+    is_fixed = not is_string and None not in shape
+    table = np.frombuffer(data, "<u8", footer["checksums"][1], footer["checksums"][0])
+
+    def part(role, stride):
+        offset, size, first = footer["parts"][name][role]
+        block = stride
+        while 2 * block <= 8192:
+            block *= 2
+        if role == "values" and cut and stride > cut[0]:
+            block = cut[1]
+        stored = data[offset : offset + size]
+        for number, at in enumerate(range(0, size, block)):
+            assert xxh3_64_intdigest(stored[at : at + block]) == table[first + number]
+        return stored
+
+    def decoded(frame, size):
+        if len(frame) == size:
+            return frame
+        if codec == "snappy":
+            return bytes(cramjam.snappy.decompress_raw(frame))
+        words = part("dictionary", 1)
+        words = zstandard.ZstdCompressionDict(words) if words else None
+        return zstandard.ZstdDecompressor(dict_data=words).decompress(frame)
+
+    def unframed(frame, size):
+        if not cut or size <= cut[0] or len(frame) == size:
+            return decoded(frame, size)
+        sizes = [min(cut[1], size - at) for at in range(0, size, cut[1])]
+        at = np.frombuffer(frame, "<i8", len(sizes) + 1)
+        return b"".join(decoded(frame[at[n] : at[n + 1]], one) for n, one in enumerate(sizes))
+
+    row_size = int(np.prod(shape)) * item.itemsize if is_fixed else 0
+    values = part("values", row_size if row_size and not codec else 1)
+    if is_fixed:
+        ends = np.arange(count + 1) * row_size
+    else:
+        ends = np.frombuffer(part("offsets", 8), "<i8") * item.itemsize
+    places = np.frombuffer(part("frames", 8), "<i8") if codec else ends
+    shapes = [[-1] if None in shape else shape] * count
+    if None in shape and len(shape) > 1:
+        shapes = np.frombuffer(part("shapes", 8 * len(shape)), "<i8").reshape(count, -1)
+    valid = part("valid", 1) if column.get("optional") else b"\xff" * count
+
+    def row(i):
+        stored = unframed(values[places[i] : places[i + 1]], ends[i + 1] - ends[i])
+        if is_string:
+            return stored.decode() if column["dtype"] == "str" else stored
+        return np.frombuffer(stored, item).astype(column["dtype"]).reshape(shapes[i])[()]
+
+    return [row(i) if valid[i // 8] >> i % 8 & 1 else None for i in range(count)]
