@@ -17,7 +17,7 @@ from tqdm import tqdm
 from colsnap.codecs import nest
 from colsnap.codecs.aliases import Element
 from colsnap.dataset import Dataset
-from colsnap.engine.catalog import builds, versions
+from colsnap.engine.catalog import builds, numbering, versions
 from colsnap.engine.catalog.manifest import Manifest
 from colsnap.engine.read.reader import Reader
 from colsnap.engine.storage import Location, PathLike, StorageOptions, locate, unique_name
@@ -192,6 +192,7 @@ class Job:
         start = None if recipe.spec is None else nest.to_json(recipe.spec)
         self._receipts = [digest(f"{key} {start} {recipe.enforced}") for key in self._split_keys]
         with builds.building(self.root):
+            since = numbering.newest_for_commit(self.root)  # `_kept` drops what that has taken
             joined = receipts.join(
                 recipe.spec, self._make(recipe, workers, progress), first, self.title
             )
@@ -199,7 +200,7 @@ class Job:
             # From this record, a rerun can tell that the commit has landed.
             receipts.receipt_file(self.root, self._name).replace(whole.encode())
             builds.folder(self.root).sync()
-            manifest = receipts.commit(self.root, self._action, whole, join)
+            manifest = receipts.commit(self.root, self._action, whole, join, since)
         self.opened = whole.inputs
         self._tidy(self._receipts)
         if whole is not joined:

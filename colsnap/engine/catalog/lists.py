@@ -96,7 +96,7 @@ class Entries:
 
 def check_counts(values: Sequence[Any]) -> None:
     """Raise a `ValueError` unless these are whole numbers whose sum fits an int64."""
-    if values and (set(map(type, values)) != {int} or min(values) < 0):
+    if values and ({*map(type, values)} != {int} or min(values) < 0):
         raise ValueError("a count or size is not a whole number")
     if sum(values) >= MAX_ROWS:
         raise ValueError("a count or size is impossibly large")

@@ -80,7 +80,8 @@ class Group:
     @property
     def count(self) -> int:
         """The number of elements."""
-        return sum(self.inline.shards["rows"]) + sum(section.rows for section in self.sections)
+        listed = sum(section.rows for section in self.sections) if self.sections else 0
+        return listed + sum(self.inline.shards["rows"])
 
     def entries_after(self, sections: int) -> Entries:
         """The shards that follow so many sections."""
@@ -168,12 +169,13 @@ class Group:
     def from_json(cls, root: Location, stored: dict[str, Any]) -> Group:
         """The inverse of `to_json`. Raises one of `MALFORMED` for a group that cannot be."""
         sizes, raw_sizes = stored["sizes"], stored["raw_sizes"]
-        sections = tuple([Section.from_json(root, one) for one in stored.get("lists", ())])
-        group = cls(sizes, raw_sizes, Entries.decode(stored), sections, stored.get("row_items", {}))
         check_counts([*sizes.values()])
         check_counts([*map(raw_sizes.__getitem__, sizes)])
-        check_counts([*group.row_items.values()])
-        return group
+        if "lists" not in stored:
+            return cls(sizes, raw_sizes, Entries.decode(stored))
+        check_counts([*stored["row_items"].values()])
+        sections = tuple(Section.from_json(root, section) for section in stored["lists"])
+        return cls(sizes, raw_sizes, Entries.decode(stored), sections, stored["row_items"])
 
 
 class Merge(NamedTuple):
@@ -219,7 +221,7 @@ class Manifest:
         """The spec's columns by name."""
         return nest.flatten(self.spec)
 
-    @property
+    @cached_property
     def count(self) -> int:
         """The number of elements."""
         return self.groups[0].count
@@ -228,6 +230,14 @@ class Manifest:
     def shard_names(self) -> set[str]:
         """Every shard that this version needs."""
         return {name for group in self.groups for name in group.shards["name"]}
+
+    def latest_shard_names(self, since: int) -> set[str]:
+        """The shards that came after a version, and perhaps more. It reads no older list."""
+        parts = (
+            group.entries_after(sum(section.version <= since for section in group.sections))
+            for group in self.groups
+        )
+        return {name for part in parts for name in part.shards["name"]}
 
     @property
     def sections(self) -> list[Section]:
@@ -327,7 +337,7 @@ def unseal(data: bytes, source: object) -> dict[str, Any]:
     """The inverse of `seal`."""
     intact = data[:_HEAD] == _head(data[_HEAD:])
     try:
-        stored: dict[str, Any] = json.loads(data)
+        stored: dict[str, Any] = json.loads(data.decode())
         version = stored.pop("format")
         del stored["checksum"]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):

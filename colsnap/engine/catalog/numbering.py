@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, cast
 
 from colsnap.engine.storage import Location, hints
 from colsnap.errors import CorruptError, NotFoundError
+from colsnap.lazy import IMPORTING
 
 if TYPE_CHECKING:
     from colsnap.engine.storage.bucket import Remote
@@ -45,18 +46,17 @@ def numbers(root: Location) -> list[int]:
     """Every version's number, oldest first, with those that were cleaned away."""
     if not root.can_list:
         return list(range(1, _probe(root) + 1))
-    with suppress(NotFoundError):
+    try:
         return _parsed((root / "versions").names())
-    return []
+    except NotFoundError:
+        return []
 
 
 def newest(root: Location) -> int:
     """The highest version's number, or 0."""
-    if not root.can_list:
-        return _probe(root)
-    if root.is_remote:
-        return _remember(root, _newest_in_bucket(root))
-    return max(numbers(root), default=0)
+    if not root.is_remote:
+        return known[-1] if (known := numbers(root)) else 0
+    return _remember(root, _newest_in_bucket(root)) if root.can_list else _probe(root)
 
 
 def newest_for_commit(root: Location) -> int:
@@ -112,19 +112,17 @@ def _probe(root: Location) -> int:
     def exists(version: int) -> bool:
         return version_file(root, version).exists()
 
-    start, step = 0, 1
-    while step <= HINTED and exists(step):
+    with IMPORTING:
+        from colsnap.engine.storage import client
+
+    hint = client.pool().submit(hints.read, _hint_file(root))  # in one round with the next request
+    start, step = int(exists(1)), 1
+    if (hinted := hint.result()) > start and exists(hinted):
+        start = hinted
+    while start and exists(start + step):
         step *= 2
-    if step == 1 or step > HINTED:  # the dataset is large, or it was copied without its past
-        hinted = hints.read(_hint_file(root))
-        if hinted > step // 2 and exists(hinted):
-            start, step = hinted, 1
-        while (start or step > 1) and exists(start + step):
-            step *= 2
-            if step >> 40:
-                raise CorruptError(
-                    f"the server of {root} answers for every name, so it is no dataset"
-                )
+        if step >> 40:
+            raise CorruptError(f"the server of {root} answers for every name, so it is no dataset")
     low, high = start + step // 2, start + step
     while high - low > 1:
         middle = (low + high) // 2

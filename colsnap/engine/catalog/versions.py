@@ -60,7 +60,8 @@ def read(root: Location, version: int, *, whole: bool = False) -> Manifest | Non
 def fetch_lists(root: Location, manifest: Manifest) -> bool:
     """Read a version's lists. False if it has been cleaned away since its manifest was read."""
     try:
-        lists.fetch(manifest.sections)
+        if sections := manifest.sections:
+            lists.fetch(sections)
     except NotFoundError as error:
         if read(root, manifest.version):
             raise CorruptError(f"a list of shards is missing: {error}") from None

@@ -196,11 +196,16 @@ def join(
     return Receipt([] if spec is None else [spec], shards, inputs)
 
 
-def commit(root: Location, operation: str, whole: Receipt, change: Join) -> Manifest:
-    """Publish `change(newest version, spec, shards)`, unless a twin of this job has done so."""
+def commit(
+    root: Location, operation: str, whole: Receipt, change: Join, since: int = 0
+) -> Manifest:
+    """Publish `change(newest version, spec, shards)`, unless a twin of this job has done so.
+
+    `since` is a version that is known to have none of the shards.
+    """
 
     def once(base: Manifest | None) -> Manifest:
-        if base and not base.shard_names.isdisjoint(whole.names):
+        if base and not base.latest_shard_names(since).isdisjoint(whole.names):
             raise ConflictError(f"another build has committed some of these splits to {root}")
         return change(base, whole.spec, whole.shards)
 

@@ -102,6 +102,27 @@ def test_other_commits_write_in_proportion_to_what_they_change(tmp_path, unsynce
     assert written_by(lambda: colsnap.write(tmp_path, [1], mode="overwrite")) < 1000
 
 
+def test_a_build_appends_without_reading_earlier_lists(tmp_path, unsynced, touched):
+    for n in range(70):
+        append(tmp_path, n, n + 1)
+    touched.clear()
+    ds = colsnap.build(tmp_path, lambda n: elements(n, n + 1), [70], mode="append", workers=0)
+    assert not [name for name in touched if name == "versions" or name.endswith(".list")]
+    assert list(ds) == elements(0, 71)
+
+
+def test_twin_builds_commit_their_shards_once_though_those_are_in_a_list(
+    tmp_path, early, monkeypatch
+):
+    def build():
+        options = {"mode": "append", "workers": 0, "key": "k"}
+        return colsnap.build(tmp_path, lambda n: elements(n, n + 1), [9, 10], **options)
+
+    append(tmp_path, 0, 9)
+    once_before(monkeypatch, "publish", "00000002.json", build)
+    assert list(build()) == list(colsnap.open(tmp_path)) == elements(0, 11)
+
+
 def test_groups_share_their_lists(tmp_path, early):
     rows = list(append(tmp_path, 0, 3))
     for name in "abcdef":

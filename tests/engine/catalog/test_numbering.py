@@ -11,7 +11,7 @@ from proxy import serving
 
 import colsnap
 from colsnap.engine.catalog import numbering
-from colsnap.engine.storage import Location, locate
+from colsnap.engine.storage import locate
 
 
 @pytest.fixture(autouse=True)
@@ -132,11 +132,11 @@ def test_a_web_server_is_asked_from_the_hint_on(tmp_path):
         old = (hint := tmp_path / "ds/versions" / numbering.HINT_NAME).read_bytes()
         count_to(tmp_path / "ds", 70)
         fresh = hint.read_bytes()
-        assert numbering.newest(root) == 70 and server.asked == 5
+        assert numbering.newest(root) == 70 and server.asked == 4
         for content in (old, b"", b"900"):
             hint.write_bytes(content)
             assert numbering.newest(root) == 70
         hint.write_bytes(fresh)
-        for version in range(1, 70):
-            numbering.version_file(Location(str(tmp_path / "ds")), version).delete()
-        assert numbering.newest(root) == 70
+        for version in (2, 64, 69, 1):
+            (tmp_path / f"ds/versions/{version:08d}.json").unlink()
+            assert numbering.newest(root) == 70
