@@ -169,7 +169,9 @@ def appender(path, who, commits):
 
 def test_writers_killed_at_random_lose_no_commit_and_readers_never_notice(tmp_path):
     rng = random.Random(0)
-    for _ in range(10 * SCALE):
+    for round in range(10 * SCALE):
+        if round % 10 == 9:  # or each read gives the writer time to make the next one longer
+            colsnap.compact(tmp_path)
         with appender(tmp_path, -1, 10**6) as child:
             reported = [child.stdout.readline()]
             deadline = time.monotonic() + rng.random() * 0.03
