@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -67,6 +68,19 @@ def test_a_folder_counts_by_its_files_even_if_it_holds_the_cache(root, kind):
     Path("b.txt").write_text("two")
     assert list(texts(kind("."))) == ["one", "two"]
     assert len(colsnap.list_cache(root)) == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /dev/shm")
+@pytest.mark.parametrize("is_named", [True, False])
+def test_files_in_shared_memory_count_as_any_others(root, is_named):
+    @colsnap.cache(root, inputs=[])
+    def text(source):
+        return [Path(source if is_named else source[::-1]).read_text()]
+
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        for content in ("one", "other"):
+            Path(file := f"{folder}/a.txt").write_text(content)
+            assert list(text(file if is_named else file[::-1])) == [content]
 
 
 def test_a_method_counts_by_its_instance_even_under_a_fixed_key(root):

@@ -28,7 +28,7 @@ _OWN = re.compile(
     rf"|shards/{WRITER_FILE.pattern}|versions/[0-9]{{8,18}}\.json|builds/[0-9a-f]{{32}}\.receipt"
     rf"|versions/{re.escape(HINT_NAME)}"
 )
-_DEVICES = re.compile(r"/*$|/+(dev|proc|sys)(/|$)")
+_DEVICES = re.compile(r"/*$|/+(dev(?!/+shm(/|$))|proc|sys)(/|$)")  # /dev/shm holds plain files
 _DOTS = re.compile(r"\.\.?(/\.\.)*/?|~/")
 _MAX_PATH = 4096
 _WILDCARD = re.compile(r"[^/]*[*?\[]")

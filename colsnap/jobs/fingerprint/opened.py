@@ -20,6 +20,7 @@ from functools import cache
 from typing import Any, Self, TypeAlias
 
 from colsnap.codecs.aliases import Element
+from colsnap.engine.catalog.lists import LIST_NAME
 from colsnap.engine.storage import Location, StorageOptions
 from colsnap.jobs.fingerprint import files, origins
 from colsnap.jobs.fingerprint.parts import digest
@@ -28,10 +29,11 @@ Stamps: TypeAlias = dict[str, str]
 
 _EVENTS = {"open", "sqlite3.connect", "os.listdir", "os.scandir"}
 _EVENTS |= {"tempfile.mkstemp", "tempfile.mkdtemp"}
-# The system's files, code, and colsnap's shards, which never change.
+# The system's files, code, and colsnap's shards and lists, which never change.
 _NO_DATA = re.compile(
-    rf"^/(dev|proc|sys|etc|usr/share/zoneinfo)(/|$)|^{re.escape(origins.STANDARD)}"
-    r"|/((site|dist)-packages|__pycache__)(/|$)|/shards/[^/]+\.shard$"
+    r"^/(dev(?!/shm(/|$))|proc|sys|etc|usr/share/zoneinfo)(/|$)"
+    rf"|^{re.escape(origins.STANDARD)}"
+    rf"|/((site|dist)-packages|__pycache__)(/|$)|/shards/([^/]+\.shard|{LIST_NAME}\.list)$"
 )
 
 _records: list[OpenedFiles] = []
