@@ -89,6 +89,7 @@ class Mixed(Order):
         super().__init__(_ENDLESS, **identity)
         self._table, self._orders = table, orders
         self.reach = min(order.reach for order in orders)
+        self.window = sum(o.window for o, slots in zip(orders, table.slots, strict=True) if slots)
         self._runs = Runs([order.count for order in orders])
 
     def deal(self, run: Run) -> Array:

@@ -85,9 +85,10 @@ class Order:
         count: the length of an epoch.
         identity: what a saved state records of the order.
         reach: how many offsets ahead of their use `blocks` are best asked for. 0 if it has none.
+        window: about how many bytes those blocks take that are in use at one time.
     """
 
-    reach = 0
+    reach = window = 0
 
     def __init__(self, count: int, shuffle: bool | str = False, **identity: Any) -> None:
         self.count, self.identity = count, {"shuffle": shuffle, **identity}
@@ -119,9 +120,10 @@ class Shuffled(Order):
 class BlockShuffled(Order):
     """Blocks of consecutive elements in a shuffled line, which is then shuffled piece by piece."""
 
-    def __init__(self, count: int, seed: int, salt: str, block: int) -> None:
+    def __init__(self, count: int, seed: int, salt: str, block: int, nbytes: int = 0) -> None:
         super().__init__(count, "blocks", seed=seed, block=block)
         self._label, self._block, self.reach = f"{salt}{seed}", block, block * _BLOCKS_MIXED // 2
+        self.window = min(nbytes, nbytes * block * _BLOCKS_MIXED // max(1, count))
 
     def indices(self, epoch: int, offsets: Array) -> Array:
         label, span = f"{self._label}/{epoch}", self._block * _BLOCKS_MIXED
@@ -163,4 +165,4 @@ def order_of(count: int, nbytes: int, shuffle: Any, seed: Any, salt: str = "") -
     if not isinstance(shuffle, str) or shuffle != "blocks":
         raise UsageError(f"shuffle must be True, False or 'blocks', found {shuffle!r:.80}")
     fitting = min(_MAX_BLOCK, max(1, _BLOCK_BYTES * count // max(1, nbytes)))
-    return BlockShuffled(count, seed, salt, 1 << (fitting - 1).bit_length())
+    return BlockShuffled(count, seed, salt, 1 << (fitting - 1).bit_length(), nbytes)

@@ -150,7 +150,7 @@ class Loader(Epochs):
             # Held from outside, the pool is never part of a collected cycle, where its queues
             # would be closed first and each worker then waited for in vain.
             self._drop_pool = weakref.finalize(self, id, self._pool)
-        self._pool.sampler.plan = stream.planned_reads(stream.first, self._task_bytes)
+        self._pool.sampler.plan = stream.planned_reads(stream.first, self._task_bytes, here=False)
         # Only `_pool` may keep the workers alive, or a loop left unfinished would outlast `close`.
         messages, receiver = weakref.proxy(iter(self._pool)), self._receiver
         while (received := next(messages, None)) is not None:

@@ -8,12 +8,14 @@ soon need every element in them.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 from itertools import islice
 from typing import TypeAlias
 
 import numpy as np
 
 from colsnap.engine.read.source import Source
+from colsnap.engine.storage import allowance
 from colsnap.index.cursor import Run, Schedule
 from colsnap.index.picks import Picks, as_array
 from colsnap.index.shuffle import Order
@@ -23,22 +25,32 @@ PlannedReads: TypeAlias = Iterator[tuple[Run, Picks]]
 
 _SAMPLE = 128  # consecutive positions: enough to meet every block that is being mixed
 _RANKS_PER_MACHINE = 8
+_COLD_ROWS = 256  # about as many requests as a disk's queue holds
+_WINDOWS_HELD = 1.5  # the blocks in use, and those that come next
 _WORTH_A_REQUEST = 1 << 20  # a request of its own pays if it avoids fetching this many bytes
 
 
-def announce(reads: PlannedReads, source: Source, order: Order, schedule: Schedule) -> PlannedReads:
-    """The same reads. While the source is cold, it hears of each before it is made."""
+def announce(
+    reads: PlannedReads, source: Source, order: Order, schedule: Schedule, here: bool
+) -> PlannedReads:
+    """The same steps. While the source is cold, it hears of each read before that is made.
+
+    Unless the reads are made `here`, only whole blocks are announced, since caches share those.
+    """
     if type(order) is Order:  # storage reads ahead of a scan by itself
         return reads
     # Among many ranks, a machine needs so little of a block that single elements are cheaper.
     ranks_elsewhere = schedule.world_size - _RANKS_PER_MACHINE
     if order.reach and ranks_elsewhere <= source.step(_WORTH_A_REQUEST):
-        return _blocks_ahead(reads, source, order, schedule)
-    return _one_read_ahead(reads, source)
+        remote = any(origin.root.is_remote for origin in source.origins())
+        if remote or not allowance.exceeds(order.window * _WINDOWS_HELD):
+            return _blocks_ahead(reads, source, order, schedule, remote)
+    return _one_read_ahead(reads, source) if here else reads
 
 
 def _one_read_ahead(reads: PlannedReads, source: Source) -> PlannedReads:
     yield from islice(reads, 1)  # only a first read can tell whether the source is cold
+    reads = _short_while_cold(reads, source)
     for current in reads:
         while source.is_cold() and (following := next(reads, None)):
             source.announce(as_array(following[1]))
@@ -47,16 +59,28 @@ def _one_read_ahead(reads: PlannedReads, source: Source) -> PlannedReads:
         yield current
 
 
+def _short_while_cold(reads: PlannedReads, source: Source) -> PlannedReads:
+    """Each cold row brings whole blocks, and the caller waits for all those of a read."""
+    local = cache(lambda: not any(origin.root.is_remote for origin in source.origins()))
+    for run, picks in reads:
+        steps = max(1, _COLD_ROWS // run.size)
+        if steps < run.steps and source.is_cold() and allowance.exceeds(source.nbytes) and local():
+            for step in range(0, run.steps, steps):
+                yield run.part(step, steps), picks[step * run.size : (step + steps) * run.size]
+        else:
+            yield run, picks
+
+
 def _blocks_ahead(
-    reads: PlannedReads, source: Source, order: Order, schedule: Schedule
+    reads: PlannedReads, source: Source, order: Order, schedule: Schedule, remote: bool
 ) -> PlannedReads:
-    remote = any(origin.root.is_remote for origin in source.origins())
+    never_stays = allowance.exceeds(source.nbytes)
     # Only the blocks of the last two periods count as announced. Older ones are announced again
     # when they come up in the next epoch, since a cache may have dropped them by then.
     recent, earlier, period_end = set[range](), set[range](), 0
     for number, (run, picks) in enumerate(reads):
         # From a bucket even the first read needs whole blocks, or it would be a request a row.
-        if source.is_cold() if number else remote:
+        if never_stays or source.is_cold() if number else remote:
             blocks = order.blocks(as_array(picks))
             if number and run.position >= period_end:
                 recent, earlier, period_end = set(), recent, run.position + order.reach // 2

@@ -57,13 +57,18 @@ class Stream:
         """What a saved state must agree on."""
         return {"data": self.source.fingerprint, **self.order.identity}
 
-    def planned_reads(self, position: int, size: int | None = None) -> PlannedReads:
-        """The steps from `position` on, about `size` bytes at a time, with their elements."""
+    def planned_reads(
+        self, position: int, size: int | None = None, here: bool = True
+    ) -> PlannedReads:
+        """The steps from `position` on, about `size` bytes at a time, with their elements.
+
+        `here` says whether this process will read them.
+        """
         if size is None:
             size = _READ_BYTES * min(_MAX_FAN_OUT, self.source.fan_out())
         rows = min(size // _ROW_BYTES, self.source.step(size))
         plan = self._cut(position, max(1, rows // self.schedule.batch_size))
-        return announce(plan, self.source, self.order, self.schedule)
+        return announce(plan, self.source, self.order, self.schedule, here)
 
     def _cut(self, position: int, per_read: int) -> PlannedReads:
         schedule, in_order = self.schedule, type(self.order) is Order

@@ -11,11 +11,14 @@ There are two rounds, each over all columns at once:
        round 2, at           values      [ . . . . a---b . . ]  --> decompress --> form.rebuild
        start + a
 
-Each round asks `Ranges` for the addresses of checked bytes, and `memory` copies from them.
+Each round asks `Ranges` for the addresses of checked bytes, and `memory` copies from them. A
+read is begun and finished apart, so that the disk can work on the last round meanwhile.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,7 +32,7 @@ from colsnap.codecs.forms.paged import Paged
 from colsnap.codecs.forms.stored_rows import Contiguous, Scattered, short_strings, short_width
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read import memory
-from colsnap.engine.read.ranges import Check, Ranges, Request, nothing_to_check
+from colsnap.engine.read.ranges import Located, Ranges, Request
 from colsnap.engine.read.segment import Segment, impossible
 from colsnap.engine.read.settled import Lookup, Settled
 from colsnap.engine.read.shards import OpenShard
@@ -101,7 +104,7 @@ class _ColumnGather:
         index: the role of the part that points into the values, if round 2 is needed.
         unit: how many bytes that index counts as one.
         slots: the place of each role in round 1.
-        direct: whether round 1 gives the batch as it is.
+        plain: whether round 1 gives the batch as it is.
         in_place: whether the rows can be had as views.
     """
 
@@ -110,9 +113,9 @@ class _ColumnGather:
         self.index = "frames" if layout.codec else "offsets" if layout.row_bytes is None else None
         self.unit = 1 if layout.codec else layout.dtype.itemsize
         self.slots: dict[str, int] = {}
-        plain = not layout.codec and not layout.narrowed
-        self.direct = bool(plain and column.stacks and layout.row_bytes)
-        self.in_place = bool(plain and mapped and self.index and self.form.gives_views)
+        raw = not layout.codec and not layout.narrowed
+        self.plain = bool(raw and column.stacks and layout.row_bytes)
+        self.in_place = bool(raw and mapped and self.index and self.form.gives_views)
         self._items: dict[int, Any] = {}
         self._decompressor_of = np.zeros(shards if layout.codec else 0, np.int64)
         self._decompressors: dict[int, Any] = {}  # by id, as above
@@ -191,7 +194,7 @@ class Gather:
     """Reads batches from those of a table's `shards` that have the given layouts.
 
     Attributes:
-        direct: whether round 1 gives every batch as it is.
+        plain: whether round 1 gives every batch as it is.
     """
 
     def __init__(
@@ -201,7 +204,7 @@ class Gather:
         self._columns = [
             _ColumnGather(n, c, layouts[n], shards, mapped) for n, c in columns.items()
         ]
-        self.direct = all(column.direct for column in self._columns)
+        self.plain = all(column.plain for column in self._columns)
 
         parts: list[tuple[str, str, int]] = []
         lookups = []
@@ -241,69 +244,85 @@ class Gather:
         ) * self._strides
         return starts
 
-    def take(self, request: Request, rows: Array, copy: bool) -> FlatBatch:
-        """A batch for each column: row `rows[i]` of shard `request.shards[i]`, which must exist."""
-        addresses, check = self._first.locate(request, self._first_starts(rows), self._widths)
+    def begin(self, request: Request, rows: Array, copy: bool) -> Callable[[], FlatBatch]:
+        """Start on row `rows[i]` of shard `request.shards[i]`, which must exist.
+
+        Returns what gives a batch for each column, and is called once at most.
+        """
+        located = self._first.locate(request, self._first_starts(rows), self._widths)
+        if self._indexed:
+            return self.second_round(self._first_round(located), request, rows, copy)
+        if self.plain:
+            return partial(self._first_round, located)
+        return lambda: self._batches(self._first_round(located), request, rows)
+
+    def _first_round(self, located: Located) -> list[Any]:
+        addresses = located.addresses
+        located.arrive()
         memory.touch(addresses)
         found: list[Any] = [read(addresses[at]) for at, read in enumerate(self._readers)]
-        check()
-        return found if self.direct else self.second_round(found, request, rows, copy)
+        located.check()
+        return found
 
     def settle(self, firsts: Array) -> Settled:
         """A quicker round 1, once this has all shards, which start at the elements `firsts`."""
-        return Settled(self._lookups, self._first.starts, firsts, by_row=not self.direct)
+        return Settled(self._lookups, self._first.starts, firsts, by_row=not self.plain)
 
     def second_round(
         self, found: list[Array], request: Request, rows: Array, copy: bool
-    ) -> FlatBatch:
-        """The batches, from what round 1 has `found`."""
-        spans, check = self._locate_values(found, request, copy)
-        check()
-        flat: FlatBatch = []
-        try:
-            for column in self._columns:
-                if column.direct:
-                    flat.append(found[column.slots["values"]])
-                else:
-                    flat.append(column.batch(found, request, rows, spans.get(column.name)))
-        except ValueError as error:
-            raise self._impossible(request, column.name, error) from None
-        return flat
-
-    def _locate_values(
-        self, found: list[Array], request: Request, copy: bool
-    ) -> tuple[dict[str, tuple[Array, Array]], Check]:
-        """The addresses and sizes of the rows of each column that is to be copied."""
+    ) -> Callable[[], FlatBatch]:
+        """`begin`, from what round 1 has `found`."""
         if not (slots := self._index_slots):
-            return {}, nothing_to_check
+            return partial(self._batches, found, request, rows)
         pairs = found[slots[0]][None] if len(slots) == 1 else np.array([found[s] for s in slots])
         try:
             starts, stops = _bounded(pairs, self._limits.take(request.shards, 1))
         except ValueError as error:
             names = " or ".join(column.name for column in self._indexed)
             raise self._impossible(request, names, error) from None
-        if self._in_place and not (copy or request.unchecked or request.advice):
-            return {}, nothing_to_check
+        if self._in_place and not (
+            copy or request.unchecked or request.advice or request.residence
+        ):
+            return partial(self._batches, found, request, rows)
         sizes = (stops - starts) * self._units
-        addresses, check = self._second.locate(request, starts * self._units, sizes)
-        copied = ((at, c.name) for at, c in enumerate(self._indexed) if copy or not c.in_place)
-        return {name: (addresses[at], sizes[at]) for at, name in copied}, check
+        values = self._second.locate(request, starts * self._units, sizes)
+        copy = copy or values.fetched
+        spans = {
+            column.name: (values.addresses[at], sizes[at])
+            for at, column in enumerate(self._indexed)
+            if copy or not column.in_place
+        }
+        return partial(self._batches, found, request, rows, values, spans)
+
+    def _batches(
+        self,
+        found: list[Array],
+        request: Request,
+        rows: Array,
+        values: Located | None = None,
+        spans: dict[str, tuple[Array, Array]] | None = None,
+    ) -> FlatBatch:
+        """`spans` has the addresses and sizes of the `values` of each column that is copied."""
+        if values:
+            values.arrive()
+            values.check()
+        flat: FlatBatch = []
+        try:
+            for column in self._columns:
+                if column.plain:
+                    flat.append(found[column.slots["values"]])
+                else:
+                    own = spans.get(column.name) if spans else None
+                    flat.append(column.batch(found, request, rows, own))
+        except ValueError as error:
+            raise self._impossible(request, column.name, error) from None
+        return flat
 
     def _impossible(self, request: Request, name: str, error: Exception) -> Exception:
         return impossible(request.source.file(request.shards.item(0)).parent, name, error)
 
-    def announce(self, request: Request, rows: Array) -> None:
-        """Have the disk start on some mapped rows. Only their indexes are waited for."""
-        addresses = self._first.announce(request, self._first_starts(rows), self._widths)
-        if self._indexed:
-            pairs = np.array([self._readers[slot](addresses[slot]) for slot in self._index_slots])
-            spans = pairs.transpose(2, 0, 1) * self._units
-            # They are unchecked, and so only a hint.
-            starts, stops = spans.clip(0, self._second.sizes.take(request.shards, 1))
-            self._second.announce(request, starts, np.maximum(stops - starts, 0))
-
-    def items(self, request: Request, starts: Array, counts: Array) -> Array | None:
-        """Ranges of the items of the only column, end to end. None if it is compressed."""
+    def items(self, request: Request, starts: Array, counts: Array) -> Callable[[], Array] | None:
+        """`begin`, for ranges of the only column's items, end to end. None if it is compressed."""
         (column,) = self._columns
         layout, values = column.layout, self._second if column.index else self._first
         if layout.codec:
@@ -312,9 +331,14 @@ class Gather:
         if np.count_nonzero(starts + sizes > values.sizes[0][request.shards]):
             error = ValueError("it has fewer items than the manifest says")
             raise self._impossible(request, column.name, error)
-        (addresses,), check = values.locate(request, starts[None], sizes[None])
-        check()
-        if np.count_nonzero(counts != counts[0]):
-            return _AtAddresses(addresses, sizes, layout).items()
-        found = memory.gatherer(layout.dtype, (counts.item(0),))(addresses)
-        return found.ravel().astype(layout.column.item_dtype, copy=False)
+        return partial(_items, values.locate(request, starts[None], sizes[None]), sizes, layout)
+
+
+def _items(located: Located, sizes: Array, layout: Layout) -> Array:
+    (addresses,) = located.addresses
+    located.arrive()
+    located.check()
+    if np.count_nonzero(sizes != sizes[0]):
+        return _AtAddresses(addresses, sizes, layout).items()
+    found = memory.gatherer(layout.dtype, (sizes.item(0) // layout.dtype.itemsize,))(addresses)
+    return found.ravel().astype(layout.column.item_dtype, copy=False)

@@ -19,6 +19,7 @@ import numpy as np
 from colsnap.codecs.chunk import expand
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read import memory
+from colsnap.engine.storage.transfers import bytes_from_disk
 
 _MAX_ANNOUNCED = 1 << 17  # Linux cuts a longer request down to the device's read-ahead
 _MAX_GAP = 1 << 14  # reading across a gap this small is cheaper than another request
@@ -26,11 +27,6 @@ _POPULATE_READ = 22  # Linux's number, which Python has no name for
 _SAMPLE = 24  # ranges that are tried first, to see whether the rest are worth announcing
 _PATIENCE = 8  # reads that may find everything in memory before announcing stops
 _LOOK_INTERVAL = 0.002
-_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
-
-
-def _blocks_read() -> int:
-    return resource.getrusage(_THREAD).ru_inblock
 
 
 def _major_faults() -> int:
@@ -62,9 +58,15 @@ def load_in_background(stretches: list[Array]) -> None:
 
 
 class DiskAdvice:
-    """Announces the reads of one table while they are cold. Threads may share it: it only hints."""
+    """Announces the reads of one table while they are cold. Threads may share it: it only hints.
+
+    Attributes:
+        has_missed: whether any read has had to go to the disk.
+        crowded: whether the data outgrows memory, so that no page can be counted on to stay.
+    """
 
     def __init__(self) -> None:
+        self.has_missed = self.crowded = False
         self._faults, self._next_look = _major_faults(), 0.0
         self._patience = 2  # the first reads assume the worst
 
@@ -80,6 +82,15 @@ class DiskAdvice:
         self._patience = int(peek and self._faults != before)
         return self._faults != before
 
+    def idle_time(self) -> float:
+        """About how many seconds ago the table was last read."""
+        return perf_counter() - self._next_look
+
+    def missed(self) -> None:
+        """Take in that a read has had to go to the disk."""
+        self.has_missed, self._patience = True, _PATIENCE
+        self._next_look = perf_counter()
+
     def announce(self, address: int, size: int) -> None:
         """Start reading a mapped range from the disk, without waiting for it."""
         self._caused_reads(np.array([address]), np.array([size]))
@@ -94,15 +105,15 @@ class DiskAdvice:
         apart = np.flatnonzero(starts[1:] - ends[:-1] > _MAX_GAP)
         starts = starts[np.append(0, apart + 1)]
         sizes = ends[np.append(apart, -1)] - starts
-        step = len(starts) // _SAMPLE + 1
+        step = 1 if self.crowded else len(starts) // _SAMPLE + 1
         if self._caused_reads(starts[::step], sizes[::step]) and step > 1:
             rest = np.arange(len(starts)) % step > 0
             self._caused_reads(starts[rest], sizes[rest])
 
     def _caused_reads(self, addresses: Array, sizes: Array) -> bool:
-        before = _blocks_read()
+        before = bytes_from_disk()
         _announce(addresses, sizes)
-        if _blocks_read() == before:
+        if bytes_from_disk() == before:
             return False
-        self._patience = _PATIENCE
+        self.missed()
         return True

@@ -5,10 +5,14 @@ arithmetic on arrays that have a row for each part and a column for each element
 
 Every block has a key: one number, which rises by one from each block of a part to the next. In a
 mapped shard it is the address of the block's flag in `Shard.seen`, so one gather finds all flags.
+
+Blocks are fetched into a buffer if their shard is not mapped, or if their part has no room in the
+page cache. Those are checked every time.
 """
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeAlias
@@ -16,25 +20,47 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from colsnap.codecs.chunk import expand
+from colsnap.codecs.forms.stored_rows import SHORT_BYTES
 from colsnap.codecs.tensors import Array
 from colsnap.engine.catalog.shard import Part
 from colsnap.engine.read import memory
-from colsnap.engine.read.checked import Shard, compare, read_blocks
+from colsnap.engine.read.checked import Shard, compare
 from colsnap.engine.read.paging import DiskAdvice
+from colsnap.engine.read.residence import Residence
 from colsnap.engine.read.shards import Shards
+from colsnap.engine.storage.transfers import Transfer
 
 Check: TypeAlias = Callable[[], object]
-"""Raises `CorruptError` unless some located bytes are right, and keeps their addresses valid.
 
-Call it before the bytes are used for anything but a copy. After a copy of large rows it is
-quicker, since that has brought them into the processor's cache.
-"""
+_Some: TypeAlias = "Array | slice"  # the numbers of some parts, or all
 
 _CHECKSUM = np.dtype(np.uint64)
+_DIRECT_FROM = 1 / 3  # of rows missing the cache; a miss costs about three direct reads
+_FEW_MISSES = 32  # with fewer than one in this many, announcing costs more than it saves
+_BLANK = np.zeros(2 * mmap.PAGESIZE + SHORT_BYTES, np.uint8)
+_NOWHERE = memory.address_of(_BLANK) + mmap.PAGESIZE & -mmap.PAGESIZE  # serves empty ranges
 
 
-def nothing_to_check() -> None:
-    """The `Check` of bytes that have been checked before."""
+def _nothing() -> None:
+    pass
+
+
+class Located(NamedTuple):
+    """Ranges in memory. Their addresses are valid for as long as this lives.
+
+    Both functions raise `CorruptError` unless the bytes are right, and are called once.
+
+    Attributes:
+        arrive: to be called before any byte is read. It waits for those that are being fetched.
+        check: to be called before the bytes are used for anything but a copy. After a copy of
+            large rows it is quicker, since that has brought them into the processor's cache.
+        fetched: whether any lie in a buffer, and not in a mapping.
+    """
+
+    addresses: Array
+    check: Check = _nothing
+    arrive: Check = _nothing
+    fetched: bool = False
 
 
 class Request(NamedTuple):
@@ -44,6 +70,7 @@ class Request(NamedTuple):
     source: Shards  # what opens them
     unchecked: bool = False  # whether any has blocks left to check
     advice: DiskAdvice | None = None  # where to announce ranges first, if they may be on the disk
+    residence: Residence | None = None  # if some parts have no room in the page cache
 
 
 class _Blocks(NamedTuple):
@@ -70,13 +97,14 @@ class Ranges:
         # For each part in each shard: its start, its first checksum, its first key and its size.
         self._tables = np.zeros((4, len(parts), shards), np.int64)
         self.starts, _, self._keys, self.sizes = self._tables
+        self._bases = np.zeros(shards, np.int64)  # the address of each file
         self._open: dict[int, Shard] = {}  # keeps mappings alive for as long as their addresses
 
     def add(self, number: int, shard: Shard) -> None:
         """Record where the parts of a shard lie."""
         if self._mapped:
             shard = self._open.setdefault(number, shard)
-        base = shard.address
+        base = self._bases[number] = shard.address
         keys = shard.seen_address if self._mapped else number << 32
         parts = [shard.parts[name][role] for name, role in self._names]
         self._tables[:, :, number] = (
@@ -86,66 +114,84 @@ class Ranges:
             [part.size for part in parts],
         )
 
-    def locate(self, request: Request, starts: Array, sizes: Array) -> tuple[Array, Check]:
-        """The address of each range, which must lie inside its part, and their `Check`."""
-        if not self._mapped:
-            addresses, buffer = self._read(request, starts, sizes)
-            return addresses, lambda: buffer
+    def locate(self, request: Request, starts: Array, sizes: Array) -> Located:
+        """Find ranges, which must lie inside their parts, and have the disk start on them."""
         addresses = self.starts.take(request.shards, 1)
         addresses += starts
-        looks = request.unchecked or request.advice
-        blocks = self._announced(request, addresses, starts, sizes) if looks else None
-        return addresses, partial(self._check, request, blocks) if blocks else nothing_to_check
+        if self._mapped and not (request.unchecked or request.advice or request.residence):
+            return Located(addresses)
+        request, direct = self._choose_way(request, addresses)
+        if not self._mapped:
+            every = np.arange(len(self._names))
+            arrive = self._fetch(request, every, direct, starts, sizes, addresses)
+            return Located(addresses, _nothing, arrive, True)
+        if not np.count_nonzero(direct):
+            return Located(addresses, self._in_mapping(request, slice(None), starts, sizes))
+        arrive = self._fetch(request, np.flatnonzero(direct), direct, starts, sizes, addresses)
+        rest = np.flatnonzero(~direct)
+        check = self._in_mapping(request, rest, starts, sizes) if len(rest) else _nothing
+        return Located(addresses, check, arrive, True)
 
-    def announce(self, request: Request, starts: Array, sizes: Array) -> Array:
-        """Have the disk start on mapped ranges. Returns their addresses, with nothing checked."""
-        addresses: Array = self.starts.take(request.shards, 1) + starts
-        self._announced(request, addresses, starts, sizes)
-        return addresses
+    def _choose_way(self, request: Request, addresses: Array) -> tuple[Request, Array]:
+        """For each part, whether to read it past the cache; and advice, if misses must go through."""
+        if residence := request.residence:
+            outside = [(name, role == "values") in residence.outside for name, role in self._names]
+            if True in outside:
+                offsets = addresses[outside.index(True)] - self._bases[request.shards]
+                misses = residence.miss_rate(request.shards, offsets)
+                if misses > _DIRECT_FROM and not residence.refused:
+                    return request, np.array(outside)
+                if misses > 1 / _FEW_MISSES:
+                    request = request._replace(advice=request.source.advice)
+        return request, np.zeros(len(self._names), bool)
 
-    def _announced(
-        self, request: Request, addresses: Array, starts: Array, sizes: Array
-    ) -> _Blocks | None:
-        """The unseen blocks under mapped ranges, once any `advice` has heard of all to be read."""
-        blocks = self._unseen(request, starts, sizes) if request.unchecked else None
+    def _in_mapping(self, request: Request, parts: _Some, starts: Array, sizes: Array) -> Check:
+        """Tell any `advice` of all that is to be read in some parts, and plan its check."""
+        starts, sizes = starts[parts], sizes[parts]
+        blocks = self._unseen(request, parts, starts, sizes) if request.unchecked else None
         if request.advice:
+            addresses = self.starts[parts].take(request.shards, 1) + starts
             ranges = [(addresses.ravel(), np.broadcast_to(sizes, starts.shape).ravel())]
             if blocks:
                 ranges += (blocks.starts, blocks.sizes), (blocks.sums, np.full_like(blocks.sums, 8))
             request.advice.announce_all(*np.concatenate(ranges, axis=1))
-        return blocks
+        return partial(self._check, request, blocks) if blocks else _nothing
 
-    def _unseen(self, request: Request, starts: Array, sizes: Array) -> _Blocks | None:
-        _, keys, ranges = self._keys_under(request, starts, sizes)
+    def _unseen(
+        self, request: Request, parts: _Some, starts: Array, sizes: Array
+    ) -> _Blocks | None:
+        _, keys, ranges = self._keys_under(request, parts, starts, sizes)
         seen = memory.are_set(keys)
         if np.count_nonzero(seen) == len(seen):
             return None
         new = np.flatnonzero(~seen)
-        return self._distinct(request, keys[new], new if ranges is None else ranges[new])
+        return self._distinct(request, parts, keys[new], new if ranges is None else ranges[new])
 
     def _keys_under(
-        self, request: Request, starts: Array, sizes: Array
+        self, request: Request, parts: _Some, starts: Array, sizes: Array
     ) -> tuple[Array, Array, Array | None]:
         """The keys of the blocks that ranges touch.
 
         Returns the first key of each range, all the keys, and the number of each key's range. The
         last is None if every range touches exactly one block.
         """
-        first, ends = np.divmod(starts, self._block)
-        first += self._keys.take(request.shards, 1)
+        block = self._block[parts]
+        first, ends = np.divmod(starts, block)
+        first += self._keys[parts].take(request.shards, 1)
         ends += sizes
-        if not np.count_nonzero(ends > self._block) and np.count_nonzero(sizes) == sizes.size:
+        if not np.count_nonzero(ends > block) and np.count_nonzero(sizes) == sizes.size:
             return first, first.ravel(), None
-        counts = ((ends + self._block - 1) // self._block * (sizes > 0)).ravel()
+        counts = ((ends + block - 1) // block * (sizes > 0)).ravel()
         return first, expand(first.ravel(), counts), np.arange(len(counts)).repeat(counts)
 
-    def _distinct(self, request: Request, keys: Array, ranges: Array) -> _Blocks:
+    def _distinct(self, request: Request, among: _Some, keys: Array, ranges: Array) -> _Blocks:
         order = keys.argsort()
         keys = keys[order]
         fresh = np.ones(len(keys), bool)
         np.not_equal(keys[1:], keys[:-1], out=fresh[1:])
         keys = keys[fresh]
         parts, elements = np.divmod(ranges[order[fresh]], len(request.shards))
+        parts = parts if isinstance(among, slice) else among[parts]
         shards, block = request.shards[elements], self._block.ravel()[parts]
         start, sums, first, size = self._tables[:, parts, shards]
         numbers = keys - first
@@ -158,10 +204,13 @@ class Ranges:
         name, role = self._names[blocks.parts.item(at)]
         return shard, shard.parts[name][role], blocks.numbers.item(at)
 
-    def _check(self, request: Request, blocks: _Blocks) -> None:
+    def _compare(self, request: Request, blocks: _Blocks) -> None:
         expected = memory.gatherer(_CHECKSUM)(blocks.sums).tolist()
         found = memory.in_place(blocks.starts, blocks.sizes)
         compare(found, expected, lambda at: self._place(request, blocks, at))
+
+    def _check(self, request: Request, blocks: _Blocks) -> None:
+        self._compare(request, blocks)
         # Keys are sorted, so each shard's are together.
         cuts = np.flatnonzero(blocks.shards[1:] != blocks.shards[:-1]) + 1
         start = 0
@@ -169,31 +218,65 @@ class Ranges:
             shard = self._open[blocks.shards.item(start)]
             shard.mark(blocks.keys[start:stop])
             start = stop
-        if not request.advice:
+        if not (request.advice or request.source.advice.crowded):
             shard.sweep()
 
-    def _read(self, request: Request, starts: Array, sizes: Array) -> tuple[Array, Array]:
-        """Read the blocks under the ranges into one buffer, neighbours in one request."""
-        first, keys, ranges = self._keys_under(request, starts, sizes)
-        blocks = self._distinct(request, keys, np.arange(len(keys)) if ranges is None else ranges)
-        apart = (np.diff(blocks.keys, prepend=-2) != 1) | (np.diff(blocks.parts, prepend=-1) != 0)
+    def _fetch(
+        self,
+        request: Request,
+        parts: Array,
+        direct: Array,
+        starts: Array,
+        sizes: Array,
+        addresses: Array,
+    ) -> Check:
+        """Start reading the blocks under the ranges in some parts, neighbours in one request.
+
+        Their `addresses` are set to where they will arrive.
+        """
+        starts, sizes = starts[parts], sizes[parts]
+        first, keys, ranges = self._keys_under(request, parts, starts, sizes)
+        if not len(keys):
+            addresses[parts] = _NOWHERE
+            return _nothing
+        ranges = np.arange(len(keys)) if ranges is None else ranges
+        blocks = self._distinct(request, parts, keys, ranges)
+        apart = np.ones(len(blocks.keys), bool)
+        apart[1:] = (blocks.keys[1:] - blocks.keys[:-1] != 1) | (
+            blocks.parts[1:] != blocks.parts[:-1]
+        )
         heads, run_of = np.flatnonzero(apart), apart.cumsum() - 1
-        shards = blocks.shards[heads].tolist()
-        files = {number: request.source.file(number) for number in set(shards)}
-        runs = zip(
-            map(files.__getitem__, shards),
-            blocks.starts[heads].tolist(),
-            np.add.reduceat(blocks.sizes, heads).tolist(),
-            self._block.ravel()[blocks.parts[heads]].tolist(),
-            blocks.sums[heads].tolist(),
-            strict=True,
-        )
-        buffer, places = read_blocks(
-            list(runs), lambda at: self._place(request, blocks, at), bool(request.advice)
-        )
+        transfer, runs, sums = self._transfer(request, blocks, heads, direct)
+        base = memory.address_of(transfer.buffer)
+        places = (base + runs - blocks.starts[heads])[run_of] + blocks.starts
+        if sums is not None:
+            blocks = blocks._replace(sums=(base + sums - blocks.sums[heads])[run_of] + blocks.sums)
         # An empty range has no block, and any address in the buffer serves it.
-        in_buffer = (
-            np.array(places, np.int64)[run_of] + blocks.starts - blocks.starts[heads][run_of]
-        )
-        addresses = np.append(in_buffer, 0)[blocks.keys.searchsorted(first)]
-        return addresses + memory.address_of(buffer) + starts % self._block * (sizes > 0), buffer
+        found = places.take(blocks.keys.searchsorted(first), mode="clip")
+        addresses[parts] = found + starts % self._block[parts] * (sizes > 0)
+        return partial(self._arrive, request, transfer, blocks._replace(starts=places))
+
+    def _transfer(
+        self, request: Request, blocks: _Blocks, heads: Array, direct: Array
+    ) -> tuple[Transfer, Array, Array | None]:
+        """Start on runs of blocks. Gives each one's place, and that of its unmapped checksums."""
+        shards, sizes = blocks.shards[heads], np.add.reduceat(blocks.sizes, heads)
+        offsets, file = blocks.starts[heads] - self._bases[shards], request.source.file
+        if self._mapped:
+            transfer = Transfer(file, shards, offsets, sizes, len(heads), SHORT_BYTES)
+            return transfer, transfer.places, None
+        is_direct = np.append(direct[blocks.parts[heads]], np.zeros(len(heads), bool))
+        shards, offsets = np.tile(shards, 2), np.append(offsets, blocks.sums[heads])
+        sizes = np.append(sizes, 8 * np.diff(heads, append=len(blocks.keys)))
+        order, count = np.lexsort((shards, ~is_direct)), np.count_nonzero(is_direct)
+        transfer = Transfer(file, shards[order], offsets[order], sizes[order], count, SHORT_BYTES)
+        places = np.empty_like(order)
+        places[order] = transfer.places
+        return transfer, places[: len(heads)], places[len(heads) :]
+
+    def _arrive(self, request: Request, transfer: Transfer, blocks: _Blocks) -> None:
+        if transfer.wait(cold=bool(request.advice)) > len(blocks.keys) // _FEW_MISSES:
+            request.source.advice.missed()
+        if transfer.refused and request.residence:
+            request.residence.refused = True
+        self._compare(request, blocks)

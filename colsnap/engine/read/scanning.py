@@ -20,7 +20,7 @@ class Scanner:
 
     def __init__(self, shards: Shards, names: Collection[str]) -> None:
         self._shards, self._names = shards, names
-        total, size = shards.runs.total, sum(group.size for group in shards.groups)
+        total, size = shards.runs.total, shards.size
         by_bytes = _WINDOW_BYTES * total // max(size, total, 1)
         self._window = max(4, min(by_bytes, _MAX_WINDOW_SHARDS * total // max(1, len(shards))))
         self._read_to = self._loaded_to = self._gap = -1 << 62

@@ -80,12 +80,15 @@ class Shards:
 
     Attributes:
         runs: which elements each shard has.
+        size: the bytes that the columns take.
     """
 
     def __init__(self, groups: Sequence[GroupShards]) -> None:
         self.groups, self.remote, self.advice = groups, groups[0].root.is_remote, groups[0].advice
         rows = [one.group.shards["rows"] for one in groups]
         self.runs = Runs(rows[0] if len(rows) == 1 else list(chain.from_iterable(rows)))
+        self.size = sum(one.size for one in groups)
+        self._files: dict[int, Location] = {}
         self._firsts = list(accumulate(map(len, rows), initial=0))
 
     def __len__(self) -> int:
@@ -97,7 +100,9 @@ class Shards:
 
     def file(self, number: int) -> Location:
         """Where a shard is."""
-        return GroupShards.file(*self._owner(number))
+        if (file := self._files.get(number)) is None:
+            file = self._files[number] = GroupShards.file(*self._owner(number))
+        return file
 
     def open(self, number: int) -> OpenShard:
         """One shard."""

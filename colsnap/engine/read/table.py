@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -11,16 +11,22 @@ from colsnap.codecs.aliases import FlatBatch
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import Column
 from colsnap.codecs.forms import rows as batches
+from colsnap.codecs.forms.layout import BLOCK_BYTES
 from colsnap.codecs.tensors import Array
+from colsnap.engine.read.ahead import Ahead, in_turn
 from colsnap.engine.read.gather import Gather
 from colsnap.engine.read.ranges import Request
+from colsnap.engine.read.residence import Residence
 from colsnap.engine.read.scanning import Scanner
 from colsnap.engine.read.segment import impossible
 from colsnap.engine.read.settled import Settled
 from colsnap.engine.read.shards import GroupShards, Shards
+from colsnap.engine.storage import allowance
 from colsnap.index.runs import group
 
-_UNMAPPED_STEP = 4096  # rows read at once from unmapped shards, since each brings whole blocks
+_MAX_STEP_BYTES = 1 << 25
+_STEPS_IN_MEMORY = 12  # a few are under way at once, in each of several processes
+_DENSE = 64  # elements that lie no further apart than this on average are part of a scan
 
 
 class Table:
@@ -37,6 +43,8 @@ class Table:
         self._clean = np.zeros(len(self.shards), bool)  # known to have no block left to check
         self._alike = 0  # how many shards, from the first, are clean and share its gather
         self.settled: tuple[Gather, Settled] | None = None  # once they all are
+        self._residence: Residence | None = None  # once a random read has gone to the disk
+        self._ahead = Ahead[FlatBatch]()
 
     def _enrol(self, number: int) -> None:
         """Add a shard to the gather for its layouts, unless it is there."""
@@ -71,8 +79,25 @@ class Table:
             self.settled = gather, gather.settle(self.runs.starts)
         return False
 
-    def requests(self, shards: Array) -> list[tuple[Gather, Request, Array | slice]]:
-        """The gathers for elements in these shards, each with the places of its own."""
+    def _crowded(self, places: Array, total: int, length: int) -> Residence | None:
+        """Take in reads that may be cold. Gives the residence if some parts have no room."""
+        advice = self.shards.advice
+        if self.shards.remote or not advice.has_missed:
+            return None
+        if len(places) > 1 and places.max() - places.min() < _DENSE * length * len(places):
+            return None
+        residence = self._residence = self._residence or Residence(self.shards, self.columns)
+        residence.note(places, total, length)
+        advice.crowded = bool(residence.outside)
+        return residence if advice.crowded else None
+
+    def requests(
+        self, shards: Array, places: Array, total: int, length: int = 1
+    ) -> list[tuple[Gather, Request, Array | slice]]:
+        """The gathers for reads in these shards, each with which of the reads are its own.
+
+        The reads are of about `length` from `places`, in any unit of which the table has `total`.
+        """
         numbers = self._gather_of[shards]
         # A remote shard moves to another gather once it has arrived and is mapped.
         if self.shards.remote or np.count_nonzero(numbers) < len(numbers):
@@ -81,47 +106,68 @@ class Table:
             for number in sorted(new):
                 self._enrol(number)
             numbers = self._gather_of[shards]
-        advice = self.shards.advice if self.shards.advice.is_cold() else None
-        request = Request(shards, self.shards, self._has_unchecked(shards), advice)
-        gather = self._gathers[numbers.item(0)]
+        advice = self.shards.advice
+        cold = advice.is_cold()
+        residence = self._crowded(places, total, length) if cold or advice.crowded else None
+        unchecked = self._has_unchecked(shards)
+        request = Request(shards, self.shards, unchecked, advice if cold else None, residence)
+        gather, step = self._gathers[numbers.item(0)], len(shards)
         alike = len(self._gathers) == 1 or not np.count_nonzero(numbers != numbers[0])
-        if alike and (gather.mapped or len(shards) <= _UNMAPPED_STEP):
+        if residence or not (alike and gather.mapped):
+            step = self._step(length / total)
+        if alike and len(shards) <= step:
             return [(gather, request, slice(None))]
         found: list[tuple[Gather, Request, Array | slice]] = []
-        for number, places in group(numbers):
+        for number, own in group(numbers):
             gather = self._gathers[number]
-            step = len(places) if gather.mapped else _UNMAPPED_STEP
-            for start in range(0, len(places), step):
-                some = places[start : start + step]
+            most = len(own) if gather.mapped and not residence else step
+            for start in range(0, len(own), most):
+                some = own[start : start + most]
                 found.append((gather, request._replace(shards=shards[some]), some))
         return found
 
+    def _step(self, share: float) -> int:
+        """How many reads of a share of the table to make at once, where each brings whole blocks."""
+        each = share * self.shards.size + BLOCK_BYTES * len(self.columns)
+        return max(1, int(min(_MAX_STEP_BYTES, allowance.cache_room() / _STEPS_IN_MEMORY) / each))
+
     def take(self, indices: Array, copy: bool) -> FlatBatch:
         """A batch for each column. There must be an index, and all must be in range."""
-        if self.settled and not self.shards.advice.is_cold(peek=True):
+        advice = self.shards.advice
+        if self.settled and not (advice.is_cold(peek=True) or advice.crowded):
             (gather, settled), shards = self.settled, self.runs.which(indices)
             found, rows = settled.find(shards, indices)
-            if gather.direct:
+            if gather.plain:
                 return found
-            return gather.second_round(found, Request(shards, self.shards), rows, copy)
+            return gather.second_round(found, Request(shards, self.shards), rows, copy)()
+        return (self._ahead.claim(indices) or self._begin(indices, copy))()
+
+    def _begin(self, indices: Array, copy: bool) -> Callable[[], FlatBatch]:
         shards, rows = self.runs.find(indices)
-        requests = self.requests(shards)
-        flats = [gather.take(request, rows[own], copy) for gather, request, own in requests]
-        return batches.merge(flats, [own for _, _, own in requests], self.columns.values())
+        requests = self.requests(shards, indices, self.runs.total)
+        if len(requests) == 1:
+            return requests[0][0].begin(requests[0][1], rows, copy)
+        finish = in_turn(
+            gather.begin(request, rows[own], copy) for gather, request, own in requests
+        )
+        columns = self.columns.values()
+        return lambda: batches.merge(finish(), [own for _, _, own in requests], columns)
 
     def announce(self, indices: Array) -> None:
         """Have the disk, or the bucket, start on elements that will be taken soon."""
         if len(indices) > 1 and not np.count_nonzero(np.diff(indices) != 1):
             self._scanner.load(indices.item(0), indices.item(-1) + 1)
-            return
-        shards, rows = self.runs.find(indices)
-        for gather, request, own in self.requests(shards):
-            if gather.mapped:
-                gather.announce(request._replace(advice=self.shards.advice), rows[own])
+        elif self.shards.remote:
+            self.shards.expect(set(self.runs.which(indices).tolist()))
+        else:
+            self._ahead.keep(indices, self._begin(indices, copy=True))
 
     def is_cold(self) -> bool:
         """Whether reads have lately been waiting for the disk, or may wait for a bucket."""
-        return self.shards.advice.is_cold() or (self.shards.remote and not self.settled)
+        advice = self.shards.advice
+        return (
+            advice.is_cold(peek=True) or advice.crowded or (self.shards.remote and not self.settled)
+        )
 
     def read_range(self, start: int, stop: int, copy: bool) -> FlatBatch:
         """A batch for each column. Without `copy`, it is in place where one shard holds it all."""

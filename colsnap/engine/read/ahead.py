@@ -1,0 +1,45 @@
+"""Reads that were begun when they were announced, and wait for whoever asks for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+from colsnap.codecs.tensors import Array
+
+T = TypeVar("T")
+
+_MAX_WAITING = 4  # an iterator has two at most, and one that is dropped leaves its last behind
+
+
+class Ahead(Generic[T]):
+    """Threads may share it. A read that is lost here is merely made again."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[bytes, Callable[[], T]] = {}
+
+    def keep(self, asked: Array, finish: Callable[[], T]) -> None:
+        """Hold on to what finishes the read of `asked`."""
+        for key in list(self._waiting)[: 1 - _MAX_WAITING]:
+            with suppress(KeyError):
+                del self._waiting[key]
+        self._waiting[asked.tobytes()] = finish
+
+    def claim(self, asked: Array) -> Callable[[], T] | None:
+        """What finishes the read of `asked`, if one was begun."""
+        return self._waiting.pop(asked.tobytes(), None) if self._waiting else None
+
+
+def in_turn(begun: Iterator[Callable[[], T]]) -> Callable[[], list[T]]:
+    """Begin the first of some reads. Returns what finishes all, with two under way at a time."""
+    first = [next(begun)]
+
+    def finish() -> list[T]:
+        found, current = [], first.pop()
+        for following in begun:
+            found.append(current())
+            current = following
+        return [*found, current()]
+
+    return finish
