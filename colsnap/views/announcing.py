@@ -26,7 +26,8 @@ PlannedReads: TypeAlias = Iterator[tuple[Run, Picks]]
 _SAMPLE = 128  # consecutive positions: enough to meet every block that is being mixed
 _RANKS_PER_MACHINE = 8
 _COLD_ROWS = 256  # about as many requests as a disk's queue holds
-_WINDOWS_HELD = 1.5  # the blocks in use, and those that come next
+# The memory that a block shuffle needs, in windows: with the last still leaving, and the next too.
+_WINDOWS_HELD, _WINDOWS_AHEAD = 1.5, 3
 _WORTH_A_REQUEST = 1 << 20  # a request of its own pays if it avoids fetching this many bytes
 
 
@@ -53,7 +54,7 @@ def _one_read_ahead(reads: PlannedReads, source: Source) -> PlannedReads:
     reads = _short_while_cold(reads, source)
     for current in reads:
         while source.is_cold() and (following := next(reads, None)):
-            source.announce(as_array(following[1]))
+            source.announce(as_array(following[1]), "next")
             yield current
             current = following
         yield current
@@ -75,20 +76,27 @@ def _blocks_ahead(
     reads: PlannedReads, source: Source, order: Order, schedule: Schedule, remote: bool
 ) -> PlannedReads:
     never_stays = allowance.exceeds(source.nbytes)
+    # The next blocks are asked for early only if memory holds them beside those in use.
+    early = remote or not allowance.exceeds(order.window * _WINDOWS_AHEAD)
     # Only the blocks of the last two periods count as announced. Older ones are announced again
     # when they come up in the next epoch, since a cache may have dropped them by then.
     recent, earlier, period_end = set[range](), set[range](), 0
+    loading = set[range]()
     for number, (run, picks) in enumerate(reads):
         # From a bucket even the first read needs whole blocks, or it would be a request a row.
-        if never_stays or source.is_cold() if number else remote:
-            blocks = order.blocks(as_array(picks))
+        if (never_stays or source.is_cold()) if number else remote:
+            due, coming = order.blocks(as_array(picks)), []
             if number and run.position >= period_end:
                 recent, earlier, period_end = set(), recent, run.position + order.reach // 2
-                blocks += _coming(order, run, schedule)
-            for block in blocks:
+                coming = _coming(order, run, schedule) if early else []
+            for block in due + coming:
                 if block not in recent and block not in earlier:
-                    source.announce(as_array(block))
+                    source.announce(as_array(block), "later")
+                    loading.add(block)
                 recent.add(block)
+            for block in filter(loading.__contains__, due):
+                loading.remove(block)
+                source.announce(as_array(block), "now")
         yield run, picks
 
 

@@ -13,6 +13,7 @@ from colsnap.codecs.aliases import FlatBatch, Rows
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.forms import fit, rows
 from colsnap.codecs.tensors import Array
+from colsnap.engine.read.ahead import Need
 from colsnap.engine.read.joined import join
 from colsnap.engine.read.leaves import Leaf
 from colsnap.engine.read.source import STEP_BYTES, Elements, KnownRuns, Source
@@ -123,9 +124,9 @@ class Concat(View):
     def step(self, size: int = STEP_BYTES) -> int:
         return min((part.step(size) for part in self.parts if part.count), default=1)
 
-    def announce(self, indices: Array) -> None:
+    def announce(self, indices: Array, need: Need) -> None:
         for source, _, own in self.route.shares(indices):
-            source.announce(own)
+            source.announce(own, need)
 
     def fan_out(self) -> int:
         return sum(source.fan_out() for source in self.route.targets) or 1

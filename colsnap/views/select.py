@@ -10,6 +10,7 @@ from xxhash import xxh3_128_hexdigest
 from colsnap.codecs.aliases import Element, FlatBatch
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.tensors import Array
+from colsnap.engine.read.ahead import Need
 from colsnap.engine.read.leaves import Leaf
 from colsnap.engine.read.source import STEP_BYTES, Elements, Source
 from colsnap.errors import RangeError
@@ -78,8 +79,8 @@ class Select(View):
     def step(self, size: int = STEP_BYTES) -> int:
         return self.source.step(size)
 
-    def announce(self, indices: Array) -> None:
-        self.source.announce(as_array(within(self.picks, indices)))
+    def announce(self, indices: Array, need: Need) -> None:
+        self.source.announce(as_array(within(self.picks, indices)), need)
 
     def fan_out(self) -> int:
         return self.source.fan_out()

@@ -20,6 +20,7 @@ from colsnap.codecs.column import Column
 from colsnap.codecs.forms.layout import BLOCK_BYTES
 from colsnap.codecs.forms.rows import merge_items
 from colsnap.codecs.tensors import Array
+from colsnap.engine.read.ahead import Need
 from colsnap.engine.read.items import Items
 from colsnap.engine.read.leaves import Bounds, Leaf, Ranged
 from colsnap.engine.read.source import Source
@@ -52,9 +53,12 @@ class _StoredItems(NamedTuple):
         read = Items.read_exactly if exactly else Items.gather
         return self.source.attempt(lambda: read(self.source.items(self.name), starts, sizes))
 
-    def announce(self, starts: Array, sizes: Array) -> None:
+    def is_cold(self) -> bool:
+        return self.source.items(self.name).is_cold()
+
+    def announce(self, starts: Array, sizes: Array, need: Need) -> None:
         with suppress(Error):  # the read that follows will report it
-            self.source.items(self.name).announce(starts, sizes)
+            self.source.items(self.name).announce(starts, sizes, need)
 
 
 _Sequence: TypeAlias = "_StoredItems | _Tape"
@@ -65,7 +69,7 @@ class _Tape:
     """The items of all rows of a source's column, as pieces of other sequences."""
 
     def __init__(self, source: Source, name: str) -> None:
-        self.source = source  # the one that was last read from
+        self.latest: _Sequence | None = None  # what was last read from
         self._numbers: dict[_Sequence, int] = {}
         pieces = self._pieces(source, name, range(source.count))
         owners, starts, sizes = pieces[:, pieces[2] > 0]
@@ -116,15 +120,19 @@ class _Tape:
     def gather(self, starts: Array, sizes: Array, exactly: bool = False) -> Array:
         """A copy of some ranges of items, end to end. With `exactly`, nothing is read ahead."""
         shares, starts, sizes = self._shares(starts, sizes)
-        self.source = shares[0][0].source
+        self.latest = shares[0][0]
         flats = [sequence.gather(starts[own], sizes[own], exactly) for sequence, own in shares]
         return merge_items(flats, [own for _, own in shares], sizes)
 
-    def announce(self, starts: Array, sizes: Array) -> None:
+    def is_cold(self) -> bool:
+        """Whether reads have lately been waiting for the disk."""
+        return self.latest is None or self.latest.is_cold()
+
+    def announce(self, starts: Array, sizes: Array, need: Need) -> None:
         """Have the disk start on some ranges of items."""
         shares, starts, sizes = self._shares(starts, sizes)
         for sequence, own in shares:
-            sequence.announce(starts[own], sizes[own])
+            sequence.announce(starts[own], sizes[own], need)
 
 
 class Windows(View):
@@ -170,11 +178,11 @@ class Windows(View):
         column = self.columns[name]
         return Ranged(column, (self.length,), items, BLOCK_BYTES // column.item_dtype.itemsize)
 
-    def announce(self, indices: Array) -> None:
-        self.tape.announce(*self._ranges(indices))
+    def announce(self, indices: Array, need: Need) -> None:
+        self.tape.announce(*self._ranges(indices), need)
 
     def is_cold(self) -> bool:
-        return self.tape.source.is_cold()
+        return self.tape.is_cold()
 
     def fan_out(self) -> int:
         return len(self.tape.sequences) or 1

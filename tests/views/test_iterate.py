@@ -41,7 +41,7 @@ class Numbers(Source):
         self.log.append(("take", indices.tolist()))
         return [indices.copy()]
 
-    def announce(self, indices):
+    def announce(self, indices, need):
         self.log.append(("announce", indices.tolist()))
 
     def is_cold(self):

@@ -172,7 +172,7 @@ def test_a_view_shuffles_and_resumes(corpora, shuffle):
 def test_views_pass_announcements_on():
     first, second = numbers(10, cold=True), numbers(10, cold=True)
     view = source_of(colsnap.concat([first, second.select([9, 3, 4])]).select([11, 2, 0]))
-    view.announce(np.array([0, 1]))
+    view.announce(np.array([0, 1]), "next")
     assert view.is_cold()
     assert (source_of(first).log, source_of(second).log) == (
         [("announce", [2])],
@@ -186,7 +186,7 @@ def test_windows_announce_their_items(tmp_path, monkeypatch, key):
     windows, heard = ds.select(key).windows(None, 100), []
     expected = windows[60].tobytes()
     monkeypatch.setattr(DiskAdvice, "announce_all", lambda _, *spans: heard.append(spans))
-    source_of(windows).announce(np.array([60]))
+    source_of(windows).announce(np.array([60]), "next")
     assert any(expected in data for spans in heard for data in memory.copies(*spans))
 
 

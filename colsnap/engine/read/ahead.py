@@ -4,11 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeAlias, TypeVar
 
 from colsnap.codecs.tensors import Array
 
 T = TypeVar("T")
+
+Need: TypeAlias = Literal["next", "later", "now"]
+"""When announced elements are wanted.
+
+    next    These very elements will be taken together, in this order, by this process.
+    later   They are a block, all of which will be taken a few at a time, by any process.
+    now     That block's turn has come, so wait for the disk to finish it.
+"""
 
 _MAX_WAITING = 4  # an iterator has two at most, and one that is dropped leaves its last behind
 
@@ -18,6 +26,9 @@ class Ahead(Generic[T]):
 
     def __init__(self) -> None:
         self._waiting: dict[bytes, Callable[[], T]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
 
     def keep(self, asked: Array, finish: Callable[[], T]) -> None:
         """Hold on to what finishes the read of `asked`."""

@@ -85,7 +85,8 @@ class Shard(ShardFile):
     Attributes:
         data: the mapped file, or None. No byte of it is to be used before its `check`.
         seen: for each block of a mapped shard, whether it needs no check.
-        clean: whether no block does.
+        clean: whether no block does, and reads need no advice either.
+        fleeting: whether its data outgrows memory, so that a block once read may be gone again.
     """
 
     def __init__(
@@ -95,9 +96,11 @@ class Shard(ShardFile):
         columns: dict[str, Column],
         mapped: bool,
         advice: DiskAdvice | None = None,
+        fleeting: bool = False,
     ) -> None:
         super().__init__(file, entry, columns)
         self.clean, self._advice = False, advice or DiskAdvice()
+        self.fleeting = fleeting
         self.data = file.map(self.spans) if mapped else None
         self.address = 0 if self.data is None else memory.address_of(self.data)
         if self.data is None:
@@ -111,7 +114,7 @@ class Shard(ShardFile):
             self.seen[part.first_block : part.first_block + part.blocks] = bytes(part.blocks)
         self._flags = np.frombuffer(self.seen, np.uint8)
         self.seen_address, unseen = memory.address_of(self._flags), self._unseen()
-        self._sweep_at = unseen // 2 if unseen * _SWEPT_ROWS <= self.rows else 0
+        self._sweep_at = unseen // 2 if unseen * _SWEPT_ROWS <= self.rows and not fleeting else 0
         self._note_checked()
 
     def read(self, part: Part, start: int, stop: int) -> Array:
@@ -135,19 +138,27 @@ class Shard(ShardFile):
         seen, block, first = self.seen, part.block, part.first_block
         last = first + (stop - 1) // block + 1
         number = seen.find(0, first + start // block, last)
-        if number < 0 or start == stop:
+        if start == stop:
+            return
+        if number < 0:
+            if self.fleeting and stop - start < _SCAN_BLOCKS * block and self.is_cold():
+                self._advice.announce(self.address + part.offset + start, stop - start)
             return
         at = part.offset + (number - first) * block
         end = min(part.offset + part.size, at + (last - number) * block)
         # Where the block before was just read, the kernel's own read-ahead does better.
-        follows = number > first and seen[number - 1]
-        if last - number < _SCAN_BLOCKS and not follows and self._advice.is_cold():
+        follows = number > first and seen[number - 1] and not self.fleeting
+        if last - number < _SCAN_BLOCKS and not follows and self.is_cold():
             self._advice.announce(self.address + at, end - at)
             self._advice.announce(self.address + self.sums_offset + 8 * number, 8 * (last - number))
         blocks, expected = _cut(self._view[at:end], block), self._sums[number:last].tolist()
         compare(blocks, expected, lambda n: (self, part, number - first + n))
         seen[number:last] = b"\1" * (last - number)
         self._note_checked()
+
+    def is_cold(self) -> bool:
+        """Whether the next read should be announced."""
+        return self._advice.is_cold()
 
     def mark(self, keys: Array) -> None:
         """Take in that blocks have been checked, given the addresses of their flags in `seen`."""
@@ -156,7 +167,7 @@ class Shard(ShardFile):
 
     def _note_checked(self) -> None:
         """Take in that more blocks are marked as seen."""
-        self.clean = 0 not in self.seen
+        self.clean = not self.fleeting and 0 not in self.seen
 
     def _unseen(self) -> int:
         return len(self.seen) - int(np.count_nonzero(self._flags))

@@ -136,11 +136,11 @@ class Guard:
         shard = self._shard
         if shard.clean:
             raise Outdated
-        seen = shard.seen
+        seen, cold = shard.seen, shard.fleeting and shard.is_cold()
         for first, shift, part in self._by_row:
-            if not seen[first + (row >> shift)]:
+            if cold or not seen[first + (row >> shift)]:
                 start = (row >> shift) * part.block
-                shard.check(part, start, start + 1)
+                shard.check(part, start, min(start + part.block, part.size))
         for values, size in self._cut:
             shard.check(values, row * size, row * size + size)
         for index, offsets, values, unit in self._by_offset:

@@ -172,7 +172,7 @@ class _ColumnGather:
         shards = request.shards.tolist()
         segments = {n: request.source.open(n).segments[self.name] for n in set(shards)}
         return [
-            segments[shard].paged_row(row, page)
+            segments[shard].paged_row(row, page, fetched=bool(request.residence))
             for page, shard, row in zip(pages, shards, rows.tolist(), strict=True)
         ]
 

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
+from itertools import chain, starmap
 
 import numpy as np
 
 from colsnap.codecs.chunk import end_to_end
 from colsnap.codecs.forms.rows import merge_items
 from colsnap.codecs.tensors import Array
+from colsnap.engine.read.ahead import Ahead, Need, in_turn
+from colsnap.engine.read.gather import Gather
 from colsnap.engine.read.inside import Row, find_row, read_exactly
-from colsnap.engine.read.scanning import download
+from colsnap.engine.read.ranges import Request
+from colsnap.engine.read.scanning import Wanted, download
 from colsnap.engine.read.segment import Segment
 from colsnap.engine.read.table import Table
 from colsnap.engine.storage import Span
@@ -31,7 +34,7 @@ class Items:
     def __init__(self, table: Table, name: str) -> None:
         groups, self._name, self._column = table.shards.groups, name, table.columns[name]
         self._table = Table(groups, {name: self._column})
-        self._shards = self._table.shards
+        self._shards, self._ahead = self._table.shards, Ahead[Array]()
         counts = (one.group.item_counts(name, one.columns[name]) for one in groups)
         self.runs = Runs(list(chain.from_iterable(counts)))
 
@@ -51,38 +54,63 @@ class Items:
         for shard, start, size in zip(*(part.tolist() for part in pieces), strict=True):
             yield self._segment(shard), start, start + size
 
-    def announce(self, starts: Array, sizes: Array, *, wait: bool = False) -> None:
-        """Have the disk, or the bucket, start on ranges of items."""
+    def is_cold(self) -> bool:
+        """Whether reads have lately been waiting for the disk, or may wait for a bucket."""
+        return self._table.is_cold()
+
+    def _wanted(self, starts: Array, sizes: Array) -> Wanted:
         order = starts.argsort()
         starts, stops = starts[order], np.maximum.accumulate((starts + sizes)[order])
         apart = np.flatnonzero(starts[1:] > stops[:-1])
         starts, stops = starts[np.append(0, apart + 1)], stops[np.append(apart, -1)]
         pieces = self.runs.split(starts, stops - starts)
         self._shards.expect(set(pieces[0].tolist()))
-        wanted = [(one.shard, _spans(one, a, b)) for one, a, b in self._pieces(*pieces)]
-        download(wanted, wait=wait)
+        return [(one.shard, _spans(one, a, b)) for one, a, b in self._pieces(*pieces)]
+
+    def announce(self, starts: Array, sizes: Array, need: Need) -> None:
+        """Have the disk, or the bucket, start on ranges of items."""
+        name = starts.item(0), starts.item(-1)
+        if need == "now":
+            self._table.scanner.wait(name)
+        elif need == "later" or self._shards.remote:
+            self._table.scanner.load(name, self._wanted(starts, sizes))
+        else:
+            self._ahead.keep(np.append(starts, sizes), self._begin(starts, sizes))
+
+    def gather(self, starts: Array, sizes: Array) -> Array:
+        """A copy of some ranges of items, none of them empty, end to end."""
+        begun = self._ahead.claim(np.append(starts, sizes)) if self._ahead else None
+        return (begun or self._begin(starts, sizes))()
+
+    def _begin(self, starts: Array, sizes: Array) -> Callable[[], Array]:
+        shards, local, counts = self.runs.split(starts, sizes)
+        requests = self._table.requests(shards, starts, self.runs.total, sizes.item(0))
+
+        def begin(gather: Gather, request: Request, own: Array | slice) -> Callable[[], Array]:
+            if finish := gather.items(request, local[own], counts[own]):
+                return finish
+            if not gather.mapped and self._shards.remote:
+                download(self._wanted(starts, sizes), wait=True)
+            elif request.advice:
+                self._advise(self.runs.starts[shards[own]] + local[own], counts[own])
+            return partial(self._decoded, shards[own], local[own], counts[own])
+
+        finish = in_turn(starmap(begin, requests))
+        return lambda: merge_items(finish(), [own for _, _, own in requests], counts)
+
+    def _advise(self, starts: Array, sizes: Array) -> None:
         mapped = [
             (shard.address + offset, size)
-            for shard, spans in wanted
+            for shard, spans in self._wanted(starts, sizes)
             for offset, size in spans
             if shard.data is not None
         ]
         if mapped:
             self._shards.advice.announce_all(*np.array(mapped).T)
 
-    def gather(self, starts: Array, sizes: Array) -> Array:
-        """A copy of some ranges of items, none of them empty, end to end."""
-        shards, local, counts = self.runs.split(starts, sizes)
-        requests, flats = self._table.requests(shards), []
-        for gather, request, own in requests:
-            if (flat := gather.items(request, local[own], counts[own])) is None:
-                if self._shards.remote and not gather.mapped:
-                    self.announce(starts, sizes, wait=True)
-                pieces = self._pieces(shards[own], local[own], counts[own])
-                rows = [_from_frames(segment, a, b) for segment, a, b in pieces]
-                flat = end_to_end(rows, self._column.item_dtype)
-            flats.append(flat)
-        return merge_items(flats, [own for _, _, own in requests], counts)
+    def _decoded(self, *pieces: Array) -> Array:
+        rows = [_from_frames(*piece) for piece in self._pieces(*pieces)]
+        return end_to_end(rows, self._column.item_dtype)
 
     def read_exactly(self, starts: Array, sizes: Array) -> Array:
         """`gather`, slower for many ranges, but with nothing read ahead."""

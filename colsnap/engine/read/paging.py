@@ -9,9 +9,6 @@ from __future__ import annotations
 
 import mmap
 import resource
-import sys
-import threading
-from contextlib import suppress
 from time import perf_counter
 
 import numpy as np
@@ -24,6 +21,7 @@ from colsnap.engine.storage.transfers import bytes_from_disk
 _MAX_ANNOUNCED = 1 << 17  # Linux cuts a longer request down to the device's read-ahead
 _MAX_GAP = 1 << 14  # reading across a gap this small is cheaper than another request
 _POPULATE_READ = 22  # Linux's number, which Python has no name for
+_MIN_HUGE = 1 << 22
 _SAMPLE = 24  # ranges that are tried first, to see whether the rest are worth announcing
 _PATIENCE = 8  # reads that may find everything in memory before announcing stops
 _LOOK_INTERVAL = 0.002
@@ -42,19 +40,17 @@ def _announce(addresses: Array, sizes: Array) -> None:
     memory.advise_all(addresses, sizes, mmap.MADV_WILLNEED)
 
 
-def load_in_background(stretches: list[Array]) -> None:
-    """Have a thread fault in stretches of mapped files, one after another.
+def populate(mapping: Array, offset: int, size: int, huge: bool) -> None:
+    """Fault in a stretch of a mapped file. That is twice as fast as announcing its small pages.
 
-    For long stretches this is twice as fast as announcing them, which fills small pages.
+    With `huge` pages it takes a third of the time again, and reads up to two of them too many.
     """
-
-    def load() -> None:
-        for stretch in stretches:
-            memory.advise(memory.address_of(stretch), len(stretch), _POPULATE_READ)
-
-    if stretches and sys.platform == "linux":
-        with suppress(RuntimeError):  # no more threads
-            threading.Thread(target=load, name="colsnap-paging", daemon=True).start()
+    address = memory.address_of(mapping)
+    if huge := huge and size >= _MIN_HUGE:
+        memory.advise(address + offset, size, mmap.MADV_HUGEPAGE)
+    memory.advise(address + offset, size, _POPULATE_READ)
+    if huge:  # or any later fault would read as much
+        memory.advise(address, len(mapping), mmap.MADV_NOHUGEPAGE)
 
 
 class DiskAdvice:
@@ -62,11 +58,10 @@ class DiskAdvice:
 
     Attributes:
         has_missed: whether any read has had to go to the disk.
-        crowded: whether the data outgrows memory, so that no page can be counted on to stay.
     """
 
     def __init__(self) -> None:
-        self.has_missed = self.crowded = False
+        self.has_missed = False
         self._faults, self._next_look = _major_faults(), 0.0
         self._patience = 2  # the first reads assume the worst
 
@@ -95,8 +90,8 @@ class DiskAdvice:
         """Start reading a mapped range from the disk, without waiting for it."""
         self._caused_reads(np.array([address]), np.array([size]))
 
-    def announce_all(self, addresses: Array, sizes: Array) -> None:
-        """`announce` each range, unless a sample of them is in memory already."""
+    def announce_all(self, addresses: Array, sizes: Array, every: bool = False) -> None:
+        """`announce` the ranges: `every` one, or else none if a sample of them is in memory."""
         if not len(addresses):
             return
         order = addresses.argsort()
@@ -105,7 +100,7 @@ class DiskAdvice:
         apart = np.flatnonzero(starts[1:] - ends[:-1] > _MAX_GAP)
         starts = starts[np.append(0, apart + 1)]
         sizes = ends[np.append(apart, -1)] - starts
-        step = 1 if self.crowded else len(starts) // _SAMPLE + 1
+        step = 1 if every else len(starts) // _SAMPLE + 1
         if self._caused_reads(starts[::step], sizes[::step]) and step > 1:
             rest = np.arange(len(starts)) % step > 0
             self._caused_reads(starts[rest], sizes[rest])

@@ -123,23 +123,25 @@ class Ranges:
         request, direct = self._choose_way(request, addresses)
         if not self._mapped:
             every = np.arange(len(self._names))
-            arrive = self._fetch(request, every, direct, starts, sizes, addresses)
-            return Located(addresses, _nothing, arrive, True)
-        if not np.count_nonzero(direct):
-            return Located(addresses, self._in_mapping(request, slice(None), starts, sizes))
-        arrive = self._fetch(request, np.flatnonzero(direct), direct, starts, sizes, addresses)
-        rest = np.flatnonzero(~direct)
-        check = self._in_mapping(request, rest, starts, sizes) if len(rest) else _nothing
-        return Located(addresses, check, arrive, True)
+            return self._fetch(request, every, direct, starts, sizes, addresses)
+        if np.count_nonzero(direct):
+            assert request.residence
+            found = self._fetch(request, np.flatnonzero(direct), direct, starts, sizes, addresses)
+            if not request.residence.is_refused():
+                rest = np.flatnonzero(~direct)
+                check = self._in_mapping(request, rest, starts, sizes) if len(rest) else _nothing
+                return found._replace(check=check)
+            request = request._replace(advice=request.source.advice)  # a mapping outlives its file
+        return Located(addresses, self._in_mapping(request, slice(None), starts, sizes))
 
     def _choose_way(self, request: Request, addresses: Array) -> tuple[Request, Array]:
-        """For each part, whether to read it past the cache; and advice, if misses must go through."""
+        """Whether to read each part past the cache. Misses that go through it need advice."""
         if residence := request.residence:
             outside = [(name, role == "values") in residence.outside for name, role in self._names]
             if True in outside:
                 offsets = addresses[outside.index(True)] - self._bases[request.shards]
                 misses = residence.miss_rate(request.shards, offsets)
-                if misses > _DIRECT_FROM and not residence.refused:
+                if misses > _DIRECT_FROM and not residence.is_refused():
                     return request, np.array(outside)
                 if misses > 1 / _FEW_MISSES:
                     request = request._replace(advice=request.source.advice)
@@ -154,7 +156,9 @@ class Ranges:
             ranges = [(addresses.ravel(), np.broadcast_to(sizes, starts.shape).ravel())]
             if blocks:
                 ranges += (blocks.starts, blocks.sizes), (blocks.sums, np.full_like(blocks.sums, 8))
-            request.advice.announce_all(*np.concatenate(ranges, axis=1))
+            # Where memory is short, a fault that a sample let through pushes out the next rows.
+            firsts, lengths = np.concatenate(ranges, axis=1)
+            request.advice.announce_all(firsts, lengths, every=bool(request.residence))
         return partial(self._check, request, blocks) if blocks else _nothing
 
     def _unseen(
@@ -218,7 +222,7 @@ class Ranges:
             shard = self._open[blocks.shards.item(start)]
             shard.mark(blocks.keys[start:stop])
             start = stop
-        if not (request.advice or request.source.advice.crowded):
+        if not (request.advice or request.residence):
             shard.sweep()
 
     def _fetch(
@@ -229,16 +233,16 @@ class Ranges:
         starts: Array,
         sizes: Array,
         addresses: Array,
-    ) -> Check:
+    ) -> Located:
         """Start reading the blocks under the ranges in some parts, neighbours in one request.
 
-        Their `addresses` are set to where they will arrive.
+        Ranges in the other parts keep their `addresses`.
         """
-        starts, sizes = starts[parts], sizes[parts]
+        starts, sizes, addresses = starts[parts], sizes[parts], addresses.copy()
         first, keys, ranges = self._keys_under(request, parts, starts, sizes)
         if not len(keys):
             addresses[parts] = _NOWHERE
-            return _nothing
+            return Located(addresses, fetched=True)
         ranges = np.arange(len(keys)) if ranges is None else ranges
         blocks = self._distinct(request, parts, keys, ranges)
         apart = np.ones(len(blocks.keys), bool)
@@ -247,6 +251,7 @@ class Ranges:
         )
         heads, run_of = np.flatnonzero(apart), apart.cumsum() - 1
         transfer, runs, sums = self._transfer(request, blocks, heads, direct)
+        _heed_refusal(request, transfer)
         base = memory.address_of(transfer.buffer)
         places = (base + runs - blocks.starts[heads])[run_of] + blocks.starts
         if sums is not None:
@@ -254,7 +259,8 @@ class Ranges:
         # An empty range has no block, and any address in the buffer serves it.
         found = places.take(blocks.keys.searchsorted(first), mode="clip")
         addresses[parts] = found + starts % self._block[parts] * (sizes > 0)
-        return partial(self._arrive, request, transfer, blocks._replace(starts=places))
+        arrive = partial(self._arrive, request, transfer, blocks._replace(starts=places))
+        return Located(addresses, arrive=arrive, fetched=True)
 
     def _transfer(
         self, request: Request, blocks: _Blocks, heads: Array, direct: Array
@@ -268,7 +274,7 @@ class Ranges:
         is_direct = np.append(direct[blocks.parts[heads]], np.zeros(len(heads), bool))
         shards, offsets = np.tile(shards, 2), np.append(offsets, blocks.sums[heads])
         sizes = np.append(sizes, 8 * np.diff(heads, append=len(blocks.keys)))
-        order, count = np.lexsort((shards, ~is_direct)), np.count_nonzero(is_direct)
+        order, count = np.lexsort((shards, ~is_direct)), int(is_direct.sum())
         transfer = Transfer(file, shards[order], offsets[order], sizes[order], count, SHORT_BYTES)
         places = np.empty_like(order)
         places[order] = transfer.places
@@ -277,6 +283,10 @@ class Ranges:
     def _arrive(self, request: Request, transfer: Transfer, blocks: _Blocks) -> None:
         if transfer.wait(cold=bool(request.advice)) > len(blocks.keys) // _FEW_MISSES:
             request.source.advice.missed()
-        if transfer.refused and request.residence:
-            request.residence.refused = True
+        _heed_refusal(request, transfer)
         self._compare(request, blocks)
+
+
+def _heed_refusal(request: Request, transfer: Transfer) -> None:
+    if transfer.refused and request.residence:
+        request.residence.note_refusal()

@@ -28,11 +28,11 @@ from colsnap.engine.storage.transfers import is_cached
 PartName: TypeAlias = tuple[str, bool]
 """A column's name, and True for its values or False for its indexes."""
 
-_OVERFULL = 1.5  # up to this many times the cache's room, hits still save more than misses cost
 _MAX_TRIAL = 1 << 30  # bytes that are read through the cache before a table is taken as a whole
 _MARKS = 1024  # for as much data as the cache has room for
 _RECAPTURES = 16  # for one estimate
 _IDLE = 10.0  # seconds after which a table that is not read counts no more
+_RETRY = 30.0  # seconds
 _REVIEWS = 8  # in a second
 _PROBED = 128  # one row in this many is looked for in the cache
 _MAX_PROBES = 4  # in one read
@@ -50,7 +50,9 @@ def _smallest_left_out(review: int) -> float:
         for key, size in residence.claims() if (residence := reference()) else ():
             claims[key] = max(size, claims.get(key, 0))
     sizes = np.sort([*claims.values(), np.inf])
-    return float(sizes[sizes.cumsum().searchsorted(_OVERFULL * allowance.cache_room(), "right")])
+    return float(
+        sizes[sizes.cumsum().searchsorted(allowance.OVERFULL * allowance.cache_room(), "right")]
+    )
 
 
 class Residence:
@@ -58,7 +60,6 @@ class Residence:
 
     Attributes:
         outside: the parts that have no room in the cache.
-        refused: whether the system has turned direct reads down.
     """
 
     def __init__(self, shards: Shards, columns: dict[str, Column]) -> None:
@@ -73,7 +74,7 @@ class Residence:
         self._chances = self._recaptures = self._review = self._rows = 0
         self._share, self._on_trial, self._misses = 0.0, True, 1.0
         self.outside: frozenset[PartName] = frozenset()
-        self.refused = False
+        self._refused_until = 0.0
         _living.add(weakref.ref(self, _living.discard))
 
     def claims(self) -> Iterator[tuple[object, float]]:
@@ -111,10 +112,20 @@ class Residence:
         elif self._on_trial:
             self._on_trial = touched < min(room / 2, _MAX_TRIAL / self._size)
             self._share = touched if self._on_trial else 1
-        elif touched > _OVERFULL * room:  # old marks would hide a later turn to a smaller share
+        elif (
+            touched > allowance.OVERFULL * room
+        ):  # old marks would hide a later turn to a smaller share
             marks.clear()
             self._share, self._chances, self._recaptures = 1, 0, 0
         self._share = min(1, max(self._share, touched))
+
+    def note_refusal(self) -> None:
+        """Take in that the system has turned a direct read down, as it may for a passing cause."""
+        self._refused_until = perf_counter() + _RETRY
+
+    def is_refused(self) -> bool:
+        """Whether it has lately done so."""
+        return perf_counter() < self._refused_until
 
     def miss_rate(self, shards: Array, offsets: Array) -> float:
         """How often rows of a part that is `outside` have lately been missing from the cache.

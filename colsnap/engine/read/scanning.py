@@ -1,18 +1,26 @@
-"""Keeps the next stretch of a table coming while it is read in order."""
+"""Keeps the next stretch of a table coming while it is read in order, or block by block."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import sys
+import threading
+from collections.abc import Collection, Hashable
 from contextlib import suppress
+from typing import TypeAlias
 
 from colsnap.engine.read.checked import Shard
-from colsnap.engine.read.paging import load_in_background
+from colsnap.engine.read.paging import populate
 from colsnap.engine.read.shards import Shards
-from colsnap.engine.storage import Span
+from colsnap.engine.storage import Span, allowance
 from colsnap.errors import Error
 
+Wanted: TypeAlias = list[tuple[Shard, list[Span]]]
+
 _WINDOW_BYTES = 1 << 24
+_MIN_LOADED = 1 << 16  # a shorter stretch is not worth a thread
 _MAX_WINDOW_SHARDS = 64  # opening more would cost more than waiting for them
+_WINDOWS_IN_MEMORY = 8  # two are held, in each of several processes
+_MAX_LOADING = 256
 
 
 class Scanner:
@@ -20,10 +28,13 @@ class Scanner:
 
     def __init__(self, shards: Shards, names: Collection[str]) -> None:
         self._shards, self._names = shards, names
-        total, size = shards.runs.total, shards.size
-        by_bytes = _WINDOW_BYTES * total // max(size, total, 1)
-        self._window = max(4, min(by_bytes, _MAX_WINDOW_SHARDS * total // max(1, len(shards))))
+        total, size, window = shards.runs.total, shards.size, _WINDOW_BYTES
+        if allowance.exceeds(size):
+            window = min(window, allowance.cache_room() // _WINDOWS_IN_MEMORY)
+        by_bytes = window * total // max(size, total, 1)
+        self._window = max(1, min(by_bytes, _MAX_WINDOW_SHARDS * total // max(1, len(shards))))
         self._read_to = self._loaded_to = self._gap = -1 << 62
+        self._loading: dict[Hashable, threading.Thread] = {}
 
     def reading(self, start: int, stop: int) -> None:
         """Prepare to read a range."""
@@ -35,33 +46,64 @@ class Scanner:
         elif self._loaded_to < min(stop + self._window, total):
             first = max(self._loaded_to, start)
             self._loaded_to = min(max(first, stop) + self._window, total)
-            self.load(first, self._loaded_to)
+            self.load(None, self.wanted(first, self._loaded_to))
         if self._shards.remote:  # in one round, and not in one for each column
-            self.load(start, stop, wait=True)
+            with suppress(Error):
+                download(self.wanted(start, stop), wait=True)
 
-    def load(self, start: int, stop: int, *, wait: bool = False) -> None:
-        """Start bringing in the values of a range of elements."""
+    def wanted(self, start: int, stop: int) -> Wanted:
+        """Where the values of a range of elements lie. Any fault is for the read to report."""
         shards = self._shards
-        with suppress(Error, ValueError):  # the read itself will report it
+        with suppress(Error, ValueError):
             shards.expect(number for number, _, _ in shards.runs.cover(start, stop))
-            wanted = [
+            return [
                 (shard, [span for name in self._names for span in segments[name].spans(a, b)])
                 for (shard, segments), a, b in shards.cover(start, stop)
-                if (shards.remote if shard.data is None else not wait)
             ]
-            download(wanted, wait=wait)
-            load_in_background(
-                [
-                    shard.data[offset : offset + size]
-                    for shard, spans in wanted
-                    for offset, size in spans
-                    if shard.data is not None and size > _WINDOW_BYTES >> 8
-                    if not shard.clean or shards.advice.is_cold()  # else it was read, and stayed
-                ]
-            )
+        return []
+
+    def load(self, name: Hashable, wanted: Wanted) -> None:
+        """Start bringing in spans. A `name` is for `wait`, and None goes on with a scan."""
+        if self._shards.remote:
+            with suppress(Error):
+                download(wanted, wait=False)
+        long = [
+            (shard, span)
+            for shard, spans in wanted
+            if shard.data is not None or not self._shards.remote
+            if not shard.clean or self._shards.advice.is_cold()  # else it was read, and stayed
+            for span in spans
+            if span[1] > _MIN_LOADED
+        ]
+        if not long or sys.platform != "linux":
+            return
+        for old in list(self._loading)[:-_MAX_LOADING]:
+            self._loading.pop(old, None)
+        scan = name is None
+        arguments = long, scan, self._loading.get(None) if scan else None
+        thread = threading.Thread(target=_load, args=arguments, name="colsnap-paging", daemon=True)
+        with suppress(RuntimeError):  # no more threads
+            thread.start()
+            self._loading[name] = thread
+
+    def wait(self, name: Hashable) -> None:
+        """Let a load end. A read that overtakes it would fetch the same bytes in small pieces."""
+        if thread := self._loading.pop(name, None):
+            thread.join()
 
 
-def download(wanted: list[tuple[Shard, list[Span]]], *, wait: bool) -> None:
+def _load(spans: list[tuple[Shard, Span]], scan: bool, before: threading.Thread | None) -> None:
+    if before:
+        before.join()
+    for shard, (offset, size) in spans:
+        if shard.data is not None:
+            populate(shard.data, offset, size, huge=scan and shard.fleeting)
+        else:
+            with suppress(Error):
+                shard.file.warm(offset, size)
+
+
+def download(wanted: Wanted, *, wait: bool) -> None:
     """Bring spans of those shards that are still remote into the download cache, all at once."""
     if requests := [(shard.file, spans) for shard, spans in wanted if shard.data is None]:
         requests[0][0].fill_cache(requests, wait=wait)

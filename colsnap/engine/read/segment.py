@@ -147,12 +147,12 @@ class Segment:
         except ValueError as error:
             raise self.impossible(error) from None
 
-    def paged_row(self, row: int, page: Any = None) -> Any:
+    def paged_row(self, row: int, page: Any = None, fetched: bool = False) -> Any:
         """A row of the paged form, from the bytes of its `page` if the caller has read those."""
         number, within = divmod(row, 1 << self.layout.page_shift)
         if (found := self._kept_pages.get(key := (self.shard.address, self.name, number))) is None:
             # Only pages that lie in a mapping are free to keep, or outlive the caller's buffer.
-            in_place = self.items is not None
+            in_place = self.items is not None and not fetched
             found = self._page(self.entry(number) if in_place or page is None else page, number)
             if in_place:
                 if len(self._kept_pages) >= _MAX_KEPT_PAGES:

@@ -18,7 +18,7 @@ from colsnap.engine.catalog.manifest import Group
 from colsnap.engine.read.checked import Shard
 from colsnap.engine.read.paging import DiskAdvice
 from colsnap.engine.read.segment import Segment
-from colsnap.engine.storage import Location
+from colsnap.engine.storage import Location, allowance
 from colsnap.index.runs import Runs
 
 _MAX_UNMAPPED_SEGMENTS = 1 << 15  # whose footers are kept though their shards are not mapped
@@ -64,8 +64,11 @@ class GroupShards:
             shard = found.shard
             if not (self.root.is_remote and self._mmap and shard.file.map(shard.spans) is not None):
                 return found  # otherwise it has all been downloaded since, and is opened anew
-        entry = self.group.entry(number)
-        shard = Shard(self.file(number), entry, self.columns, self._mmap, self.advice)
+        entry, fleeting = (
+            self.group.entry(number),
+            allowance.exceeds(self.size / allowance.OVERFULL),
+        )
+        shard = Shard(self.file(number), entry, self.columns, self._mmap, self.advice, fleeting)
         found = OpenShard(shard, {name: Segment(shard, name, self._pages) for name in self.columns})
         if shard.data is not None:
             return self._mapped.setdefault(number, found)

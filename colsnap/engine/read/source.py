@@ -16,6 +16,7 @@ from colsnap.codecs.column import Column
 from colsnap.codecs.forms import fit, form_of, rows
 from colsnap.codecs.tensors import Array
 from colsnap.engine.catalog.manifest import Manifest
+from colsnap.engine.read.ahead import Need
 from colsnap.engine.read.elements import Outdated
 from colsnap.engine.read.leaves import Leaf, Loaded, length_of
 from colsnap.engine.storage import Location
@@ -145,7 +146,7 @@ class Source(ABC):
         """Whether reads have lately been waiting for the disk, so that `announce` would help."""
         return False
 
-    def announce(self, indices: Array) -> None:  # noqa: B027
+    def announce(self, indices: Array, need: Need) -> None:  # noqa: B027
         """Have the disk start on elements that will be taken soon."""
 
     def fan_out(self) -> int:

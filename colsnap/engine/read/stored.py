@@ -14,6 +14,7 @@ from colsnap.codecs.forms import fit
 from colsnap.codecs.tensors import Array
 from colsnap.engine.catalog import versions
 from colsnap.engine.read import inside
+from colsnap.engine.read.ahead import Need
 from colsnap.engine.read.elements import OneRowBatches
 from colsnap.engine.read.items import Items
 from colsnap.engine.read.leaves import Bounds, Leaf, Loaded, Ranged
@@ -99,12 +100,12 @@ class Stored(Source):
             start = end
 
     def is_cold(self) -> bool:
-        return self.tables[0].is_cold()
+        return any(map(Table.is_cold, self.tables))
 
-    def announce(self, indices: Array) -> None:
+    def announce(self, indices: Array, need: Need) -> None:
         with suppress(Error):  # the read that follows will report it
             for table in self.tables:
-                table.announce(indices)
+                table.announce(indices, need)
 
     @cached_property
     def _places(self) -> dict[str, tuple[int, str]]:

@@ -13,7 +13,7 @@ from colsnap.codecs.column import Column
 from colsnap.codecs.forms import rows as batches
 from colsnap.codecs.forms.layout import BLOCK_BYTES
 from colsnap.codecs.tensors import Array
-from colsnap.engine.read.ahead import Ahead, in_turn
+from colsnap.engine.read.ahead import Ahead, Need, in_turn
 from colsnap.engine.read.gather import Gather
 from colsnap.engine.read.ranges import Request
 from colsnap.engine.read.residence import Residence
@@ -26,6 +26,7 @@ from colsnap.index.runs import group
 
 _MAX_STEP_BYTES = 1 << 25
 _STEPS_IN_MEMORY = 12  # a few are under way at once, in each of several processes
+_WORTH_A_STRETCH = 2  # a view's block is loaded with the gaps in it, up to this many times its size
 _DENSE = 64  # elements that lie no further apart than this on average are part of a scan
 
 
@@ -34,7 +35,7 @@ class Table:
 
     def __init__(self, groups: Sequence[GroupShards], columns: dict[str, Column]) -> None:
         self.columns, self.shards = columns, Shards(groups)
-        self.runs, self._scanner = self.shards.runs, Scanner(self.shards, columns)
+        self.runs, self.scanner = self.shards.runs, Scanner(self.shards, columns)
         # Shards with the same layouts share a gather. Gathers are numbered from 1.
         self._gathers: dict[int, Gather] = {}
         self._gather_numbers: dict[Hashable, int] = {}
@@ -44,6 +45,7 @@ class Table:
         self._alike = 0  # how many shards, from the first, are clean and share its gather
         self.settled: tuple[Gather, Settled] | None = None  # once they all are
         self._residence: Residence | None = None  # once a random read has gone to the disk
+        self.crowded = False  # whether that has found no room for some parts
         self._ahead = Ahead[FlatBatch]()
 
     def _enrol(self, number: int) -> None:
@@ -66,7 +68,10 @@ class Table:
     def _has_unchecked(self, shards: Array) -> bool:
         """Whether any of these shards has blocks left to check. Any read may have checked them."""
         clean, gathers = self._clean, self._gather_of
-        for number in dict.fromkeys(shards[~clean[shards]].tolist()):
+        unknown = shards[~clean[shards]]
+        if len(unknown) and not self.shards.shard(unknown.item(0)).clean:
+            return True  # the usual case, which needs no list
+        for number in dict.fromkeys(unknown.tolist()):
             if not (self._gathers[gathers.item(number)].mapped and self.shards.shard(number).clean):
                 return True
             clean[number] = True
@@ -79,17 +84,16 @@ class Table:
             self.settled = gather, gather.settle(self.runs.starts)
         return False
 
-    def _crowded(self, places: Array, total: int, length: int) -> Residence | None:
+    def _residence_for(self, places: Array, total: int, length: int) -> Residence | None:
         """Take in reads that may be cold. Gives the residence if some parts have no room."""
-        advice = self.shards.advice
-        if self.shards.remote or not advice.has_missed:
+        if self.shards.remote or not self.shards.advice.has_missed:
             return None
         if len(places) > 1 and places.max() - places.min() < _DENSE * length * len(places):
             return None
         residence = self._residence = self._residence or Residence(self.shards, self.columns)
         residence.note(places, total, length)
-        advice.crowded = bool(residence.outside)
-        return residence if advice.crowded else None
+        self.crowded = bool(residence.outside)
+        return residence if self.crowded else None
 
     def requests(
         self, shards: Array, places: Array, total: int, length: int = 1
@@ -108,7 +112,7 @@ class Table:
             numbers = self._gather_of[shards]
         advice = self.shards.advice
         cold = advice.is_cold()
-        residence = self._crowded(places, total, length) if cold or advice.crowded else None
+        residence = self._residence_for(places, total, length) if cold or self.crowded else None
         unchecked = self._has_unchecked(shards)
         request = Request(shards, self.shards, unchecked, advice if cold else None, residence)
         gather, step = self._gathers[numbers.item(0)], len(shards)
@@ -127,14 +131,14 @@ class Table:
         return found
 
     def _step(self, share: float) -> int:
-        """How many reads of a share of the table to make at once, where each brings whole blocks."""
+        """How many reads of a share of the table to fetch at once. Each brings whole blocks."""
         each = share * self.shards.size + BLOCK_BYTES * len(self.columns)
         return max(1, int(min(_MAX_STEP_BYTES, allowance.cache_room() / _STEPS_IN_MEMORY) / each))
 
     def take(self, indices: Array, copy: bool) -> FlatBatch:
         """A batch for each column. There must be an index, and all must be in range."""
         advice = self.shards.advice
-        if self.settled and not (advice.is_cold(peek=True) or advice.crowded):
+        if self.settled and not (advice.is_cold(peek=True) or self.crowded):
             (gather, settled), shards = self.settled, self.runs.which(indices)
             found, rows = settled.find(shards, indices)
             if gather.plain:
@@ -153,25 +157,28 @@ class Table:
         columns = self.columns.values()
         return lambda: batches.merge(finish(), [own for _, _, own in requests], columns)
 
-    def announce(self, indices: Array) -> None:
-        """Have the disk, or the bucket, start on elements that will be taken soon."""
-        if len(indices) > 1 and not np.count_nonzero(np.diff(indices) != 1):
-            self._scanner.load(indices.item(0), indices.item(-1) + 1)
+    def announce(self, indices: Array, need: Need) -> None:
+        """Have the disk, or the bucket, start on elements."""
+        start, stop = int(indices.min()), int(indices.max()) + 1
+        if need == "now":
+            self.scanner.wait((start, stop))
+        elif need == "later" and stop - start <= _WORTH_A_STRETCH * len(indices):
+            self.scanner.load((start, stop), self.scanner.wanted(start, stop))
         elif self.shards.remote:
             self.shards.expect(set(self.runs.which(indices).tolist()))
-        else:
+        elif need == "next":
             self._ahead.keep(indices, self._begin(indices, copy=True))
 
     def is_cold(self) -> bool:
         """Whether reads have lately been waiting for the disk, or may wait for a bucket."""
         advice = self.shards.advice
         return (
-            advice.is_cold(peek=True) or advice.crowded or (self.shards.remote and not self.settled)
+            advice.is_cold(peek=True) or self.crowded or (self.shards.remote and not self.settled)
         )
 
     def read_range(self, start: int, stop: int, copy: bool) -> FlatBatch:
         """A batch for each column. Without `copy`, it is in place where one shard holds it all."""
-        self._scanner.reading(start, stop)
+        self.scanner.reading(start, stop)
         found = []
         for number, first, last in self.runs.cover(start, stop):
             segments, flat = self.shards.open(number).segments, []
@@ -197,6 +204,6 @@ class Table:
 
     def chunks(self, start: int, stop: int) -> list[Chunk]:
         """Some elements of one shard, with a chunk of each of that shard's own columns."""
-        self._scanner.reading(start, stop)
+        self.scanner.reading(start, stop)
         (_, segments), first, last = next(self.shards.cover(start, stop))
         return [segments[name].chunk(first, last) for name in self.columns]

@@ -10,6 +10,9 @@ from functools import lru_cache
 from pathlib import Path
 from time import monotonic
 
+OVERFULL = 1.5
+"""Up to this many times the room, data still gains more from the cache than its misses cost."""
+
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 _MIN_ROOM = 1 << 24
 _MAX_LIMIT = 1 << 60  # version 1 of cgroups spells "no limit" as a number above this

@@ -200,6 +200,11 @@ class Location:
         for location, ranges in requests:
             location.read_into(ranges)
 
+    def warm(self, offset: int, size: int) -> None:
+        """Bring a stretch of the file into Linux's page cache, without a copy."""
+        with self._descriptor("read") as source, open(os.devnull, "wb", buffering=0) as sink:
+            os.sendfile(sink.fileno(), source, offset, size)
+
     def can_map(self, size: int) -> bool:
         """Whether it is wise to keep this many bytes of the files under here mapped."""
         return True

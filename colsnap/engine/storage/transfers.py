@@ -143,22 +143,29 @@ class Transfer:
                 finally:
                     os.close(descriptor)
 
+    def _drain(self, queue: aio.Queue, cold: bool) -> int:
+        """Submit and reap all. Returns the bytes that came from the disk into the cache."""
+        self._submit_all(queue, self._direct)
+        missed = 0
+        if self._direct < len(self._sizes):
+            before = bytes_from_disk()
+            if cold:
+                self._announce()
+            self._submit_all(queue, len(self._sizes))
+            missed = bytes_from_disk() - before
+        while queue.in_flight:
+            self._reap(queue, queue.in_flight)
+        return missed
+
     def wait(self, cold: bool = False) -> int:
         """See the reads through, once. With `cold`, the disk hears of all before any is awaited.
 
         Returns how many pages had to come from the disk into the cache.
         """
-        count, missed = len(self._sizes), 0
-        if (queue := self._queue) and self._process == os.getpid():
-            self._submit_all(queue, self._direct)
-            if self._direct < count:
-                before = bytes_from_disk()
-                if cold:
-                    self._announce()
-                self._submit_all(queue, count)
-                missed = bytes_from_disk() - before
-            while queue.in_flight:
-                self._reap(queue, queue.in_flight)
+        missed = 0
+        if self._queue and self._process == os.getpid():
+            with suppress(OSError):
+                missed = self._drain(self._queue, cold)
             self.refused |= not self._done[: self._direct].all()
         if len(left := np.flatnonzero(~self._done)):
             before = bytes_from_disk()
