@@ -15,7 +15,7 @@ from typing import Any, Literal
 PEER = "peer"  # stands for whichever peer did best
 _PACKAGES = (
     "colsnap numpy pyarrow lmdb bagz array-record pylance datasets tensorflow-cpu tensorflow "
-    "torch litdata duckdb vortex-data mosaicml-streaming"
+    "torch h5py litdata duckdb vortex-data mosaicml-streaming"
 )
 _UNITS = {
     "s": ((1, "s"), (1e-3, "ms"), (1e-6, "us"), (1e-9, "ns")),

@@ -42,7 +42,7 @@ class Numbers(Source):
         return [indices.copy()]
 
     def announce(self, indices, need):
-        self.log.append(("announce", indices.tolist()))
+        self.log.append(("wait" if need == "now" else "announce", indices.tolist()))
 
     def is_cold(self):
         return self.cold
@@ -140,7 +140,7 @@ def test_restoring_near_the_end_of_ten_billion_reads_no_skipped_row(shuffle):
     resumed.load_state_dict(ds.iterate(8, shuffle, epoch=9).skip(10**10 - 20).state_dict())
     assert source_of(ds).log == []
     batches = [batch.tolist() for batch in islice(resumed, 3)]
-    assert source_of(ds).log == [("take", batch) for batch in batches]
+    assert [picks for verb, picks in source_of(ds).log if verb == "take"] == batches
     assert list(map(len, batches)) == [8, 8, 4] and resumed.epoch == 10
 
 
@@ -312,6 +312,7 @@ def test_a_cold_block_shuffle_announces_whole_blocks_once():
     assert sorted(flat(ds.iterate(64, "blocks"))) == list(range(20_000))
     blocks = sorted(indices for kind, indices in source_of(ds).log if kind == "announce")
     assert blocks == [list(range(at, min(at + 256, 20_000))) for at in range(0, 20_000, 256)]
+    assert sorted(indices for kind, indices in source_of(ds).log if kind == "wait") == blocks
 
 
 def test_blocks_are_announced_before_their_turn_and_again_in_each_epoch():

@@ -185,7 +185,8 @@ def test_windows_announce_their_items(tmp_path, monkeypatch, key):
     ds = colsnap.write(tmp_path / "d", (np.full(5000 + i, i, "u1") for i in range(9)))
     windows, heard = ds.select(key).windows(None, 100), []
     expected = windows[60].tobytes()
-    monkeypatch.setattr(DiskAdvice, "announce_all", lambda _, *spans: heard.append(spans))
+    monkeypatch.setattr(DiskAdvice, "announce_all", lambda _, *spans, every: heard.append(spans))
+    monkeypatch.setattr(DiskAdvice, "is_cold", lambda _: True)
     source_of(windows).announce(np.array([60]), "next")
     assert any(expected in data for spans in heard for data in memory.copies(*spans))
 

@@ -108,6 +108,7 @@ class Shard(ShardFile):
         if len(self.data) != entry.size:
             raise self.damaged("has just changed in size")
         self._view = self.data.data
+        self._reached: dict[int, int] = {}  # for each part's first block, the last that was read
         self._sums = self._view[self.sums_offset : self.sums_offset + 8 * self.blocks].cast("Q")
         self.seen = bytearray(b"\1") * self.blocks  # other columns' blocks are never read
         for part in self.all_parts:
@@ -133,28 +134,39 @@ class Shard(ShardFile):
         data = buffer[skipped : skipped + stop - start]
         return data.copy() if stop - start < part.block else data  # or a short row pins its blocks
 
-    def check(self, part: Part, start: int, stop: int) -> None:
-        """Check the blocks under some bytes of a mapped part, unless that has been done."""
+    def check(self, part: Part, start: int, stop: int, cold: bool = False) -> None:
+        """Check the blocks under some bytes of a mapped part, unless that has been done.
+
+        `cold` says that the caller has asked `is_cold`, and need not have it asked again.
+        """
         seen, block, first = self.seen, part.block, part.first_block
-        last = first + (stop - 1) // block + 1
-        number = seen.find(0, first + start // block, last)
+        number, last = first + start // block, first + (stop - 1) // block + 1
         if start == stop:
             return
-        if number < 0:
-            if self.fleeting and stop - start < _SCAN_BLOCKS * block and self.is_cold():
-                self._advice.announce(self.address + part.offset + start, stop - start)
+        if self.fleeting:
+            follows = 0 <= number - self._reached.get(first, -2) <= 1
+            self._reached[first] = last - 1
+            if not follows:
+                self._foresee(part, number, last, cold)
+        if (number := seen.find(0, number, last)) < 0:
             return
+        # Where the block before was just read, the kernel's own read-ahead does better.
+        if not self.fleeting and not (number > first and seen[number - 1]):
+            self._foresee(part, number, last, cold)
         at = part.offset + (number - first) * block
         end = min(part.offset + part.size, at + (last - number) * block)
-        # Where the block before was just read, the kernel's own read-ahead does better.
-        follows = number > first and seen[number - 1] and not self.fleeting
-        if last - number < _SCAN_BLOCKS and not follows and self.is_cold():
-            self._advice.announce(self.address + at, end - at)
-            self._advice.announce(self.address + self.sums_offset + 8 * number, 8 * (last - number))
         blocks, expected = _cut(self._view[at:end], block), self._sums[number:last].tolist()
         compare(blocks, expected, lambda n: (self, part, number - first + n))
         seen[number:last] = b"\1" * (last - number)
         self._note_checked()
+
+    def _foresee(self, part: Part, number: int, last: int, cold: bool) -> None:
+        """Announce a few blocks and their checksums, if reads have been going to the disk."""
+        if last - number < _SCAN_BLOCKS and (cold or self._advice.is_cold()):
+            skipped = (number - part.first_block) * part.block
+            size = min(part.size - skipped, (last - number) * part.block)
+            self._advice.announce(self.address + part.offset + skipped, size)
+            self._advice.announce(self.address + self.sums_offset + 8 * number, 8 * (last - number))
 
     def is_cold(self) -> bool:
         """Whether the next read should be announced."""

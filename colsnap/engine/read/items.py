@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -85,18 +86,19 @@ class Items:
     def _begin(self, starts: Array, sizes: Array) -> Callable[[], Array]:
         shards, local, counts = self.runs.split(starts, sizes)
         requests = self._table.requests(shards, starts, self.runs.total, sizes.item(0))
+        own = weakref.proxy(self)  # what is begun may be kept in `self`, which would make a cycle
 
-        def begin(gather: Gather, request: Request, own: Array | slice) -> Callable[[], Array]:
-            if finish := gather.items(request, local[own], counts[own]):
+        def begin(gather: Gather, request: Request, some: Array | slice) -> Callable[[], Array]:
+            if finish := gather.items(request, local[some], counts[some]):
                 return finish
-            if not gather.mapped and self._shards.remote:
-                download(self._wanted(starts, sizes), wait=True)
-            elif request.advice:
-                self._advise(self.runs.starts[shards[own]] + local[own], counts[own])
-            return partial(self._decoded, shards[own], local[own], counts[own])
+            if not gather.mapped and request.source.remote:
+                download(own._wanted(starts, sizes), wait=True)
+            elif request.advice or request.residence:
+                own._advise(own.runs.starts[shards[some]] + local[some], counts[some])
+            return lambda: own._decoded(shards[some], local[some], counts[some])
 
         finish = in_turn(starmap(begin, requests))
-        return lambda: merge_items(finish(), [own for _, _, own in requests], counts)
+        return lambda: merge_items(finish(), [some for _, _, some in requests], counts)
 
     def _advise(self, starts: Array, sizes: Array) -> None:
         mapped = [

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -29,13 +30,14 @@ from colsnap.engine.read.paging import DiskAdvice
 from colsnap.engine.read.residence import Residence
 from colsnap.engine.read.shards import Shards
 from colsnap.engine.storage.transfers import Transfer
+from colsnap.errors import NotFoundError
 
 Check: TypeAlias = Callable[[], object]
 
 _Some: TypeAlias = "Array | slice"  # the numbers of some parts, or all
 
 _CHECKSUM = np.dtype(np.uint64)
-_DIRECT_FROM = 1 / 3  # of rows missing the cache; a miss costs about three direct reads
+_FETCH_FROM, _DIRECT_FROM = 1 / 8, 1 / 3  # rates of misses; one costs about three direct reads
 _FEW_MISSES = 32  # with fewer than one in this many, announcing costs more than it saves
 _BLANK = np.zeros(2 * mmap.PAGESIZE + SHORT_BYTES, np.uint8)
 _NOWHERE = memory.address_of(_BLANK) + mmap.PAGESIZE & -mmap.PAGESIZE  # serves empty ranges
@@ -71,6 +73,7 @@ class Request(NamedTuple):
     unchecked: bool = False  # whether any has blocks left to check
     advice: DiskAdvice | None = None  # where to announce ranges first, if they may be on the disk
     residence: Residence | None = None  # if some parts have no room in the page cache
+    direct: bool = False  # whether those are read past it
 
 
 class _Blocks(NamedTuple):
@@ -120,32 +123,32 @@ class Ranges:
         addresses += starts
         if self._mapped and not (request.unchecked or request.advice or request.residence):
             return Located(addresses)
-        request, direct = self._choose_way(request, addresses)
+        missing, request = self._missing(request, addresses)
         if not self._mapped:
             every = np.arange(len(self._names))
-            return self._fetch(request, every, direct, starts, sizes, addresses)
-        if np.count_nonzero(direct):
-            assert request.residence
-            found = self._fetch(request, np.flatnonzero(direct), direct, starts, sizes, addresses)
-            if not request.residence.is_refused():
-                rest = np.flatnonzero(~direct)
+            return self._fetch(request, every, missing, starts, sizes, addresses)
+        if np.count_nonzero(missing):
+            with suppress(NotFoundError):  # a mapping outlives its file
+                parts, rest = np.flatnonzero(missing), np.flatnonzero(~missing)
+                found = self._fetch(request, parts, missing, starts, sizes, addresses)
                 check = self._in_mapping(request, rest, starts, sizes) if len(rest) else _nothing
                 return found._replace(check=check)
-            request = request._replace(advice=request.source.advice)  # a mapping outlives its file
         return Located(addresses, self._in_mapping(request, slice(None), starts, sizes))
 
-    def _choose_way(self, request: Request, addresses: Array) -> tuple[Request, Array]:
-        """Whether to read each part past the cache. Misses that go through it need advice."""
+    def _missing(self, request: Request, addresses: Array) -> tuple[Array, Request]:
+        """For each part, whether it has no room in the cache and is often not found there.
+
+        Those are fetched even where they have to go through the cache. A fault on an announced
+        page that was pushed out reads hundreds more, which push out the rest.
+        """
         if residence := request.residence:
             outside = [(name, role == "values") in residence.outside for name, role in self._names]
             if True in outside:
                 offsets = addresses[outside.index(True)] - self._bases[request.shards]
-                misses = residence.miss_rate(request.shards, offsets)
-                if misses > _DIRECT_FROM and not residence.is_refused():
-                    return request, np.array(outside)
-                if misses > 1 / _FEW_MISSES:
-                    request = request._replace(advice=request.source.advice)
-        return request, np.zeros(len(self._names), bool)
+                if (misses := residence.miss_rate(request.shards, offsets)) > _FETCH_FROM:
+                    direct = misses > _DIRECT_FROM and not residence.is_refused()
+                    return np.array(outside), request._replace(direct=direct)
+        return np.zeros(len(self._names), bool), request
 
     def _in_mapping(self, request: Request, parts: _Some, starts: Array, sizes: Array) -> Check:
         """Tell any `advice` of all that is to be read in some parts, and plan its check."""
@@ -229,7 +232,7 @@ class Ranges:
         self,
         request: Request,
         parts: Array,
-        direct: Array,
+        missing: Array,
         starts: Array,
         sizes: Array,
         addresses: Array,
@@ -250,7 +253,7 @@ class Ranges:
             blocks.parts[1:] != blocks.parts[:-1]
         )
         heads, run_of = np.flatnonzero(apart), apart.cumsum() - 1
-        transfer, runs, sums = self._transfer(request, blocks, heads, direct)
+        transfer, runs, sums = self._transfer(request, blocks, heads, missing)
         _heed_refusal(request, transfer)
         base = memory.address_of(transfer.buffer)
         places = (base + runs - blocks.starts[heads])[run_of] + blocks.starts
@@ -263,25 +266,33 @@ class Ranges:
         return Located(addresses, arrive=arrive, fetched=True)
 
     def _transfer(
-        self, request: Request, blocks: _Blocks, heads: Array, direct: Array
+        self, request: Request, blocks: _Blocks, heads: Array, missing: Array
     ) -> tuple[Transfer, Array, Array | None]:
         """Start on runs of blocks. Gives each one's place, and that of its unmapped checksums."""
         shards, sizes = blocks.shards[heads], np.add.reduceat(blocks.sizes, heads)
         offsets, file = blocks.starts[heads] - self._bases[shards], request.source.file
         if self._mapped:
-            transfer = Transfer(file, shards, offsets, sizes, len(heads), SHORT_BYTES)
+            count, cold = len(heads) * request.direct, not request.direct
+            transfer = Transfer(file, shards, offsets, sizes, count, cold, SHORT_BYTES)
+            if transfer.lost:
+                _heed_refusal(request, transfer)
+                raise NotFoundError
             return transfer, transfer.places, None
-        is_direct = np.append(direct[blocks.parts[heads]], np.zeros(len(heads), bool))
+        is_direct = np.zeros(2 * len(heads), bool)
+        is_direct[: len(heads)] = missing[blocks.parts[heads]] & request.direct
         shards, offsets = np.tile(shards, 2), np.append(offsets, blocks.sums[heads])
         sizes = np.append(sizes, 8 * np.diff(heads, append=len(blocks.keys)))
         order, count = np.lexsort((shards, ~is_direct)), int(is_direct.sum())
-        transfer = Transfer(file, shards[order], offsets[order], sizes[order], count, SHORT_BYTES)
+        cold = bool(request.advice)
+        transfer = Transfer(
+            file, shards[order], offsets[order], sizes[order], count, cold, SHORT_BYTES
+        )
         places = np.empty_like(order)
         places[order] = transfer.places
         return transfer, places[: len(heads)], places[len(heads) :]
 
     def _arrive(self, request: Request, transfer: Transfer, blocks: _Blocks) -> None:
-        if transfer.wait(cold=bool(request.advice)) > len(blocks.keys) // _FEW_MISSES:
+        if transfer.wait() > len(blocks.keys) // _FEW_MISSES and not self._mapped:
             request.source.advice.missed()
         _heed_refusal(request, transfer)
         self._compare(request, blocks)

@@ -17,7 +17,7 @@ from colsnap.errors import Error
 Wanted: TypeAlias = list[tuple[Shard, list[Span]]]
 
 _WINDOW_BYTES = 1 << 24
-_MIN_LOADED = 1 << 16  # a shorter stretch is not worth a thread
+_MIN_LOADED = 1 << 18  # a shorter stretch is not worth a thread, or the faults' read-around
 _MAX_WINDOW_SHARDS = 64  # opening more would cost more than waiting for them
 _WINDOWS_IN_MEMORY = 8  # two are held, in each of several processes
 _MAX_LOADING = 256
@@ -53,28 +53,32 @@ class Scanner:
 
     def wanted(self, start: int, stop: int) -> Wanted:
         """Where the values of a range of elements lie. Any fault is for the read to report."""
-        shards = self._shards
+        shards, found = self._shards, Wanted()
         with suppress(Error, ValueError):
             shards.expect(number for number, _, _ in shards.runs.cover(start, stop))
-            return [
-                (shard, [span for name in self._names for span in segments[name].spans(a, b)])
-                for (shard, segments), a, b in shards.cover(start, stop)
-            ]
-        return []
+            for (shard, segments), a, b in shards.cover(start, stop):
+                own = [segments[name] for name in self._names]
+                if not shards.remote:  # first, since finding the values reads their indexes
+                    self.load((), [(shard, [s for one in own for s in one.index_spans(a, b)])])
+                found.append((shard, [span for one in own for span in one.spans(a, b)]))
+        return found
 
     def load(self, name: Hashable, wanted: Wanted) -> None:
         """Start bringing in spans. A `name` is for `wait`, and None goes on with a scan."""
         if self._shards.remote:
             with suppress(Error):
                 download(wanted, wait=False)
-        long = [
+        local = [
             (shard, span)
             for shard, spans in wanted
             if shard.data is not None or not self._shards.remote
             if not shard.clean or self._shards.advice.is_cold()  # else it was read, and stayed
             for span in spans
-            if span[1] > _MIN_LOADED
         ]
+        long = [(shard, span) for shard, span in local if span[1] > _MIN_LOADED]
+        for shard, (offset, size) in local:
+            if size <= _MIN_LOADED and shard.data is not None and name is not None:
+                self._shards.advice.announce(shard.address + offset, size)
         if not long or sys.platform != "linux":
             return
         for old in list(self._loading)[:-_MAX_LOADING]:

@@ -174,6 +174,12 @@ class Segment:
             for number, page in enumerate(split(data, offsets), start >> shift)
         ]
 
+    def index_spans(self, start: int, stop: int) -> list[Span]:
+        """Where the offset indexes of some rows lie."""
+        first, last = start >> self.layout.page_shift, self.layout.entries(stop) + 1
+        indexes = (self.parts.get(role) for role in ("offsets", "frames"))
+        return [(part.offset + 8 * first, 8 * (last - first)) for part in indexes if part]
+
     def spans(self, start: int, stop: int) -> list[Span]:
         """Where the blocks lie that hold the values of some rows."""
         layout = self.layout

@@ -21,6 +21,7 @@ from colsnap.engine.read.segment import Segment
 from colsnap.engine.storage import Location, allowance
 from colsnap.index.runs import Runs
 
+_MAX_KEPT_PATHS = 1 << 13
 _MAX_UNMAPPED_SEGMENTS = 1 << 15  # whose footers are kept though their shards are not mapped
 
 
@@ -104,7 +105,9 @@ class Shards:
     def file(self, number: int) -> Location:
         """Where a shard is."""
         if (file := self._files.get(number)) is None:
-            file = self._files[number] = GroupShards.file(*self._owner(number))
+            file = GroupShards.file(*self._owner(number))
+            if len(self._files) < _MAX_KEPT_PATHS:
+                self._files[number] = file
         return file
 
     def open(self, number: int) -> OpenShard:

@@ -27,11 +27,20 @@ from colsnap.index.runs import group
 _MAX_STEP_BYTES = 1 << 25
 _STEPS_IN_MEMORY = 12  # a few are under way at once, in each of several processes
 _WORTH_A_STRETCH = 2  # a view's block is loaded with the gaps in it, up to this many times its size
-_DENSE = 64  # elements that lie no further apart than this on average are part of a scan
+_MAX_SCANNING_RANKS = 64
+
+
+def _is_scan(places: Array, length: int) -> bool:
+    """Whether reads rise with short gaps, as one rank's do. The cache shares their blocks."""
+    span = places.item(-1) - places.item(0)
+    dense = 0 < span < _MAX_SCANNING_RANKS * length * len(places)
+    return dense and not np.count_nonzero(places[1:] < places[:-1])
 
 
 class Table:
     """Reads `columns`, which may be wider than what the shards of `groups` hold."""
+
+    crowded = False  # whether some parts have no room in the page cache
 
     def __init__(self, groups: Sequence[GroupShards], columns: dict[str, Column]) -> None:
         self.columns, self.shards = columns, Shards(groups)
@@ -45,7 +54,6 @@ class Table:
         self._alike = 0  # how many shards, from the first, are clean and share its gather
         self.settled: tuple[Gather, Settled] | None = None  # once they all are
         self._residence: Residence | None = None  # once a random read has gone to the disk
-        self.crowded = False  # whether that has found no room for some parts
         self._ahead = Ahead[FlatBatch]()
 
     def _enrol(self, number: int) -> None:
@@ -88,7 +96,7 @@ class Table:
         """Take in reads that may be cold. Gives the residence if some parts have no room."""
         if self.shards.remote or not self.shards.advice.has_missed:
             return None
-        if len(places) > 1 and places.max() - places.min() < _DENSE * length * len(places):
+        if _is_scan(places, length):
             return None
         residence = self._residence = self._residence or Residence(self.shards, self.columns)
         residence.note(places, total, length)

@@ -20,14 +20,12 @@ import numpy as np
 
 from colsnap.codecs.tensors import Array
 
-# These two are `struct iocb` and `struct io_event` of <linux/aio_abi.h>. Opcode 0 is a read.
+# These are `struct iocb` and `struct io_event` of <linux/aio_abi.h>. Zeros ask for a plain read.
 REQUEST = np.dtype(
-    {
-        "names": ["tag", "descriptor", "address", "size", "offset"],
-        "formats": ["i8", "u4", "i8", "i8", "i8"],
-        "offsets": [0, 20, 24, 32, 40],
-        "itemsize": 64,
-    }
+    [
+        *[("tag", "i8"), ("flags", "i8"), ("opcode", "u4"), ("descriptor", "u4")],
+        *[("address", "i8"), ("size", "i8"), ("offset", "i8"), ("unused", "V16")],
+    ]
 )
 _EVENT = np.dtype([("tag", "i8"), ("request", "i8"), ("result", "i8"), ("unused", "i8")])
 

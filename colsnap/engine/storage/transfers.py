@@ -49,12 +49,14 @@ class Transfer:
     """Reads `sizes[i]` bytes, at least one, from `offsets[i]` in `file(numbers[i])`.
 
     The first `direct` ranges skip the page cache. Among them, and among the rest, those of one
-    file should be neighbours. `spare` bytes after the last may be read from the buffer too.
+    file should be neighbours. With `cold`, the disk hears of the rest at once too, since they will
+    be read one after another. `spare` bytes after the last may be read from the buffer.
 
     Attributes:
         buffer: valid for as long as this object lives.
         places: where each range lies in it.
         refused: whether the system has turned a direct read down.
+        lost: whether a file has failed to open.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class Transfer:
         offsets: Array,
         sizes: Array,
         direct: int = 0,
+        cold: bool = False,
         spare: int = 0,
     ) -> None:
         self._file, self._numbers, self._offsets, self._sizes = file, numbers, offsets, sizes
@@ -76,25 +79,25 @@ class Transfer:
         starts = rooms.cumsum()
         size = starts.item(-1) + spare
         starts -= rooms
-        self.places, self.refused = starts + skews, False
-        self._done, self._sent = np.zeros(len(sizes), bool), 0
+        self.places, self.refused, self.lost = starts + skews, False, False
+        self._done, self._sent, self._missed = np.zeros(len(sizes), bool), 0, 0
         self._queue: aio.Queue | None = None
-        if not file(numbers.item(0)).is_remote:
+        local = not file(numbers.item(0)).is_remote
+        if local:
             with suppress(OSError):
                 self._queue = aio.Queue.borrow(self, len(sizes))
-        if self._queue is None:
+        if self._queue:
+            self.buffer = self._queue.buffer(size)
+            self._requests = requests = np.zeros(len(sizes), aio.REQUEST)
+            requests["tag"], requests["offset"] = np.arange(len(sizes)), offsets - skews
+            requests["address"], requests["size"] = starts + self.buffer.ctypes.data, lengths
+            self._submit(self._queue, direct)
+        else:
             self.buffer = np.empty(size + _LINE, np.uint8)
             self.buffer = self.buffer[-self.buffer.ctypes.data % _LINE :]
             self.refused = bool(direct)
-            return
-        self.buffer = self._queue.buffer(size)
-        self._requests = requests = np.zeros(len(sizes), aio.REQUEST)
-        requests["tag"], requests["address"] = (
-            np.arange(len(sizes)),
-            starts + self.buffer.ctypes.data,
-        )
-        requests["size"], requests["offset"] = lengths, offsets - skews
-        self._submit(self._queue, direct)
+        if local and (cold or self.refused):
+            self._announce(0 if self.refused else direct)
 
     def _stretches(self, start: int, stop: int) -> list[int]:
         """The bounds of the stretches of some ranges that are each from one file."""
@@ -131,52 +134,42 @@ class Transfer:
             if self._sent < stop:
                 self._reap(queue, (queue.in_flight + 1) // 2)
 
-    def _announce(self) -> None:
-        """Have the disk start on the ranges that go through the cache, which come one by one."""
-        offsets, sizes = self._offsets.tolist(), self._sizes.tolist()
-        for start, stop in pairwise(self._stretches(self._direct, len(sizes))):
-            with suppress(OSError):
+    def _announce(self, first: int) -> None:
+        """Have the page cache start on the ranges from `first` on."""
+        if first == len(self._sizes) or not hasattr(os, "posix_fadvise"):
+            return
+        offsets, sizes, before = self._offsets.tolist(), self._sizes.tolist(), bytes_from_disk()
+        for start, stop in pairwise(self._stretches(first, len(sizes))):
+            try:
                 descriptor = os.open(self._file(self._numbers.item(start)).path, os.O_RDONLY)
                 try:
                     for at in range(start, stop):
                         os.posix_fadvise(descriptor, offsets[at], sizes[at], os.POSIX_FADV_WILLNEED)
                 finally:
                     os.close(descriptor)
+            except OSError:
+                self.lost = True
+        self._missed += bytes_from_disk() - before
 
-    def _drain(self, queue: aio.Queue, cold: bool) -> int:
-        """Submit and reap all. Returns the bytes that came from the disk into the cache."""
-        self._submit_all(queue, self._direct)
-        missed = 0
-        if self._direct < len(self._sizes):
-            before = bytes_from_disk()
-            if cold:
-                self._announce()
-            self._submit_all(queue, len(self._sizes))
-            missed = bytes_from_disk() - before
-        while queue.in_flight:
-            self._reap(queue, queue.in_flight)
-        return missed
-
-    def wait(self, cold: bool = False) -> int:
-        """See the reads through, once. With `cold`, the disk hears of all before any is awaited.
-
-        Returns how many pages had to come from the disk into the cache.
-        """
-        missed = 0
-        if self._queue and self._process == os.getpid():
+    def wait(self) -> int:
+        """See the reads through, once. Returns how many pages the cache had to get for them."""
+        before, queue = bytes_from_disk(), self._queue
+        if queue and self._process == os.getpid():
             with suppress(OSError):
-                missed = self._drain(self._queue, cold)
+                self._submit_all(queue, self._direct)
+                before = bytes_from_disk()
+                self._submit_all(queue, len(self._sizes))
+                while queue.in_flight:
+                    self._reap(queue, queue.in_flight)
             self.refused |= not self._done[: self._direct].all()
         if len(left := np.flatnonzero(~self._done)):
-            before = bytes_from_disk()
-            self._read_plainly(left, cold or self.refused)
-            missed += bytes_from_disk() - before
-        return missed // mmap.PAGESIZE
+            self._read_plainly(left)
+        return (self._missed + bytes_from_disk() - before) // mmap.PAGESIZE
 
-    def _read_plainly(self, left: Array, cold: bool) -> None:
+    def _read_plainly(self, left: Array) -> None:
         data, requests = self.buffer.data, []
         ranges = np.stack([self._offsets, self.places, self.places + self._sizes], 1)[left]
         for number, own in group(self._numbers[left]):
             targets = [(offset, data[start:stop]) for offset, start, stop in ranges[own].tolist()]
             requests.append((self._file(number), targets))
-        requests[0][0].read_many(requests, cold=cold)
+        requests[0][0].read_many(requests)

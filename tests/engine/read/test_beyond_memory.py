@@ -1,0 +1,103 @@
+"""What the disk is asked for when data outgrows a real cgroup's memory."""
+
+from itertools import islice
+
+import numpy as np
+import pytest
+
+import colsnap
+from bench import system
+from colsnap.dataset import source_of
+
+CAP = 64 << 20
+SMALL, LARGE = 2_400_000, 28_000  # elements; each dataset is five times the cap
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("beyond")
+    for name, count, width in (("small", SMALL, 32), ("large", LARGE, 3072)):
+        with colsnap.Writer(root / name, shard_size=32 << 20) as writer:
+            for ids in np.array_split(np.arange(count, dtype=np.int32), 20):
+                writer.write_batch({"id": ids, "x": ids[:, None].repeat(width, 1)})
+    return root
+
+
+def _measure(group, path, way, steps, mmap):
+    system.join(group)
+    ds = colsnap.open(path, mmap=mmap)
+    batches = way(ds)
+    for _ in islice(batches, steps):
+        pass
+    before, rows = system.bytes_read(), 0
+    for batch in islice(batches, steps):
+        assert (np.asarray(batch["x"])[..., -1] == np.asarray(batch["id"])).all()
+        rows += np.size(batch["id"])
+    return (system.bytes_read() - before) / rows, source_of(ds).tables[0].crowded
+
+
+def capped(path, way, steps, mmap=True):
+    """The bytes from the disk for each row after a warm-up, and whether parts had no room."""
+    try:
+        system.evict(path)
+        with system.memory_cap(CAP) as group:
+            return system.in_child(_measure, group, path, way, steps, mmap)
+    except system.Unavailable as reason:
+        pytest.skip(str(reason))
+
+
+def shuffled(ds):
+    return ds.iterate(256, shuffle=True, epochs=None)
+
+
+def refused(ds):
+    from colsnap.engine.storage import aio
+
+    aio._NUMBERS = None
+    return shuffled(ds)
+
+
+def blocks(ds):
+    return ds.iterate(256, shuffle="blocks", epochs=None)
+
+
+def in_order(ds):
+    return ds.iterate(256, epochs=None)
+
+
+def a_twentieth(ds):
+    return shuffled(ds.select(np.arange(0, len(ds), 20)))
+
+
+def a_twentieth_after_all(ds):
+    for _ in islice(shuffled(ds), 60):
+        pass
+    return a_twentieth(ds)
+
+
+def singly_after_a_pass(ds):
+    for _ in ds.iterate(256):
+        pass
+    return map(ds.__getitem__, np.random.default_rng(0).integers(0, len(ds), 10_000).tolist())
+
+
+@pytest.mark.parametrize("way", [shuffled, refused, blocks])  # whose window does not fit
+@pytest.mark.parametrize("mmap", [True, False])
+def test_a_small_row_costs_about_one_block(folder, way, mmap):
+    cost, crowded = capped(folder / "small", way, 100, mmap)
+    assert 1000 < cost < 24_000 and crowded
+
+
+@pytest.mark.parametrize("way", [shuffled, blocks, in_order])
+@pytest.mark.parametrize("mmap", [True, False])
+def test_a_large_row_costs_little_more_than_itself(folder, way, mmap):
+    assert 0.5 < capped(folder / "large", way, 50, mmap)[0] / 12_292 < 1.5
+
+
+def test_single_elements_stay_exact_once_their_pages_are_gone(folder):
+    assert 0.5 < capped(folder / "large", singly_after_a_pass, 2000)[0] / 12_292 < 2.5
+
+
+@pytest.mark.parametrize("way", [a_twentieth, a_twentieth_after_all])
+def test_a_view_that_fits_comes_to_stay_in_the_cache(folder, way):
+    assert capped(folder / "large", way, 400)[0] < 1000
