@@ -1,13 +1,13 @@
 """Makes small datasets read as if they outgrew memory."""
 
-from colsnap.engine.read.residence import Residence
+from colsnap.engine.read.residence import Residence, Way
 from colsnap.engine.read.table import Table
 from colsnap.engine.storage import aio
 
 
 class _NoRoom(Residence):
-    def miss_rate(self, shards, offsets):
-        return 1.0
+    def way(self, part, shards, offsets):
+        return Way.FETCHED if self._refused_until else Way.DIRECT
 
 
 def read_directly(monkeypatch, outside=lambda name, is_values: is_values):
@@ -18,7 +18,7 @@ def read_directly(monkeypatch, outside=lambda name, is_values: is_values):
         if table._residence is None:
             table._residence = _NoRoom(table.shards, table.columns)
             parts = [(name, kind) for name in table.columns for kind in (True, False)]
-            table._residence.outside = frozenset(part for part in parts if outside(*part))
+            table._residence.tight = {part: 1 for part in parts if outside(*part)}
         return table._residence
 
     def counted(queue, requests):

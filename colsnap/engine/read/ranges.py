@@ -6,15 +6,14 @@ arithmetic on arrays that have a row for each part and a column for each element
 Every block has a key: one number, which rises by one from each block of a part to the next. In a
 mapped shard it is the address of the block's flag in `Shard.seen`, so one gather finds all flags.
 
-Blocks are fetched into a buffer if their shard is not mapped, or if their part has no room in the
-page cache. Those are checked every time.
+Blocks are fetched into a buffer if their shard is not mapped, or if `Residence` says that their
+part would not stay in the page cache. Those are checked every time.
 """
 
 from __future__ import annotations
 
 import mmap
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -27,17 +26,15 @@ from colsnap.engine.catalog.shard import Part
 from colsnap.engine.read import memory
 from colsnap.engine.read.checked import Shard, compare
 from colsnap.engine.read.paging import DiskAdvice
-from colsnap.engine.read.residence import Residence
+from colsnap.engine.read.residence import Residence, Way
 from colsnap.engine.read.shards import Shards
 from colsnap.engine.storage.transfers import Transfer
-from colsnap.errors import NotFoundError
 
 Check: TypeAlias = Callable[[], object]
 
 _Some: TypeAlias = "Array | slice"  # the numbers of some parts, or all
 
 _CHECKSUM = np.dtype(np.uint64)
-_FETCH_FROM, _DIRECT_FROM = 1 / 8, 1 / 3  # rates of misses; one costs about three direct reads
 _FEW_MISSES = 32  # with fewer than one in this many, announcing costs more than it saves
 _BLANK = np.zeros(2 * mmap.PAGESIZE + SHORT_BYTES, np.uint8)
 _NOWHERE = memory.address_of(_BLANK) + mmap.PAGESIZE & -mmap.PAGESIZE  # serves empty ranges
@@ -72,8 +69,7 @@ class Request(NamedTuple):
     source: Shards  # what opens them
     unchecked: bool = False  # whether any has blocks left to check
     advice: DiskAdvice | None = None  # where to announce ranges first, if they may be on the disk
-    residence: Residence | None = None  # if some parts have no room in the page cache
-    direct: bool = False  # whether those are read past it
+    residence: Residence | None = None  # if some parts may not stay in the page cache
 
 
 class _Blocks(NamedTuple):
@@ -121,34 +117,22 @@ class Ranges:
         """Find ranges, which must lie inside their parts, and have the disk start on them."""
         addresses = self.starts.take(request.shards, 1)
         addresses += starts
-        if self._mapped and not (request.unchecked or request.advice or request.residence):
+        quiet = self._mapped and not (request.unchecked or request.advice or request.residence)
+        if quiet or not self._names:
             return Located(addresses)
-        missing, request = self._missing(request, addresses)
-        if not self._mapped:
-            every = np.arange(len(self._names))
-            return self._fetch(request, every, missing, starts, sizes, addresses)
-        if np.count_nonzero(missing):
-            with suppress(NotFoundError):  # a mapping outlives its file
-                parts, rest = np.flatnonzero(missing), np.flatnonzero(~missing)
-                found = self._fetch(request, parts, missing, starts, sizes, addresses)
-                check = self._in_mapping(request, rest, starts, sizes) if len(rest) else _nothing
-                return found._replace(check=check)
-        return Located(addresses, self._in_mapping(request, slice(None), starts, sizes))
-
-    def _missing(self, request: Request, addresses: Array) -> tuple[Array, Request]:
-        """For each part, whether it has no room in the cache and is often not found there.
-
-        Those are fetched even where they have to go through the cache. A fault on an announced
-        page that was pushed out reads hundreds more, which push out the rest.
-        """
+        ways = np.full(len(self._names), Way.MAPPED if self._mapped else Way.FETCHED)
         if residence := request.residence:
-            outside = [(name, role == "values") in residence.outside for name, role in self._names]
-            if True in outside:
-                offsets = addresses[outside.index(True)] - self._bases[request.shards]
-                if (misses := residence.miss_rate(request.shards, offsets)) > _FETCH_FROM:
-                    direct = misses > _DIRECT_FROM and not residence.is_refused()
-                    return np.array(outside), request._replace(direct=direct)
-        return np.zeros(len(self._names), bool), request
+            offsets = addresses - self._bases[request.shards]
+            for at, (name, role) in enumerate(self._names):
+                if (part := (name, role == "values")) in residence.tight:
+                    ways[at] = max(ways[at], residence.way(part, request.shards, offsets[at]))
+        if np.count_nonzero(ways) and (
+            found := self._fetch(request, ways, starts, sizes, addresses)
+        ):
+            if len(rest := np.flatnonzero(ways == Way.MAPPED)):
+                return found._replace(check=self._in_mapping(request, rest, starts, sizes))
+            return found
+        return Located(addresses, self._in_mapping(request, slice(None), starts, sizes))
 
     def _in_mapping(self, request: Request, parts: _Some, starts: Array, sizes: Array) -> Check:
         """Tell any `advice` of all that is to be read in some parts, and plan its check."""
@@ -229,18 +213,13 @@ class Ranges:
             shard.sweep()
 
     def _fetch(
-        self,
-        request: Request,
-        parts: Array,
-        missing: Array,
-        starts: Array,
-        sizes: Array,
-        addresses: Array,
-    ) -> Located:
-        """Start reading the blocks under the ranges in some parts, neighbours in one request.
+        self, request: Request, ways: Array, starts: Array, sizes: Array, addresses: Array
+    ) -> Located | None:
+        """Start reading the blocks under the ranges, neighbours in one request.
 
-        Ranges in the other parts keep their `addresses`.
+        Ranges in mapped parts keep their `addresses`. None if a file lives on only as a mapping.
         """
+        parts = np.flatnonzero(ways)
         starts, sizes, addresses = starts[parts], sizes[parts], addresses.copy()
         first, keys, ranges = self._keys_under(request, parts, starts, sizes)
         if not len(keys):
@@ -253,8 +232,10 @@ class Ranges:
             blocks.parts[1:] != blocks.parts[:-1]
         )
         heads, run_of = np.flatnonzero(apart), apart.cumsum() - 1
-        transfer, runs, sums = self._transfer(request, blocks, heads, missing)
+        transfer, runs, sums = self._transfer(request, blocks, heads, ways)
         _heed_refusal(request, transfer)
+        if transfer.lost and self._mapped:
+            return None
         base = memory.address_of(transfer.buffer)
         places = (base + runs - blocks.starts[heads])[run_of] + blocks.starts
         if sums is not None:
@@ -266,30 +247,22 @@ class Ranges:
         return Located(addresses, arrive=arrive, fetched=True)
 
     def _transfer(
-        self, request: Request, blocks: _Blocks, heads: Array, missing: Array
+        self, request: Request, blocks: _Blocks, heads: Array, ways: Array
     ) -> tuple[Transfer, Array, Array | None]:
         """Start on runs of blocks. Gives each one's place, and that of its unmapped checksums."""
         shards, sizes = blocks.shards[heads], np.add.reduceat(blocks.sizes, heads)
         offsets, file = blocks.starts[heads] - self._bases[shards], request.source.file
-        if self._mapped:
-            count, cold = len(heads) * request.direct, not request.direct
-            transfer = Transfer(file, shards, offsets, sizes, count, cold, SHORT_BYTES)
-            if transfer.lost:
-                _heed_refusal(request, transfer)
-                raise NotFoundError
-            return transfer, transfer.places, None
-        is_direct = np.zeros(2 * len(heads), bool)
-        is_direct[: len(heads)] = missing[blocks.parts[heads]] & request.direct
-        shards, offsets = np.tile(shards, 2), np.append(offsets, blocks.sums[heads])
-        sizes = np.append(sizes, 8 * np.diff(heads, append=len(blocks.keys)))
-        order, count = np.lexsort((shards, ~is_direct)), int(is_direct.sum())
-        cold = bool(request.advice)
-        transfer = Transfer(
-            file, shards[order], offsets[order], sizes[order], count, cold, SHORT_BYTES
-        )
-        places = np.empty_like(order)
+        cached, count = ways[blocks.parts[heads]] != Way.DIRECT, len(heads)
+        if not self._mapped:
+            shards, offsets = np.tile(shards, 2), np.append(offsets, blocks.sums[heads])
+            sizes = np.append(sizes, 8 * np.diff(heads, append=len(blocks.keys)))
+            cached = np.append(cached, np.ones(count, bool))
+        order, direct = np.lexsort((shards, cached)), len(cached) - int(np.count_nonzero(cached))
+        cold = self._mapped or bool(request.advice)
+        ranges = shards[order], offsets[order], sizes[order]
+        transfer, places = Transfer(file, *ranges, direct, cold, SHORT_BYTES), np.empty_like(order)
         places[order] = transfer.places
-        return transfer, places[: len(heads)], places[len(heads) :]
+        return transfer, places[:count], None if self._mapped else places[count:]
 
     def _arrive(self, request: Request, transfer: Transfer, blocks: _Blocks) -> None:
         if transfer.wait() > len(blocks.keys) // _FEW_MISSES and not self._mapped:

@@ -1,7 +1,13 @@
-"""Which parts of a table are read past the page cache, because they would not stay in it.
+"""Which parts of a table stay in the page cache, and so how each is best read.
 
 Caching a part saves one disk request for each row that is read, however large its rows are. So of
-all the parts that the process is reading at random, the smallest stay, as far as memory goes.
+all the parts that the process is reading at random, the smallest stay, as far as memory goes:
+
+    smallest parts --> |   safe: mapped   | tight: fetched while they miss |  outside: direct
+                       0               3/4 of the room                 1.5 times the room
+
+A tight part is not left to page faults, since each reads hundreds of pages around it. Those push
+out rows that were just announced, which then fault in their turn.
 
 A part counts only for the share of it that reads keep to, since a view or a sampler may want
 little of a large dataset. That share is estimated as fish are in a lake: mark a sample of what is
@@ -12,6 +18,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
+from enum import IntEnum
 from functools import lru_cache
 from time import perf_counter
 from typing import TypeAlias
@@ -28,6 +35,8 @@ from colsnap.engine.storage.transfers import is_cached
 PartName: TypeAlias = tuple[str, bool]
 """A column's name, and True for its values or False for its indexes."""
 
+_SAFE = 0.75
+_FETCH_FROM, _DIRECT_FROM = 1 / 8, 1 / 3  # rates of misses; one costs about three direct reads
 _MAX_TRIAL = 1 << 30  # bytes that are read through the cache before a table is taken as a whole
 _MARKS = 1024  # for as much data as the cache has room for
 _RECAPTURES = 16  # for one estimate
@@ -42,24 +51,31 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 _living: set[weakref.ref[Residence]] = set()
 
 
+class Way(IntEnum):
+    """How to get at the rows of a part."""
+
+    MAPPED = 0
+    FETCHED = 1  # into a buffer, through the page cache
+    DIRECT = 2  # into a buffer, past it
+
+
 @lru_cache(maxsize=1)
-def _smallest_left_out(review: int) -> float:
-    """The size from which parts have no room."""
+def _limits(review: int) -> list[float]:
+    """The sizes from which parts are tight, and outside."""
     claims: dict[object, float] = {}
     for reference in _living.copy():
         for key, size in residence.claims() if (residence := reference()) else ():
             claims[key] = max(size, claims.get(key, 0))
     sizes = np.sort([*claims.values(), np.inf])
-    return float(
-        sizes[sizes.cumsum().searchsorted(allowance.OVERFULL * allowance.cache_room(), "right")]
-    )
+    rooms = np.multiply((_SAFE, allowance.OVERFULL), allowance.cache_room())
+    return list(sizes[sizes.cumsum().searchsorted(rooms, "right")])
 
 
 class Residence:
     """Follows the random reads of a table that has had to wait for the disk. It only advises.
 
     Attributes:
-        outside: the parts that have no room in the cache.
+        tight: for each part that is not safe, how often its rows have lately missed the cache.
     """
 
     def __init__(self, shards: Shards, columns: dict[str, Column]) -> None:
@@ -71,9 +87,11 @@ class Residence:
         self._size = max(1, sum(self._sizes.values()))
         self._identity = shards.file(0), len(shards)  # the same data may be open twice
         self._marks: set[int] = set()
-        self._chances = self._recaptures = self._review = self._rows = 0
-        self._share, self._on_trial, self._misses = 0.0, True, 1.0
-        self.outside: frozenset[PartName] = frozenset()
+        self._chances = self._recaptures = self._review = 0
+        self._rows = dict.fromkeys(self._sizes, 0)  # how many have been read
+        self._share, self._on_trial = 0.0, True
+        self.tight: dict[PartName, float] = {}
+        self._outside: set[PartName] = set()
         self._refused_until = 0.0
         _living.add(weakref.ref(self, _living.discard))
 
@@ -93,9 +111,14 @@ class Residence:
         marked = stretches[stretches * _ODD >> 32 & (1 << rarity) - 1 == 0]
         self._estimate(marked.tolist(), (stretch << rarity) / total, room / self._size)
         if (review := int(perf_counter() * _REVIEWS)) != self._review:
-            self._review, limit = review, _smallest_left_out(review)
-            sizes = self._sizes.items()
-            self.outside = frozenset(part for part, size in sizes if size * self._share >= limit)
+            self._review, (tight, outside) = review, _limits(review)
+            sizes = [(part, size * self._share) for part, size in self._sizes.items() if size]
+            self.tight = {part: self.tight.get(part, 1) for part, size in sizes if size >= tight}
+            self._outside = {part for part, size in sizes if size >= outside}
+
+    def is_missing(self) -> bool:
+        """Whether any tight part has lately missed the cache."""
+        return any(rate > 1 / _MEMORY / 2 for rate in list(self.tight.values()))
 
     def _estimate(self, marked: list[int], weight: float, room: float) -> None:
         """Update the share in use. One mark stands for `weight` of the table, and so on."""
@@ -123,17 +146,16 @@ class Residence:
         """Take in that the system has turned a direct read down, as it may for a passing cause."""
         self._refused_until = perf_counter() + _RETRY
 
-    def is_refused(self) -> bool:
-        """Whether it has lately done so."""
-        return perf_counter() < self._refused_until
+    def way(self, part: PartName, shards: Array, offsets: Array) -> Way:
+        """How to read rows of a tight part, given where they start in their shards' files.
 
-    def miss_rate(self, shards: Array, offsets: Array) -> float:
-        """How often rows of a part that is `outside` have lately been missing from the cache.
-
-        It looks for a few of these rows. A block shuffle, for one, has loaded them beforehand.
+        It looks for a few of them in the cache. A block shuffle, for one, has loaded them already.
         """
-        first, self._rows = -self._rows % _PROBED, self._rows + len(shards)
+        tight, first = self.tight, -self._rows[part] % _PROBED
+        misses, self._rows[part] = tight.get(part, 0), self._rows[part] + len(shards)
         for at in range(first, len(shards), _PROBED)[:_MAX_PROBES]:
             missed = not is_cached(self._shards.file(shards.item(at)), offsets.item(at))
-            self._misses += (missed - self._misses) / _MEMORY
-        return self._misses
+            misses = tight[part] = misses + (missed - misses) / _MEMORY
+        if misses > _DIRECT_FROM and part in self._outside and perf_counter() > self._refused_until:
+            return Way.DIRECT
+        return Way.FETCHED if misses > _FETCH_FROM else Way.MAPPED

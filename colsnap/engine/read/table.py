@@ -40,7 +40,7 @@ def _is_scan(places: Array, length: int) -> bool:
 class Table:
     """Reads `columns`, which may be wider than what the shards of `groups` hold."""
 
-    crowded = False  # whether some parts have no room in the page cache
+    crowded = False  # whether parts that may not stay in the page cache have lately missed it
 
     def __init__(self, groups: Sequence[GroupShards], columns: dict[str, Column]) -> None:
         self.columns, self.shards = columns, Shards(groups)
@@ -93,15 +93,15 @@ class Table:
         return False
 
     def _residence_for(self, places: Array, total: int, length: int) -> Residence | None:
-        """Take in reads that may be cold. Gives the residence if some parts have no room."""
+        """Take in reads that may be cold. Gives the residence if some parts may not stay."""
         if self.shards.remote or not self.shards.advice.has_missed:
             return None
         if _is_scan(places, length):
             return None
         residence = self._residence = self._residence or Residence(self.shards, self.columns)
         residence.note(places, total, length)
-        self.crowded = bool(residence.outside)
-        return residence if self.crowded else None
+        self.crowded = residence.is_missing()
+        return residence if residence.tight else None
 
     def requests(
         self, shards: Array, places: Array, total: int, length: int = 1

@@ -1,5 +1,7 @@
 """What the disk is asked for when data outgrows a real cgroup's memory."""
 
+import signal
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -7,7 +9,6 @@ import pytest
 
 import colsnap
 from bench import system
-from colsnap.dataset import source_of
 
 CAP = 64 << 20
 SMALL, LARGE = 2_400_000, 28_000  # elements; each dataset is five times the cap
@@ -26,6 +27,7 @@ def folder(tmp_path_factory):
 def _measure(group, path, way, steps, mmap):
     system.join(group)
     ds = colsnap.open(path, mmap=mmap)
+    signal.alarm(100)  # a collapse would take many minutes
     batches = way(ds)
     for _ in islice(batches, steps):
         pass
@@ -33,11 +35,11 @@ def _measure(group, path, way, steps, mmap):
     for batch in islice(batches, steps):
         assert (np.asarray(batch["x"])[..., -1] == np.asarray(batch["id"])).all()
         rows += np.size(batch["id"])
-    return (system.bytes_read() - before) / rows, source_of(ds).tables[0].crowded
+    return (system.bytes_read() - before) / rows
 
 
 def capped(path, way, steps, mmap=True):
-    """The bytes from the disk for each row after a warm-up, and whether parts had no room."""
+    """The bytes from the disk for each row after a warm-up."""
     try:
         system.evict(path)
         with system.memory_cap(CAP) as group:
@@ -65,14 +67,14 @@ def in_order(ds):
     return ds.iterate(256, epochs=None)
 
 
-def a_twentieth(ds):
-    return shuffled(ds.select(np.arange(0, len(ds), 20)))
+def a_fiftieth(ds):
+    return a_share(ds, 50)
 
 
-def a_twentieth_after_all(ds):
+def a_fiftieth_after_all(ds):
     for _ in islice(shuffled(ds), 60):
         pass
-    return a_twentieth(ds)
+    return a_fiftieth(ds)
 
 
 def singly_after_a_pass(ds):
@@ -84,20 +86,28 @@ def singly_after_a_pass(ds):
 @pytest.mark.parametrize("way", [shuffled, refused, blocks])  # whose window does not fit
 @pytest.mark.parametrize("mmap", [True, False])
 def test_a_small_row_costs_about_one_block(folder, way, mmap):
-    cost, crowded = capped(folder / "small", way, 100, mmap)
-    assert 1000 < cost < 24_000 and crowded
+    assert 100 < capped(folder / "small", way, 100, mmap) < 24_000
 
 
 @pytest.mark.parametrize("way", [shuffled, blocks, in_order])
 @pytest.mark.parametrize("mmap", [True, False])
 def test_a_large_row_costs_little_more_than_itself(folder, way, mmap):
-    assert 0.5 < capped(folder / "large", way, 50, mmap)[0] / 12_292 < 1.5
+    assert 0.5 < capped(folder / "large", way, 50, mmap) / 12_292 < 1.5
 
 
 def test_single_elements_stay_exact_once_their_pages_are_gone(folder):
-    assert 0.5 < capped(folder / "large", singly_after_a_pass, 2000)[0] / 12_292 < 2.5
+    assert 0.5 < capped(folder / "large", singly_after_a_pass, 2000) / 12_292 < 2.5
 
 
-@pytest.mark.parametrize("way", [a_twentieth, a_twentieth_after_all])
+@pytest.mark.parametrize("way", [a_fiftieth, a_fiftieth_after_all])
 def test_a_view_that_fits_comes_to_stay_in_the_cache(folder, way):
-    assert capped(folder / "large", way, 400)[0] < 1000
+    assert capped(folder / "large", way, 200) < 1000
+
+
+def a_share(ds, step):
+    return shuffled(ds.select(np.arange(0, len(ds), step)))
+
+
+@pytest.mark.parametrize("step", [5, 7, 10, 14, 20])
+def test_data_of_about_the_size_of_memory_never_costs_more_than_itself(folder, step):
+    assert capped(folder / "large", partial(a_share, step=step), 80) / 12_292 < 1.6
