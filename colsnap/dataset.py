@@ -364,7 +364,7 @@ def open(
     copy: bool = True,
     storage_options: StorageOptions = None,
 ) -> Dataset:
-    """Open a dataset. This reads its manifest and nothing else.
+    """Open a dataset. This reads its manifest and lists of shards, and no shard.
 
     Args:
         path: the dataset's folder.

@@ -9,6 +9,7 @@ from contextlib import suppress
 import histories
 import numpy as np
 import pytest
+from crowding import read_directly
 from samples import exact, rows
 from xxhash import xxh3_64_hexdigest
 
@@ -50,13 +51,19 @@ def mixed(path, compression):
 
 @pytest.mark.parametrize(
     ("make", "compression", "mmap"),
-    [(small, None, True), (small, "zstd", True), (small, "snappy", False), (mixed, None, True)],
+    [
+        *[(small, None, True), (small, "zstd", True), (small, "snappy", False)],
+        *[(mixed, None, True), (mixed, None, "direct")],
+    ],
 )
 def test_every_flipped_byte_and_every_cut_is_caught(
     tmp_path, monkeypatch, record_property, make, compression, mmap
 ):
     monkeypatch.setattr(lists, "INLINE", 2)
     ways, cases = reads(len(make(tmp_path, compression))), 0
+    if mmap == "direct":
+        read_directly(monkeypatch, lambda name, is_values: True)
+        ways = ways[1:2]
     expected = [exact(read(colsnap.open(tmp_path))) for read in ways]
     for file in files(tmp_path):
         whole = file.read_bytes()

@@ -13,6 +13,7 @@ import sys
 import time
 
 import pytest
+from crowding import read_directly
 from disks import FAULTS, FailingDisk, ForgetfulDisk
 from histories import CASES, content, start, upload
 
@@ -36,10 +37,13 @@ def test_a_power_cut_leaves_the_old_version_or_the_new(
         operation(live / "sets" / "data")
     last, rng = colsnap.open(live / "sets" / "data").version, random.Random(0)
     luck = [lambda: False, lambda: True, *[lambda: rng.random() < 0.7] * 4 * SCALE]
+    read_directly(monkeypatch)
     for moment, survives in itertools.product(disk.moments, luck):
         disk.restore(moment, after := tmp_path / "after", survives)
         path = after / "sets" / "data"
         assert (found := content(path)) in (old, new)
+        if found:  # a gather, unlike a pass in order, skips the page cache
+            assert colsnap.open(path).__getitems__(range(len(found))[::-1]) == found[::-1]
         if moment is disk.moments[-1]:  # the call has returned
             assert found == new and colsnap.open(path).version == last
         shutil.rmtree(after)
