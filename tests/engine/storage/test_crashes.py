@@ -41,7 +41,8 @@ def test_a_power_cut_leaves_the_old_version_or_the_new(
     for moment, survives in itertools.product(disk.moments, luck):
         disk.restore(moment, after := tmp_path / "after", survives)
         path = after / "sets" / "data"
-        assert (found := content(path)) in (old, new)
+        found = content(path)
+        assert found in (old, new)
         if found:  # a gather, unlike a pass in order, skips the page cache
             assert colsnap.open(path).__getitems__(range(len(found))[::-1]) == found[::-1]
         if moment is disk.moments[-1]:  # the call has returned
