@@ -36,12 +36,12 @@ class Scanner:
         self._read_to = self._loaded_to = self._gap = -1 << 62
         self._loading: dict[Hashable, threading.Thread] = {}
 
-    def reading(self, start: int, stop: int) -> None:
-        """Prepare to read a range."""
+    def reading(self, start: int, stop: int, gaps: bool = False) -> None:
+        """Prepare to read a range, or with `gaps` some of its elements."""
         # One rank of several leaves the same gap each time, which random reads hardly ever do.
         gap, before = start - self._read_to, self._gap
         self._read_to, self._gap, total = stop, gap, self._shards.runs.total
-        if not (gap == 0 or (gap == before and 0 < gap < self._window // 4)):
+        if not (gap == 0 or ((gaps or gap == before) and 0 < gap < self._window // 4)):
             self._loaded_to = stop
         elif self._loaded_to < min(stop + self._window, total):
             first = max(self._loaded_to, start)

@@ -27,14 +27,6 @@ from colsnap.index.runs import group
 _MAX_STEP_BYTES = 1 << 25
 _STEPS_IN_MEMORY = 12  # a few are under way at once, in each of several processes
 _WORTH_A_STRETCH = 2  # a view's block is loaded with the gaps in it, up to this many times its size
-_MAX_SCANNING_RANKS = 64
-
-
-def _is_scan(places: Array, length: int) -> bool:
-    """Whether reads rise with short gaps, as one rank's do. The cache shares their blocks."""
-    span = places.item(-1) - places.item(0)
-    dense = 0 < span < _MAX_SCANNING_RANKS * length * len(places)
-    return dense and not np.count_nonzero(places[1:] < places[:-1])
 
 
 class Table:
@@ -92,11 +84,18 @@ class Table:
             self.settled = gather, gather.settle(self.runs.starts)
         return False
 
+    def _is_scan(self, places: Array, total: int, length: int) -> bool:
+        """Whether reads rise with such short gaps that they need most of the blocks between."""
+        span = places.item(-1) - places.item(0)
+        each = length + BLOCK_BYTES * total / max(1, self.shards.size)
+        dense = 0 < span < _WORTH_A_STRETCH * each * len(places)
+        return dense and not np.count_nonzero(places[1:] < places[:-1])
+
     def _residence_for(self, places: Array, total: int, length: int) -> Residence | None:
         """Take in reads that may be cold. Gives the residence if some parts may not stay."""
         if self.shards.remote or not self.shards.advice.has_missed:
             return None
-        if _is_scan(places, length):
+        if self._is_scan(places, total, length):
             return None
         residence = self._residence = self._residence or Residence(self.shards, self.columns)
         residence.note(places, total, length)
@@ -155,6 +154,9 @@ class Table:
         return (self._ahead.claim(indices) or self._begin(indices, copy))()
 
     def _begin(self, indices: Array, copy: bool) -> Callable[[], FlatBatch]:
+        local = self.shards.advice.has_missed and not self.shards.remote
+        if local and self._is_scan(indices, self.runs.total, 1):
+            self.scanner.reading(indices.item(0), indices.item(-1) + 1, gaps=True)
         shards, rows = self.runs.find(indices)
         requests = self.requests(shards, indices, self.runs.total)
         if len(requests) == 1:

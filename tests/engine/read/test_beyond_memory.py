@@ -67,6 +67,10 @@ def in_order(ds):
     return ds.iterate(256, epochs=None)
 
 
+def in_order_with_gaps(ds):
+    return in_order(ds.select(np.random.default_rng(0).random(len(ds)) < 0.9))
+
+
 def a_fiftieth(ds):
     return a_share(ds, 50)
 
@@ -89,7 +93,7 @@ def test_a_small_row_costs_about_one_block(folder, way, mmap):
     assert 100 < capped(folder / "small", way, 100, mmap) < 24_000
 
 
-@pytest.mark.parametrize("way", [shuffled, blocks, in_order])
+@pytest.mark.parametrize("way", [shuffled, blocks, in_order, in_order_with_gaps])
 @pytest.mark.parametrize("mmap", [True, False])
 def test_a_large_row_costs_little_more_than_itself(folder, way, mmap):
     assert 0.5 < capped(folder / "large", way, 50, mmap) / 12_292 < 1.5
