@@ -192,13 +192,16 @@ class Location:
     @staticmethod
     def read_many(requests: Sequence[tuple[Location, Ranges]], *, cold: bool = False) -> None:
         """`read_into` for several files. With `cold`, the disk hears of every range first."""
-        if cold and hasattr(os, "posix_fadvise"):
-            for location, ranges in requests:
-                with location._descriptor("read") as descriptor:
-                    for offset, buffer in ranges:
-                        os.posix_fadvise(descriptor, offset, len(buffer), os.POSIX_FADV_WILLNEED)
+        for location, ranges in requests if cold else ():
+            location.announce((offset, len(buffer)) for offset, buffer in ranges)
         for location, ranges in requests:
             location.read_into(ranges)
+
+    def announce(self, spans: Iterable[Span]) -> None:
+        """Have the page cache start on some short spans, where the system takes such advice."""
+        with self._descriptor("read") as descriptor:
+            for offset, size in spans if hasattr(os, "posix_fadvise") else ():
+                os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
 
     def warm(self, offset: int, size: int) -> None:
         """Bring a stretch of the file into Linux's page cache, without a copy."""

@@ -36,12 +36,8 @@ def bytes_from_disk() -> int:
 def is_cached(file: Location, offset: int) -> bool:
     """Whether the page cache seems to have a byte of a file. It will afterwards."""
     before = bytes_from_disk()
-    with suppress(OSError, AttributeError):  # `mincore` tells only those who may write the file
-        descriptor = os.open(file.path, os.O_RDONLY)
-        try:
-            os.posix_fadvise(descriptor, offset, 1, os.POSIX_FADV_WILLNEED)
-        finally:
-            os.close(descriptor)
+    with suppress(OSError):  # `mincore` would tell only those who may write the file
+        file.announce([(offset, 1)])
     return bytes_from_disk() == before
 
 
@@ -136,17 +132,13 @@ class Transfer:
 
     def _announce(self, first: int) -> None:
         """Have the page cache start on the ranges from `first` on."""
-        if first == len(self._sizes) or not hasattr(os, "posix_fadvise"):
+        if first == len(self._sizes):
             return
         offsets, sizes, before = self._offsets.tolist(), self._sizes.tolist(), bytes_from_disk()
         for start, stop in pairwise(self._stretches(first, len(sizes))):
             try:
-                descriptor = os.open(self._file(self._numbers.item(start)).path, os.O_RDONLY)
-                try:
-                    for at in range(start, stop):
-                        os.posix_fadvise(descriptor, offsets[at], sizes[at], os.POSIX_FADV_WILLNEED)
-                finally:
-                    os.close(descriptor)
+                spans = zip(offsets[start:stop], sizes[start:stop], strict=True)
+                self._file(self._numbers.item(start)).announce(spans)
             except OSError:
                 self.lost = True
         self._missed += bytes_from_disk() - before
