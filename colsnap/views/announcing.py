@@ -24,6 +24,7 @@ PlannedReads: TypeAlias = Iterator[tuple[Run, Picks]]
 """Reads that are yet to be made: the steps of each, and the elements that those take."""
 
 _SAMPLE = 128  # consecutive positions: enough to meet every block that is being mixed
+_LOOKED_AT = 2048  # elements of a read; a block that none of them is in can wait for the next
 _RANKS_PER_MACHINE = 8
 _COLD_ROWS = 256  # about as many requests as a disk's queue holds
 # The memory that a block shuffle needs, in windows: with the last still leaving, and the next too.
@@ -85,7 +86,7 @@ def _blocks_ahead(
     for number, (run, picks) in enumerate(reads):
         # From a bucket even the first read needs whole blocks, or it would be a request a row.
         if (never_stays or source.is_cold()) if number else remote:
-            due, coming = order.blocks(as_array(picks)), []
+            due, coming = order.blocks(as_array(picks[:: len(picks) // _LOOKED_AT + 1])), []
             if number and run.position >= period_end:
                 recent, earlier, period_end = set(), recent, run.position + order.reach // 2
                 coming = _coming(order, run, schedule) if early else []

@@ -92,18 +92,17 @@ class DiskAdvice:
 
     def announce_all(self, addresses: Array, sizes: Array, every: bool = False) -> None:
         """`announce` the ranges: `every` one, or else none if a sample of them is in memory."""
-        if not len(addresses):
+        sample = slice(None, None, len(addresses) // _SAMPLE + 1)
+        if not len(addresses) or not (
+            every or self._caused_reads(addresses[sample], sizes[sample])
+        ):
             return
         order = addresses.argsort()
         starts = addresses[order]
         ends = np.maximum.accumulate(starts + sizes[order])
         apart = np.flatnonzero(starts[1:] - ends[:-1] > _MAX_GAP)
         starts = starts[np.append(0, apart + 1)]
-        sizes = ends[np.append(apart, -1)] - starts
-        step = 1 if every else len(starts) // _SAMPLE + 1
-        if self._caused_reads(starts[::step], sizes[::step]) and step > 1:
-            rest = np.arange(len(starts)) % step > 0
-            self._caused_reads(starts[rest], sizes[rest])
+        self._caused_reads(starts, ends[np.append(apart, -1)] - starts)
 
     def _caused_reads(self, addresses: Array, sizes: Array) -> bool:
         before = bytes_from_disk()

@@ -145,7 +145,8 @@ class Ranges:
                 ranges += (blocks.starts, blocks.sizes), (blocks.sums, np.full_like(blocks.sums, 8))
             # Where memory is short, a fault that a sample let through pushes out the next rows.
             firsts, lengths = np.concatenate(ranges, axis=1)
-            request.advice.announce_all(firsts, lengths, every=bool(request.residence))
+            every = bool(request.residence and request.residence.is_missing())
+            request.advice.announce_all(firsts, lengths, every=every)
         return partial(self._check, request, blocks) if blocks else _nothing
 
     def _unseen(
