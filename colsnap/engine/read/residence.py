@@ -17,9 +17,11 @@ read, and see how soon the marks come back.
 from __future__ import annotations
 
 import weakref
+from bisect import bisect_right
 from collections.abc import Iterator
 from enum import IntEnum
 from functools import lru_cache
+from itertools import accumulate
 from time import perf_counter
 from typing import TypeAlias
 
@@ -43,7 +45,7 @@ _RECAPTURES = 16  # for one estimate
 _IDLE = 10.0  # seconds after which a table that is not read counts no more
 _RETRY = 30.0  # seconds
 _REVIEWS = 8  # in a second
-_PROBED = 128  # one row in this many is looked for in the cache
+_PROBED, _PROBED_BYTES = 128, 1 << 21  # a row is looked for in the cache once in this many
 _MAX_PROBES = 4  # in one read
 _MEMORY = 16  # about how many of those the rate of misses goes by
 _ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -59,16 +61,27 @@ class Way(IntEnum):
     DIRECT = 2  # into a buffer, past it
 
 
+class _Claims:
+    """How much memory each part that the process is reading would take."""
+
+    def __init__(self) -> None:
+        self._sizes: dict[object, float] = {}
+        for reference in _living.copy():
+            for key, size in residence.claims() if (residence := reference()) else ():
+                self._sizes[key] = max(size, self._sizes.get(key, 0))
+        self._rising = sorted(self._sizes.values())
+        self._sums = list(accumulate(self._rising, initial=0.0))
+
+    def up_to(self, key: object, size: float) -> float:
+        """What a part takes, at the `size` that it has now, with all that are no larger."""
+        counted = self._sizes.get(key, 0)
+        others = self._sums[bisect_right(self._rising, size)] - (counted if counted <= size else 0)
+        return others + size
+
+
 @lru_cache(maxsize=1)
-def _limits(review: int) -> list[float]:
-    """The sizes from which parts are tight, and outside."""
-    claims: dict[object, float] = {}
-    for reference in _living.copy():
-        for key, size in residence.claims() if (residence := reference()) else ():
-            claims[key] = max(size, claims.get(key, 0))
-    sizes = np.sort([*claims.values(), np.inf])
-    rooms = np.multiply((_SAFE, allowance.OVERFULL), allowance.cache_room())
-    return list(sizes[sizes.cumsum().searchsorted(rooms, "right")])
+def _claims_at(review: int) -> _Claims:
+    return _Claims()
 
 
 class Residence:
@@ -84,11 +97,13 @@ class Residence:
             size = sum(one.group.sizes[name] for one in shards.groups)
             index = 8 * shards.runs.total if column.row_items is None else 0
             self._sizes.update({(name, True): max(0, size - index), (name, False): index})
-        self._size = max(1, sum(self._sizes.values()))
+        self._size, self._largest = max(1, sum(self._sizes.values())), max(1, *self._sizes.values())
+        self._probed = max(1, min(_PROBED, _PROBED_BYTES * shards.runs.total // self._size))
         self._identity = shards.file(0), len(shards)  # the same data may be open twice
         self._marks: set[int] = set()
         self._chances = self._recaptures = self._review = 0
         self._rows = dict.fromkeys(self._sizes, 0)  # how many have been read
+        self._probes = self._rows.copy()  # and how many of those were looked for in the cache
         self._share, self._on_trial = 0.0, True
         self.tight: dict[PartName, float] = {}
         self._outside: set[PartName] = set()
@@ -104,17 +119,22 @@ class Residence:
     def note(self, places: Array, total: int, length: int = 1) -> None:
         """Take in reads of `length` from some `places`, in a table that is `total` long."""
         room = allowance.cache_room()
-        stretch = max(length, BLOCK_BYTES * total // self._size)  # what one read brings in
+        # What one read brings in: a block of each part, of which the largest's has fewest rows.
+        stretch = max(length, BLOCK_BYTES * total // self._largest)
         # A power of two, so that the same stretches are marked while the room changes a little.
         rarity = (room * total // (_MARKS * stretch * self._size)).bit_length()
         stretches = (places // stretch).view(np.uint64)
         marked = stretches[stretches * _ODD >> 32 & (1 << rarity) - 1 == 0]
         self._estimate(marked.tolist(), (stretch << rarity) / total, room / self._size)
         if (review := int(perf_counter() * _REVIEWS)) != self._review:
-            self._review, (tight, outside) = review, _limits(review)
-            sizes = [(part, size * self._share) for part, size in self._sizes.items() if size]
-            self.tight = {part: self.tight.get(part, 1) for part, size in sizes if size >= tight}
-            self._outside = {part for part, size in sizes if size >= outside}
+            self._review, up_to = review, _claims_at(review).up_to
+            loads = {
+                part: up_to((self._identity, part), size * self._share) / room
+                for part, size in self._sizes.items()
+                if size
+            }
+            self.tight = {p: self.tight.get(p, 1) for p, load in loads.items() if load > _SAFE}
+            self._outside = {part for part, load in loads.items() if load > allowance.OVERFULL}
 
     def is_missing(self) -> bool:
         """Whether any tight part has lately missed the cache."""
@@ -135,10 +155,8 @@ class Residence:
         elif self._on_trial:
             self._on_trial = touched < min(room / 2, _MAX_TRIAL / self._size)
             self._share = touched if self._on_trial else 1
-        elif (
-            touched > allowance.OVERFULL * room
-        ):  # old marks would hide a later turn to a smaller share
-            marks.clear()
+        elif touched > allowance.OVERFULL * room:
+            marks.clear()  # old ones would hide a later turn to a smaller share
             self._share, self._chances, self._recaptures = 1, 0, 0
         self._share = min(1, max(self._share, touched))
 
@@ -151,11 +169,12 @@ class Residence:
 
         It looks for a few of them in the cache. A block shuffle, for one, has loaded them already.
         """
-        tight, first = self.tight, -self._rows[part] % _PROBED
+        tight, first = self.tight, -self._rows[part] % self._probed
         misses, self._rows[part] = tight.get(part, 0), self._rows[part] + len(shards)
-        for at in range(first, len(shards), _PROBED)[:_MAX_PROBES]:
+        for at in range(first, len(shards), self._probed)[:_MAX_PROBES]:
             missed = not is_cached(self._shards.file(shards.item(at)), offsets.item(at))
-            misses = tight[part] = misses + (missed - misses) / _MEMORY
+            probes = self._probes[part] = self._probes[part] + 1  # the first outweigh the guess
+            misses = tight[part] = misses + (missed - misses) / min(probes, _MEMORY)
         if misses > _DIRECT_FROM and part in self._outside and perf_counter() > self._refused_until:
             return Way.DIRECT
         return Way.FETCHED if misses > _FETCH_FROM else Way.MAPPED
