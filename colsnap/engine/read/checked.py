@@ -100,7 +100,7 @@ class Shard(ShardFile):
     ) -> None:
         super().__init__(file, entry, columns)
         self.clean, self._advice = False, advice or DiskAdvice()
-        self.fleeting = fleeting
+        self.fleeting, self._cold = fleeting, False
         self.data = file.map(self.spans) if mapped else None
         self.address = 0 if self.data is None else memory.address_of(self.data)
         if self.data is None:
@@ -134,11 +134,8 @@ class Shard(ShardFile):
         data = buffer[skipped : skipped + stop - start]
         return data.copy() if stop - start < part.block else data  # or a short row pins its blocks
 
-    def check(self, part: Part, start: int, stop: int, cold: bool = False) -> None:
-        """Check the blocks under some bytes of a mapped part, unless that has been done.
-
-        `cold` says that the caller has asked `is_cold`, and need not have it asked again.
-        """
+    def check(self, part: Part, start: int, stop: int) -> None:
+        """Check the blocks under some bytes of a mapped part, unless that has been done."""
         seen, block, first = self.seen, part.block, part.first_block
         number, last = first + start // block, first + (stop - 1) // block + 1
         if start == stop:
@@ -147,12 +144,12 @@ class Shard(ShardFile):
             follows = 0 <= number - self._reached.get(first, -2) <= 1
             self._reached[first] = last - 1
             if not follows:
-                self._foresee(part, number, last, cold)
+                self._foresee(part, number, last)
         if (number := seen.find(0, number, last)) < 0:
             return
         # Where the block before was just read, the kernel's own read-ahead does better.
         if not self.fleeting and not (number > first and seen[number - 1]):
-            self._foresee(part, number, last, cold)
+            self._foresee(part, number, last)
         at = part.offset + (number - first) * block
         end = min(part.offset + part.size, at + (last - number) * block)
         blocks, expected = _cut(self._view[at:end], block), self._sums[number:last].tolist()
@@ -160,17 +157,19 @@ class Shard(ShardFile):
         seen[number:last] = b"\1" * (last - number)
         self._note_checked()
 
-    def _foresee(self, part: Part, number: int, last: int, cold: bool) -> None:
+    def _foresee(self, part: Part, number: int, last: int) -> None:
         """Announce a few blocks and their checksums, if reads have been going to the disk."""
-        if last - number < _SCAN_BLOCKS and (cold or self._advice.is_cold()):
+        peek = self.fleeting  # or the parts that stay cached would each count as a warm read
+        if last - number < _SCAN_BLOCKS and (self._cold or self._advice.is_cold(peek)):
             skipped = (number - part.first_block) * part.block
             size = min(part.size - skipped, (last - number) * part.block)
             self._advice.announce(self.address + part.offset + skipped, size)
             self._advice.announce(self.address + self.sums_offset + 8 * number, 8 * (last - number))
 
     def is_cold(self) -> bool:
-        """Whether the next read should be announced."""
-        return self._advice.is_cold()
+        """Whether to announce the next element of a fleeting shard. It holds for all its parts."""
+        self._cold = self._advice.is_cold()
+        return self._cold
 
     def mark(self, keys: Array) -> None:
         """Take in that blocks have been checked, given the addresses of their flags in `seen`."""

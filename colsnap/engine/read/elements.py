@@ -140,14 +140,14 @@ class Guard:
         for first, shift, part in self._by_row:
             if cold or not seen[first + (row >> shift)]:
                 start = (row >> shift) * part.block
-                shard.check(part, start, start + 1, cold)
+                shard.check(part, start, start + 1)
         for values, size in self._cut:
-            shard.check(values, row * size, row * size + size, cold)
+            shard.check(values, row * size, row * size + size)
         for index, offsets, values, unit in self._by_offset:
-            shard.check(index, 8 * row, 8 * row + 16, cold)
+            shard.check(index, 8 * row, 8 * row + 16)
             start, stop = offsets[row] * unit, offsets[row + 1] * unit
             if 0 <= start <= stop <= values.size:  # the tree reports any other
-                shard.check(values, start, stop, cold)
+                shard.check(values, start, stop)
         return self._rows[row]
 
 

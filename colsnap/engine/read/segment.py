@@ -18,7 +18,7 @@ from colsnap.errors import CorruptError
 from colsnap.lazy import cached_property
 
 _PAIR: Any = struct.Struct("<2q")
-_MAX_KEPT_PAGES = 1 << 16
+_MAX_KEPT_PAGES, _MAX_FLEETING_PAGES = 1 << 16, 1 << 8
 
 
 def impossible(source: object, name: str, error: Exception) -> Exception:
@@ -152,10 +152,12 @@ class Segment:
         number, within = divmod(row, 1 << self.layout.page_shift)
         if (found := self._kept_pages.get(key := (self.shard.address, self.name, number))) is None:
             # Only pages that lie in a mapping are free to keep, or outlive the caller's buffer.
-            in_place = self.items is not None and not fetched
-            found = self._page(self.entry(number) if in_place or page is None else page, number)
-            if in_place:
-                if len(self._kept_pages) >= _MAX_KEPT_PAGES:
+            # Those that memory cannot hold are kept only for their next rows, read one by one.
+            fleeting = self.shard.fleeting
+            keep = self.items is not None and not fetched and (page is None or not fleeting)
+            found = self._page(self.entry(number) if keep or page is None else page, number)
+            if keep:
+                if len(self._kept_pages) >= (_MAX_FLEETING_PAGES if fleeting else _MAX_KEPT_PAGES):
                     self._kept_pages.clear()
                 self._kept_pages[key] = found
         return self.form.row(found[within])

@@ -65,10 +65,7 @@ class GroupShards:
             shard = found.shard
             if not (self.root.is_remote and self._mmap and shard.file.map(shard.spans) is not None):
                 return found  # otherwise it has all been downloaded since, and is opened anew
-        entry, fleeting = (
-            self.group.entry(number),
-            allowance.exceeds(self.size / allowance.OVERFULL),
-        )
+        entry, fleeting = self.group.entry(number), allowance.exceeds(self.size)
         shard = Shard(self.file(number), entry, self.columns, self._mmap, self.advice, fleeting)
         found = OpenShard(shard, {name: Segment(shard, name, self._pages) for name in self.columns})
         if shard.data is not None:

@@ -24,6 +24,14 @@ def folder(tmp_path_factory):
     return root
 
 
+def written(path, count, others, **options):
+    """Ids, and for each batch of them the columns that `others` gives."""
+    with colsnap.Writer(path, shard_size=32 << 20, **options) as writer:
+        for ids in np.array_split(np.arange(count, dtype=np.int32), 20):
+            writer.write_batch({"id": ids, "x": ids[:, None], **others(len(ids))})
+    return path
+
+
 def _measure(group, path, way, steps, mmap):
     system.join(group)
     ds = colsnap.open(path, mmap=mmap)
@@ -84,6 +92,10 @@ def a_fiftieth_after_all(ds):
 def singly_after_a_pass(ds):
     for _ in ds.iterate(256):
         pass
+    return singly(ds)
+
+
+def singly(ds):
     return map(ds.__getitem__, np.random.default_rng(0).integers(0, len(ds), 10_000).tolist())
 
 
@@ -115,3 +127,22 @@ def a_share(ds, step):
 @pytest.mark.parametrize("step", [5, 7, 10, 14, 20])
 def test_data_of_about_the_size_of_memory_never_costs_more_than_itself(folder, step):
     assert capped(folder / "large", partial(a_share, step=step), 80) / 12_292 < 1.6
+
+
+def test_a_row_of_many_columns_costs_about_a_block_of_each(tmp_path):
+    path = written(
+        tmp_path, 100_000, lambda n: {f"c{j}": np.ones((n, 64), np.uint8) for j in range(40)}
+    )
+    assert 100 < capped(path, shuffled, 3) < 40 * 16_000
+
+
+def test_an_arrow_row_costs_about_one_page(tmp_path):
+    path = written(tmp_path, 12_000, lambda n: {"turns": [[{"text": "a" * 20_000}]] * n})
+    assert 0.5 < capped(path, shuffled, 8) / 20_000 < 2
+    assert 0.5 < capped(path, singly, 1000) / 20_000 < 2.5
+
+
+def test_single_compressed_elements_are_read_exactly(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 64, (1000, 16_000), np.uint8)
+    path = written(tmp_path, 20_000, lambda n: {"noise": noise}, compression="zstd:1")
+    assert 0.5 < capped(path, singly, 1000) / 12_000 < 2.5
