@@ -55,9 +55,11 @@ def _one_read_ahead(reads: PlannedReads, source: Source) -> PlannedReads:
     reads = _short_while_cold(reads, source)
     for current in reads:
         while source.is_cold() and (following := next(reads, None)):
-            source.announce(as_array(following[1]), "next")
+            # Only the very `take` that was announced gets what was begun: no range, and one step.
+            run, indices = following[0], as_array(following[1])
+            source.announce(indices[: source.most_gathered], "next")
             yield current
-            current = following
+            current = run, indices
         yield current
 
 

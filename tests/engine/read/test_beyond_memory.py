@@ -137,12 +137,21 @@ def test_a_row_of_many_columns_costs_about_a_block_of_each(tmp_path):
 
 
 def test_an_arrow_row_costs_about_one_page(tmp_path):
-    path = written(tmp_path, 12_000, lambda n: {"turns": [[{"text": "a" * 20_000}]] * n})
-    assert 0.5 < capped(path, shuffled, 8) / 20_000 < 2
-    assert 0.5 < capped(path, singly, 1000) / 20_000 < 2.5
+    path = written(tmp_path, 100_000, lambda n: {"turns": [[{"text": "a" * 2500}]] * n})
+    assert 5000 < capped(path, shuffled, 3) < 32_000
 
 
 def test_single_compressed_elements_are_read_exactly(tmp_path):
-    noise = np.random.default_rng(0).integers(0, 64, (1000, 16_000), np.uint8)
-    path = written(tmp_path, 20_000, lambda n: {"noise": noise}, compression="zstd:1")
+    noise = list(np.random.default_rng(0).integers(0, 64, (1000, 16_000), np.uint8))
+    columns = {name: [name * 40] * 1000 for name in "abcd"} | {"noise": noise}
+    path = written(tmp_path, 20_000, lambda n: columns, compression="zstd:1")
     assert 0.5 < capped(path, singly, 1000) / 12_000 < 2.5
+
+
+def one_at_a_time(ds):
+    return ds.iterate(1, shuffle=True, epochs=None)
+
+
+def test_a_read_of_one_huge_row_is_made_once(tmp_path):
+    path = written(tmp_path, 200, lambda n: {"clip": np.ones((n, 3 << 19), np.uint8)})
+    assert 0.5 < capped(path, one_at_a_time, 60) / (3 << 19) < 1.3
