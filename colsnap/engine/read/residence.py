@@ -7,7 +7,8 @@ all the parts that the process is reading at random, the smallest stay, as far a
                        0               3/4 of the room                 1.5 times the room
 
 A tight part is not left to page faults, since each reads hundreds of pages around it. Those push
-out rows that were just announced, which then fault in their turn.
+out rows that were just announced, which then fault in their turn. Other processes may want the same
+room, so once such faults show, every part is tight for as long as it misses.
 
 A part counts only for the share of it that reads keep to, since a view or a sampler may want
 little of a large dataset. That share is estimated as fish are in a lake: mark a sample of what is
@@ -32,13 +33,15 @@ from colsnap.codecs.forms.layout import BLOCK_BYTES
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read.shards import Shards
 from colsnap.engine.storage import allowance
-from colsnap.engine.storage.transfers import is_cached
+from colsnap.engine.storage.transfers import is_cached, major_faults
 
 PartName: TypeAlias = tuple[str, bool]
 """A column's name, and True for its values or False for its indexes."""
 
 _SAFE = 0.75
 _FETCH_FROM, _DIRECT_FROM = 1 / 8, 1 / 3  # rates of misses; one costs about three direct reads
+_STAYS_BELOW = 1 / 32  # the rate under which a part is taken to stay in the cache
+_STRAY_FAULTS = 16  # so many in a read, or one in so many rows, may have any other cause
 _MAX_TRIAL = 1 << 30  # bytes that are read through the cache before a table is taken as a whole
 _MARKS = 1024  # for as much data as the cache has room for
 _RECAPTURES = 16  # for one estimate
@@ -107,7 +110,7 @@ class Residence:
         self._share, self._on_trial = 0.0, True
         self.tight: dict[PartName, float] = {}
         self._outside: set[PartName] = set()
-        self._refused_until = 0.0
+        self._refused_until, self._faults = 0.0, major_faults()
         _living.add(weakref.ref(self, _living.discard))
 
     def claims(self) -> Iterator[tuple[object, float]]:
@@ -125,20 +128,32 @@ class Residence:
         rarity = (room * total // (_MARKS * stretch * self._size)).bit_length()
         stretches = (places // stretch).view(np.uint64)
         marked = stretches[stretches * _ODD >> 32 & (1 << rarity) - 1 == 0]
+        on_trial, faults, self._faults = self._on_trial, self._faults, major_faults()
         self._estimate(marked.tolist(), (stretch << rarity) / total, room / self._size)
-        if (review := int(perf_counter() * _REVIEWS)) != self._review:
-            self._review, up_to = review, _claims_at(review).up_to
-            loads = {
-                part: up_to((self._identity, part), size * self._share) / room
-                for part, size in self._sizes.items()
-                if size
-            }
-            self.tight = {p: self.tight.get(p, 1) for p, load in loads.items() if load > _SAFE}
-            self._outside = {part for part, load in loads.items() if load > allowance.OVERFULL}
+        thrashing = self._faults - faults > max(_STRAY_FAULTS, len(places) // _STRAY_FAULTS)
+        review = int(perf_counter() * _REVIEWS)
+        if review != self._review or thrashing or on_trial != self._on_trial:
+            self._review = review
+            self._sort(room, thrashing)
+
+    def _sort(self, room: int, thrashing: bool) -> None:
+        """Decide which parts are tight, and which outside."""
+        up_to, before = _claims_at(self._review).up_to, self.tight
+        loads = {
+            part: up_to((self._identity, part), size * self._share) / room
+            for part, size in self._sizes.items()
+            if size
+        }
+        self.tight = {
+            part: before.get(part, 1)
+            for part, load in loads.items()
+            if load > _SAFE or thrashing or before.get(part, 0) > _STAYS_BELOW
+        }
+        self._outside = {part for part, load in loads.items() if load > allowance.OVERFULL}
 
     def is_missing(self) -> bool:
         """Whether any tight part has lately missed the cache."""
-        return any(rate > 1 / _MEMORY / 2 for rate in list(self.tight.values()))
+        return any(rate > _STAYS_BELOW for rate in list(self.tight.values()))
 
     def _estimate(self, marked: list[int], weight: float, room: float) -> None:
         """Update the share in use. One mark stands for `weight` of the table, and so on."""

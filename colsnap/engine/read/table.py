@@ -93,9 +93,8 @@ class Table:
 
     def _residence_for(self, places: Array, total: int, length: int) -> Residence | None:
         """Take in reads that may be cold. Gives the residence if some parts may not stay."""
-        if self.shards.remote or not self.shards.advice.has_missed:
-            return None
-        if self._is_scan(places, total, length):
+        may_miss = self.shards.advice.has_missed or allowance.exceeds(self.shards.size)
+        if self.shards.remote or not may_miss or self._is_scan(places, total, length):
             return None
         residence = self._residence = self._residence or Residence(self.shards, self.columns)
         residence.note(places, total, length)

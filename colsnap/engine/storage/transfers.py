@@ -33,6 +33,11 @@ def bytes_from_disk() -> int:
     return resource.getrusage(_THREAD).ru_inblock * 512
 
 
+def major_faults() -> int:
+    """How often this process has had to wait for the disk in a page fault."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+
+
 def is_cached(file: Location, offset: int) -> bool:
     """Whether the page cache seems to have a byte of a file. It will afterwards."""
     before = bytes_from_disk()

@@ -47,3 +47,15 @@ def test_one_batch_of_large_rows_tells_whether_they_are_cached(follow, monkeypat
     assert found.way(PART, rows, rows) == Way.MAPPED
     monkeypatch.setattr(residence, "is_cached", lambda *_: False)
     assert found.way(PART, rows, rows) == Way.DIRECT
+
+
+def test_a_part_that_seems_to_fit_is_fetched_once_it_faults_and_until_it_stays(follow, monkeypatch):
+    found, rows = follow(0.05), np.zeros(8, np.int64)
+    monkeypatch.setattr(residence, "major_faults", lambda: 1 << 40)
+    for cached, way in ((False, Way.FETCHED), (True, Way.MAPPED)):
+        monkeypatch.setattr(residence, "is_cached", lambda *_, cached=cached: cached)
+        for _ in range(30):
+            found.note(NOWHERE, 8)
+            last = found.way(PART, rows, rows) if found.tight else Way.MAPPED
+        assert last == way
+    assert not found.tight
