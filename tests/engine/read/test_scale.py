@@ -48,7 +48,7 @@ def test_a_billion_elements_in_100_000_shards(tmp_path):
     many = Group({"x": 10**9}, {"x": 10**9}, Entries({**shards, "name": names}))
     versions.commit(writer.root, "append", lambda base: base.regrouped([many]), names[:1])
     private_kb = int(subprocess.check_output([sys.executable, "-c", READ_A_BILLION, tmp_path]))
-    assert private_kb < 400_000
+    assert private_kb < 400_000 + 32_000  # for the shards, and the buffer kept for unmapped reads
 
 
 def test_a_column_past_4_gib_with_an_element_past_2_gib(tmp_path):
