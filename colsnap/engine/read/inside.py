@@ -7,7 +7,6 @@ they will soon want those bytes too. These say exactly what they need first.
 from __future__ import annotations
 
 import math
-import mmap
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple, cast
@@ -18,14 +17,13 @@ from colsnap.codecs.chunk import end_to_end, split
 from colsnap.codecs.compression import CutDecompressor
 from colsnap.codecs.tensors import Array
 from colsnap.engine.catalog.shard import Part
-from colsnap.engine.read import memory
 from colsnap.engine.read.checked import Shard, read_blocks
 from colsnap.engine.read.leaves import Bounds
+from colsnap.engine.read.paging import announce_range
 from colsnap.engine.read.segment import Segment
 from colsnap.engine.storage import Span
 
 _PAIR = struct.Struct("<2q")
-_ANNOUNCED_STEP = 1 << 17  # Linux cuts a longer request down to the device's read-ahead
 # Beyond these, the kernel's own read-ahead adds little. Announcing costs most where the bytes are
 # in memory, as checked ones mostly are.
 _MAX_ANNOUNCED, _MAX_ANNOUNCED_AGAIN = 1 << 24, 1 << 18
@@ -57,9 +55,7 @@ def _spans(shard: Shard, part: Part, first: int, last: int) -> tuple[Span, Span]
 
 def _announce(address: int, size: int, most: int) -> None:
     if size <= most:
-        end = address + size
-        for at in range(address - address % mmap.PAGESIZE, end, _ANNOUNCED_STEP):
-            memory.advise(at, min(_ANNOUNCED_STEP, end - at), mmap.MADV_WILLNEED)
+        announce_range(address, size)
 
 
 def _read_unmapped(shard: Shard, wanted: Sequence[tuple[Part, int, int]]) -> list[Array]:

@@ -8,15 +8,18 @@ the kernel what is. So a major fault starts the announcing, and it goes on while
 from __future__ import annotations
 
 import mmap
-import resource
+from collections.abc import Callable
 from time import perf_counter
+from typing import TypeVar
 
 import numpy as np
 
 from colsnap.codecs.chunk import expand
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read import memory
-from colsnap.engine.storage.transfers import bytes_from_disk
+from colsnap.engine.storage.transfers import bytes_from_disk, major_faults
+
+T = TypeVar("T")
 
 _MAX_ANNOUNCED = 1 << 17  # Linux cuts a longer request down to the device's read-ahead
 _MAX_GAP = 1 << 14  # reading across a gap this small is cheaper than another request
@@ -27,8 +30,11 @@ _PATIENCE = 8  # reads that may find everything in memory before announcing stop
 _LOOK_INTERVAL = 0.002
 
 
-def _major_faults() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+def announce_range(address: int, size: int) -> None:
+    """Start reading a mapped range from the disk, without waiting for it."""
+    end = address + size
+    for at in range(address - address % mmap.PAGESIZE, end, _MAX_ANNOUNCED):
+        memory.advise(at, min(_MAX_ANNOUNCED, end - at), mmap.MADV_WILLNEED)
 
 
 def _announce(addresses: Array, sizes: Array) -> None:
@@ -62,7 +68,7 @@ class DiskAdvice:
 
     def __init__(self) -> None:
         self.has_missed = False
-        self._faults, self._next_look = _major_faults(), 0.0
+        self._faults, self._next_look = major_faults(), 0.0
         self._patience = 2  # the first reads assume the worst
 
     def is_cold(self, peek: bool = False) -> bool:
@@ -72,7 +78,7 @@ class DiskAdvice:
             return True
         if perf_counter() < self._next_look:
             return False
-        before, self._faults = self._faults, _major_faults()
+        before, self._faults = self._faults, major_faults()
         self._next_look = perf_counter() + _LOOK_INTERVAL
         self._patience = int(peek and self._faults != before)
         return self._faults != before
@@ -87,14 +93,14 @@ class DiskAdvice:
         self._next_look = perf_counter()
 
     def announce(self, address: int, size: int) -> None:
-        """Start reading a mapped range from the disk, without waiting for it."""
-        self._caused_reads(np.array([address]), np.array([size]))
+        """`announce_range`, and take in whether that had to go to the disk."""
+        self._caused_reads(announce_range, address, size)
 
     def announce_all(self, addresses: Array, sizes: Array, every: bool = False) -> None:
         """`announce` the ranges: `every` one, or else none if a sample of them is in memory."""
         sample = slice(None, None, len(addresses) // _SAMPLE + 1)
         if not len(addresses) or not (
-            every or self._caused_reads(addresses[sample], sizes[sample])
+            every or self._caused_reads(_announce, addresses[sample], sizes[sample])
         ):
             return
         order = addresses.argsort()
@@ -102,11 +108,11 @@ class DiskAdvice:
         ends = np.maximum.accumulate(starts + sizes[order])
         apart = np.flatnonzero(starts[1:] - ends[:-1] > _MAX_GAP)
         starts = starts[np.append(0, apart + 1)]
-        self._caused_reads(starts, ends[np.append(apart, -1)] - starts)
+        self._caused_reads(_announce, starts, ends[np.append(apart, -1)] - starts)
 
-    def _caused_reads(self, addresses: Array, sizes: Array) -> bool:
+    def _caused_reads(self, announce: Callable[[T, T], None], where: T, size: T) -> bool:
         before = bytes_from_disk()
-        _announce(addresses, sizes)
+        announce(where, size)
         if bytes_from_disk() == before:
             return False
         self.missed()
