@@ -75,7 +75,8 @@ class Scanner:
             if not shard.clean or self._shards.advice.is_cold()  # else it was read, and stayed
             for span in spans
         ]
-        long = [(shard, span) for shard, span in local if span[1] > _MIN_LOADED]
+        # A full cache drops a block's announced pages first, unless they are mapped as well.
+        long = [(one, s) for one, s in local if s[1] > _MIN_LOADED or (name and one.fleeting)]
         for shard, (offset, size) in local:
             if size <= _MIN_LOADED and shard.data is not None and name is not None:
                 self._shards.advice.announce(shard.address + offset, size)

@@ -7,7 +7,7 @@ import pytest
 
 import colsnap
 from colsnap.dataset import source_of
-from colsnap.engine.read import residence
+from colsnap.engine.read import residence, scanning
 from colsnap.engine.read.residence import Residence, Way
 from colsnap.engine.storage import allowance
 
@@ -59,3 +59,15 @@ def test_a_part_that_seems_to_fit_is_fetched_once_it_faults_and_until_it_stays(f
             last = found.way(PART, rows, rows) if found.tight else Way.MAPPED
         assert last == way
     assert not found.tight
+
+
+def test_a_block_of_narrow_columns_is_mapped_in_when_memory_is_short(tmp_path, monkeypatch):
+    with colsnap.Writer(tmp_path) as writer:
+        writer.write_batch({name: np.zeros(4096) for name in "abc"})
+    loaded = []
+    monkeypatch.setattr(allowance, "exceeds", lambda size: True)
+    monkeypatch.setattr(scanning, "populate", lambda _, offset, size, huge: loaded.append(size))
+    source = source_of(colsnap.open(tmp_path))
+    for need in ("later", "now"):
+        source.announce(np.arange(1024), need)
+    assert loaded == [8192] * 3
