@@ -41,7 +41,7 @@ PartName: TypeAlias = tuple[str, bool]
 _SAFE = 0.75
 _FETCH_FROM, _DIRECT_FROM = 1 / 8, 1 / 3  # rates of misses; one costs about three direct reads
 _STAYS_BELOW = 1 / 32  # the rate under which a part is taken to stay in the cache
-_STRAY_FAULTS = 16  # so many in a read, or one in so many rows, may have any other cause
+_STRAY_FAULTS, _THRASHING = 16, 1 / 4  # faults in a read, and for a row; warming up causes fewer
 _MAX_TRIAL = 1 << 30  # bytes that are read through the cache before a table is taken as a whole
 _MARKS = 1024  # for as much data as the cache has room for
 _RECAPTURES = 16  # for one estimate
@@ -130,7 +130,7 @@ class Residence:
         marked = stretches[stretches * _ODD >> 32 & (1 << rarity) - 1 == 0]
         on_trial, faults, self._faults = self._on_trial, self._faults, major_faults()
         self._estimate(marked.tolist(), (stretch << rarity) / total, room / self._size)
-        thrashing = self._faults - faults > max(_STRAY_FAULTS, len(places) // _STRAY_FAULTS)
+        thrashing = self._faults - faults > max(_STRAY_FAULTS, len(places) * _THRASHING)
         review = int(perf_counter() * _REVIEWS)
         if review != self._review or thrashing or on_trial != self._on_trial:
             self._review = review
