@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from typing import TypeAlias
 
 import numpy as np
@@ -41,13 +41,12 @@ def announce(
     """
     if type(order) is Order:  # storage reads ahead of a scan by itself
         return reads
+    by_rows = _one_read_ahead(reads, source) if here else reads
     # Among many ranks, a machine needs so little of a block that single elements are cheaper.
     ranks_elsewhere = schedule.world_size - _RANKS_PER_MACHINE
     if order.reach and ranks_elsewhere <= source.step(_WORTH_A_REQUEST):
-        remote = any(origin.root.is_remote for origin in source.origins())
-        if remote or not allowance.exceeds(order.window * _WINDOWS_HELD):
-            return _blocks_ahead(reads, source, order, schedule, remote)
-    return _one_read_ahead(reads, source) if here else reads
+        return chain(_blocks_ahead(reads, source, order, schedule), by_rows)
+    return by_rows
 
 
 def _one_read_ahead(reads: PlannedReads, source: Source) -> PlannedReads:
@@ -76,22 +75,29 @@ def _short_while_cold(reads: PlannedReads, source: Source) -> PlannedReads:
 
 
 def _blocks_ahead(
-    reads: PlannedReads, source: Source, order: Order, schedule: Schedule, remote: bool
+    reads: PlannedReads, source: Source, order: Order, schedule: Schedule
 ) -> PlannedReads:
+    """The reads, until they end or memory no longer holds the blocks that are in use."""
+    remote = any(origin.root.is_remote for origin in source.origins())
     never_stays = allowance.exceeds(source.nbytes)
-    # The next blocks are asked for early only if memory holds them beside those in use.
-    early = remote or not allowance.exceeds(order.window * _WINDOWS_AHEAD)
+
+    def has_room(windows: float) -> bool:
+        return remote or not allowance.exceeds(order.window * windows)
+
     # Only the blocks of the last two periods count as announced. Older ones are announced again
     # when they come up in the next epoch, since a cache may have dropped them by then.
     recent, earlier, period_end = set[range](), set[range](), 0
     loading = set[range]()
     for number, (run, picks) in enumerate(reads):
+        if not has_room(_WINDOWS_HELD):
+            yield run, picks
+            return
         # From a bucket even the first read needs whole blocks, or it would be a request a row.
         if (never_stays or source.is_cold()) if number else remote:
             due, coming = order.blocks(as_array(picks[:: len(picks) // _LOOKED_AT + 1])), []
             if number and run.position >= period_end:
                 recent, earlier, period_end = set(), recent, run.position + order.reach // 2
-                coming = _coming(order, run, schedule) if early else []
+                coming = _coming(order, run, schedule) if has_room(_WINDOWS_AHEAD) else []
             for block in due + coming:
                 if block not in recent and block not in earlier:
                     source.announce(as_array(block), "later")

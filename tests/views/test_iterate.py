@@ -315,6 +315,16 @@ def test_a_cold_block_shuffle_announces_whole_blocks_once():
     assert sorted(indices for kind, indices in source_of(ds).log if kind == "wait") == blocks
 
 
+def test_a_block_shuffle_goes_on_row_by_row_once_memory_is_short(monkeypatch):
+    ds = numbers(20_000, row_bytes=1 << 14, cold=True)
+    steps = ds.iterate(64, "blocks")
+    first = list(islice(steps, 100))
+    monkeypatch.setattr("colsnap.engine.storage.allowance.cache_room", lambda: 1 << 26)
+    source_of(ds).log.clear()
+    assert flat([*first, *steps]) == flat(numbers(20_000, row_bytes=1 << 14).iterate(64, "blocks"))
+    assert {len(picks) for kind, picks in source_of(ds).log if kind == "announce"} == {64, 32}
+
+
 def test_blocks_are_announced_before_their_turn_and_again_in_each_epoch():
     ds = numbers(20_000, row_bytes=1 << 14, cold=True)
     list(islice(ds.iterate(64, "blocks"), 60))  # most of the first 16 blocks
