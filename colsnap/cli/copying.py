@@ -15,6 +15,7 @@ from colsnap.cli.group import (
     json_option,
     report,
     size_option,
+    source_options,
     version_option,
 )
 from colsnap.formats import table
@@ -77,6 +78,7 @@ def _report(path: str, count: int, as_json: bool) -> None:
 )
 @click.argument("sources", nargs=-1, required=True)
 @click.argument("path")
+@source_options
 @columns_option
 @click.option(
     "--spec",

@@ -14,6 +14,7 @@ from typing import Any
 import click
 
 import colsnap
+from colsnap.formats import table
 from colsnap.show.display import printable
 
 _INTERRUPTED, _CLOSED_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
@@ -120,6 +121,33 @@ columns_option: Option = click.option(
     callback=lambda _, __, given: _names(given),
     help=r"Only these columns. Write a comma within a name as \,",
 )
+
+
+_SOURCE_OPTIONS: list[Option] = [
+    click.option("--split", metavar="NAME", help="Which split of the source to read, or all."),
+    click.option(
+        "--format",
+        metavar="NAME",
+        help=f"One of {', '.join(table.named())}. By default it is told from the contents.",
+    ),
+    click.option("--encoding", metavar="NAME", help="Of text files. By default UTF-8."),
+    click.option(
+        "--delimiter",
+        metavar="CHAR",
+        type=lambda text: "\t" if text == r"\t" else text,
+        help=r"Between the fields of CSV. Write a tab as \t.",
+    ),
+    click.option("--decimal", metavar="CHAR", help="The decimal mark of CSV."),
+    click.option("--header-row", type=int, metavar="N", help="The line of CSV with the names."),
+    click.option("--date-format", metavar="FORMAT", help="Of dates in CSV, such as %d/%m/%Y."),
+]
+
+
+def source_options(function: Any) -> Any:
+    """The options that say how to read data in another format."""
+    for option in reversed(_SOURCE_OPTIONS):
+        function = option(function)
+    return function
 
 
 def size_option(help: str) -> Option:

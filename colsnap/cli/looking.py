@@ -19,6 +19,7 @@ from colsnap.cli.group import (
     report,
     say,
     say_json,
+    source_options,
     version_option,
 )
 from colsnap.show.display import column_name, column_type, counted, printable, size
@@ -46,8 +47,9 @@ def _table(title: str, rows: list[list[str]]) -> None:
 @click.argument("path")
 @version_option
 @click.option("--count", is_flag=True, help="Read data in another format to its end, to count it.")
+@source_options
 @json_option
-def info(path: str, version: int | None, count: bool, as_json: bool) -> None:
+def info(path: str, version: int | None, count: bool, as_json: bool, **reading: Any) -> None:
     """Show the columns, sizes and versions of a dataset.
 
     PATH may also be anything that convert reads, which is looked into where it is.
@@ -55,10 +57,10 @@ def info(path: str, version: int | None, count: bool, as_json: bool) -> None:
     from colsnap.codecs import nest
     from colsnap.show import overview
 
-    root, manifest = overview.stored(path, version)
+    root, manifest = overview.stored(path, version, **reading)
     facts: dict[str, Any]
     if manifest is None:
-        found = overview.of_foreign(root, 1, scan=count)
+        found = overview.of_foreign(root, 1, scan=count, **reading)
         facts = {"format": found.kind, "elements": found.total, "guessed_from": found.guessed_from}
         columns, metadata, sizes = nest.flatten(found.spec), found.metadata, {}
     else:
@@ -161,6 +163,7 @@ def _show(spec: Spec | None, elements: Iterable[tuple[int, Any]], as_json: bool)
 @click.option("-n", "count", type=click.IntRange(0), default=5, metavar="N", help="How many.")
 @columns_option
 @version_option
+@source_options
 @json_option
 def head(path: str, as_json: bool, **options: Any) -> None:
     """Show the first elements. PATH is a dataset, or anything that convert reads.
@@ -217,6 +220,7 @@ def verify(path: str, as_json: bool, **options: Any) -> None:
 @columns_option
 @version_option
 @click.option("--overwrite", is_flag=True, help="Replace FILE even if it is no earlier preview.")
+@source_options
 def preview(path: str, output: str, overwrite: bool, **options: Any) -> None:
     """Write a web page with the spec and the first elements.
 

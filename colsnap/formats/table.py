@@ -8,6 +8,7 @@ A row names a module, which is imported only when it is needed, and says which o
         The data in the request's files.
     open_folder(folder: Location, request: Request) -> Foreign | list[Location] | None
         The data in a folder, or the files that hold it. None if it is no folder of this format.
+        It settles `request.split` itself, with `splits.choose`.
     target(source: Source, settings: Settings) -> Target
         How to write a dataset.
 
@@ -30,9 +31,12 @@ class Format(NamedTuple):
         reads: `"files"` if its module has `read`, or `"folder"` if it has `open_folder`.
         magic: the bytes that its files may start with.
         writes: if its module has `target`, the values of `export`'s `format` that lead there.
-        suffixes: the endings of a target's name that imply the first of those.
+        suffixes: the endings of its files' names. A target's implies the first of those values.
         compressions: those that `export` takes for it.
         options: the arguments of `export` that apply to this format and not to all.
+        names: the values of `convert`'s `format` that lead here.
+        text_options: the `TextOptions` that apply to it.
+        may_be_empty: whether a file of no bytes is a sound one.
     """
 
     title: str
@@ -43,6 +47,9 @@ class Format(NamedTuple):
     suffixes: tuple[str, ...] = ()
     compressions: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()
+    text_options: tuple[str, ...] = ()
+    may_be_empty: bool = False
 
     @property
     def module(self) -> ModuleType:
@@ -61,6 +68,8 @@ FORMATS = (
         suffixes=(".tfrecord",),
         compressions=("gzip", "zlib"),
         options=("float32",),
+        names=("tfrecord",),
+        may_be_empty=True,
     ),
     Format(
         "Parquet",
@@ -70,6 +79,7 @@ FORMATS = (
         writes=("parquet",),
         suffixes=(".parquet",),
         compressions=("snappy", "zstd", "gzip", "none"),
+        names=("parquet",),
     ),
     Format(
         "Arrow IPC",
@@ -79,10 +89,24 @@ FORMATS = (
         writes=("arrow",),
         suffixes=(".arrow", ".feather"),
         compressions=("zstd", "lz4"),
+        names=("arrow",),
     ),
-    Format("NumPy .npy", "npy", reads="files", magic=(b"\x93NUMPY",)),
     Format(
-        "BlockFormat", "blockformat", reads="files", writes=("blockformat",), compressions=("gzip",)
+        "NumPy .npy",
+        "npy",
+        reads="files",
+        magic=(b"\x93NUMPY",),
+        suffixes=(".npy",),
+        names=("npy",),
+    ),
+    Format(
+        "BlockFormat",
+        "blockformat",
+        reads="files",
+        writes=("blockformat",),
+        compressions=("gzip",),
+        names=("blockformat",),
+        may_be_empty=True,
     ),
     Format(
         "tf.data snapshot",
@@ -90,14 +114,20 @@ FORMATS = (
         reads="folder",
         writes=("tf-v2", "tf-v1"),
         compressions=("gzip", "snappy"),
+        names=("tf-snapshot",),
     ),
-    Format("Hugging Face dataset", "arrow.huggingface", reads="folder"),
+    Format("Hugging Face dataset", "arrow.huggingface", reads="folder", names=("huggingface",)),
 )
 
 
 def readers(of: Literal["files", "folder"]) -> list[Format]:
     """The formats that read files, or a folder, in the order in which they are tried."""
     return [format for format in FORMATS if format.reads == of]
+
+
+def named() -> dict[str, Format]:
+    """The formats that `convert` reads, by the names that it takes."""
+    return {name: format for format in FORMATS for name in format.names}
 
 
 def writers() -> dict[str, Format]:
@@ -107,5 +137,5 @@ def writers() -> dict[str, Format]:
 
 def either(formats: list[Format]) -> str:
     """Titles as a phrase, such as "A, B or C"."""
-    *others, last = (format.title for format in formats)
+    *others, last = [format.title for format in formats] or ["no format"]
     return f"{', '.join(others)} or {last}" if others else last

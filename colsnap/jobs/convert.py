@@ -37,6 +37,8 @@ def convert(
     source: ForeignSource,
     path: PathLike,
     *,
+    split: str | None = None,
+    format: str | None = None,
     columns: ColumnNames | None = None,
     spec: Spec | None = None,
     metadata: Mapping[str, Any] | None = None,
@@ -44,15 +46,21 @@ def convert(
     workers: int | None = None,
     executor: Executor | Literal["ray"] | None = None,
     storage_options: StorageOptions = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    header_row: int | None = None,
+    date_format: str | None = None,
     **options: Unpack[ShardOptions],
 ) -> Dataset:
     """Copy data in another format to a dataset at `path`, in one commit, and return the dataset.
 
     Args:
-        source: an Arrow table, stream or data frame; the folder of a tf.data snapshot or of a
-            Hugging Face dataset; or Parquet, Arrow IPC, .npy, TFRecord or BlockFormat files: one,
-            a folder of them, a pattern or a list. The format is told from the contents.
+        source: a file, a folder, a pattern or a list of these, in a format that the manual's page
+            on converting lists; an Arrow table, stream or data frame; or a Hugging Face dataset.
         path: the dataset's folder.
+        split: which of the source's splits to copy, or `"all"`. Needed if it has several.
+        format: such as `"csv"` or `"files"`. By default it is told from the contents.
         columns: the columns to copy, by default all: top-level keys, or names such as `"a/b"`.
         spec: a spec that takes the place of the one that the source stores or implies.
         metadata: added to what the source says about itself.
@@ -60,6 +68,11 @@ def convert(
         workers: convert the files with `build`, on this many processes and resumably.
         executor: the same, on `"ray"` or a `concurrent.futures` executor.
         storage_options: for the source and the dataset, where they are in a bucket.
+        encoding: of text files, by default UTF-8.
+        delimiter: between the fields of a CSV file.
+        decimal: the decimal mark of a CSV file, `"."` or `","`.
+        header_row: which line of a CSV file names the columns.
+        date_format: how a CSV file spells dates, such as `"%d/%m/%Y"`.
         options: `Writer`'s `mode`, `compression` and `shard_size`.
     """
     if metadata is not None and not isinstance(metadata, Mapping):
@@ -68,7 +81,19 @@ def convert(
     for given in source if isinstance(source, list | tuple) else [source]:
         if isinstance(given, str | os.PathLike) and locate(given, storage_options) == root:
             raise UsageError(f"{root} is the source; the dataset needs a path of its own")
-    found = open_foreign(source, spec, columns, storage_options)
+    found = open_foreign(
+        source,
+        spec,
+        columns,
+        storage_options,
+        split=split,
+        format=format,
+        encoding=encoding,
+        delimiter=delimiter,
+        decimal=decimal,
+        header_row=header_row,
+        date_format=date_format,
+    )
     metadata = {**found.metadata, **(metadata or {})}
     if workers is not None or executor is not None:
         from colsnap.jobs.workers import Workers

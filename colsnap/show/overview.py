@@ -18,6 +18,7 @@ from colsnap.codecs.tensors import Ragged, Sparse, Variant
 from colsnap.engine.catalog import versions
 from colsnap.engine.catalog.manifest import Manifest
 from colsnap.engine.storage import Location, locate
+from colsnap.errors import UsageError
 from colsnap.show.display import counted, printable, size
 
 if TYPE_CHECKING:
@@ -48,25 +49,33 @@ class Overview(NamedTuple):
     places: Sequence[Location] = ()
 
 
-def stored(path: str, version: int | None) -> tuple[Location, Manifest | None]:
-    """A path's place, and its manifest unless it may hold data in another format."""
+def stored(path: str, version: int | None, **reading: Any) -> tuple[Location, Manifest | None]:
+    """A path's place, and its manifest unless it may hold data in another format.
+
+    `reading` is `convert`'s options for such data, with None for those that are not given.
+    """
     root = locate(path)
-    if version is None and (newest := versions.latest(root)):
-        return root, newest
-    if version is not None or not root.can_list or (root / "shards").is_folder():
-        return root, versions.load(root, version)
-    return root, None
+    manifest = versions.latest(root) if version is None else None
+    if not manifest and (version is not None or not root.can_list or (root / "shards").is_folder()):
+        manifest = versions.load(root, version)
+    if manifest and (given := [name for name, value in reading.items() if value is not None]):
+        raise UsageError(f"{root} is a colsnap dataset, to which {given[0]} does not apply")
+    return root, manifest
 
 
 def of_path(
-    path: str, count: int, columns: ColumnNames | None = None, version: int | None = None
+    path: str,
+    count: int,
+    columns: ColumnNames | None = None,
+    version: int | None = None,
+    **reading: Any,
 ) -> Overview:
     """A dataset or anything that `convert` reads, with its first `count` elements."""
     from colsnap.engine.read.reader import Reader
 
-    root, manifest = stored(path, version)
+    root, manifest = stored(path, version, **reading)
     if manifest is None:
-        return of_foreign(root, count, columns)
+        return of_foreign(root, count, columns, **reading)
     found = of_source(Reader(root, manifest, columns), count)
     return found._replace(places=versions.folders(root))
 
@@ -78,13 +87,17 @@ def of_source(source: Source, count: int) -> Overview:
 
 
 def of_foreign(
-    root: Location, count: int, columns: ColumnNames | None = None, scan: bool = False
+    root: Location,
+    count: int,
+    columns: ColumnNames | None = None,
+    scan: bool = False,
+    **reading: Any,
 ) -> Overview:
     """Data in another format, read only as far as needed, or with `scan` to its end."""
     from colsnap.formats.base.foreign import Restart
     from colsnap.formats.recognise import open_foreign
 
-    foreign = open_foreign(root, None, columns)
+    foreign = open_foreign(root, None, columns, **reading)
     with suppress(Restart):
         return _read(foreign, count, scan)
     return _read(foreign, count, scan)

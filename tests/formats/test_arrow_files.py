@@ -68,7 +68,8 @@ def test_folders_that_would_give_wrong_rows_are_refused():
     Path("delta/_delta_log").mkdir()
     refused("delta", colsnap.FormatError, "Delta Lake table")
     parquet("splits/train/0.parquet", {"n": [1]})
-    refused("splits", colsnap.FormatError, "holds the folder 'train'")
+    parquet("splits/test/0.parquet", {"n": [2]})
+    refused("splits", colsnap.UsageError, r"the splits \['test', 'train'\]")
     np.save("splits/train/1.npy", [1])
     refused("splits/train", colsnap.FormatError, "different formats")
 

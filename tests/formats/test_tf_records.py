@@ -187,7 +187,7 @@ def test_lists_patterns_and_folders_give_the_same(tmp_path):
         ds = colsnap.convert(source, tmp_path / "ds", mode="overwrite")
         assert ds[:]["a"].tolist() == [0, 1, 2]
     (folder / "notes.txt").write_text("These are not records.")
-    with pytest.raises(colsnap.FormatError, match=r"notes\.txt' is no TFRecord"):
+    with pytest.raises(colsnap.FormatError, match=r"notes\.txt' is of an unknown format"):
         colsnap.convert(folder, tmp_path / "other")
 
 

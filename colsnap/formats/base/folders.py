@@ -5,18 +5,24 @@ from __future__ import annotations
 import glob
 import os
 import re
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from typing import Any
 from urllib.parse import unquote
 
 from colsnap.engine.storage import Location
 from colsnap.errors import FormatError, NotFoundError
+from colsnap.formats.base import splits
 
 UPLOAD_RECORD = ".colsnap-upload.json"  # lies in an export's folder until its upload has ended
 
 _PARTITION = re.compile(r"([^=]+)=(.*)")
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # so that a code such as 007 stays text
+_PAPERS = re.compile(
+    r"(?i)(readme|licen[cs]e|copying|citation|changelog)(\.(md|txt|rst|cff|bib))?"
+    r"|dataset_infos?\.json"
+)
 _LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 
 
@@ -61,41 +67,57 @@ def expand(place: Location) -> list[Location]:
     return sorted(found.values(), key=_order)
 
 
+def top_of(named: Sequence[Location]) -> Location:
+    """The deepest folder that holds all that these paths and patterns name."""
+    tops = [top if top.is_folder() else top.parent for top in map(_existing, named)]
+    levels = zip(*(top.path.rstrip("/").split("/") for top in tops), strict=False)
+    shared = takewhile(lambda names: len(set(names)) == 1, levels)
+    return tops[0].at("/".join(names[0] for names in shared) or "/")
+
+
+def paths_below(top: Location, files: Iterable[Location]) -> list[str]:
+    """The path of each file from a folder that holds them all."""
+    start = len(top.path.rstrip("/")) + 1
+    return [file.path[start:] for file in files]
+
+
+def is_about_data(name: str) -> bool:
+    """Whether this names a file that describes the data beside it, such as `README.md`."""
+    return bool(_PAPERS.fullmatch(name))
+
+
 def files_in(folder: Location) -> list[Location]:
-    """The data files in a folder, and in any partitions such as `year=2024` below it."""
+    """The data files in a folder, and below it in `data`, in splits and in partitions."""
     if not (files := _files_in(folder)):
         raise FormatError(f"{folder} holds no data files")
     return files
 
 
 def _files_in(folder: Location) -> list[Location]:
-    names, files = folder.names(), []
+    names = folder.names()
     if log := next((name for name in _LOGS if name in names), None):
         raise FormatError(
             f"{folder} is a {_LOGS[log]} table, whose files may hold deleted rows; "
             "open it with its own library, and convert the Arrow stream from that"
         )
-    for entry in sorted((folder / name for name in names if not _is_clutter(name)), key=_order):
-        if not entry.is_folder():
-            files.append(entry)
-        elif _PARTITION.fullmatch(entry.name):
-            files += _files_in(entry)
-        else:
-            raise FormatError(
-                f"{folder} is no snapshot, and holds the folder {entry.name!r}; "
-                "name the files to convert with a pattern"
-            )
-    return files
+    kept = (name for name in names if not _is_clutter(name) and not is_about_data(name))
+    entries = sorted((folder / name for name in kept), key=_order)
+    inner = {entry.name for entry in entries if entry.is_folder()}
+    # Any other folders may be alternatives, such as the subsets of a hub repository.
+    others = sorted(name for name in inner if not _PARTITION.fullmatch(name))
+    if others and len(entries) > 1 and not any(map(splits.words_in, others)):
+        raise FormatError(
+            f"{folder} is no snapshot, and holds the folder {others[0]!r}; "
+            "name one folder, or the files to convert with a pattern"
+        )
+    return [file for e in entries for file in (_files_in(e) if e.name in inner else [e])]
 
 
 def partitions(files: list[Location], named: list[Location]) -> list[dict[str, Any]]:
     """For each file, the values that its folders give, below the one that the user named."""
-    tops = [top if top.is_folder() else top.parent for top in map(_existing, named)]
-    levels = zip(*(top.path.rstrip("/").split("/") for top in tops), strict=False)
-    depth = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
     found: list[dict[str, Any]] = []
-    for file in files:
-        matches = filter(None, map(_PARTITION.fullmatch, file.path.split("/")[depth:-1]))
+    for path in paths_below(top_of(named), files):
+        matches = filter(None, map(_PARTITION.fullmatch, path.split("/")[:-1]))
         found.append({unquote(m[1]): None if m[2] == _NO_VALUE else unquote(m[2]) for m in matches})
     pairs = {pair for values in found for pair in values.items() if pair[1] is not None}
     texts = {key for key, value in pairs if not _INTEGER.fullmatch(value)}

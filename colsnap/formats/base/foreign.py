@@ -14,6 +14,16 @@ from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
 
 
+class TextOptions(NamedTuple):
+    """What the user said of text files, as `convert` takes it. None where nothing was said."""
+
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    header_row: int | None = None
+    date_format: str | None = None
+
+
 @dataclass(frozen=True)
 class Request:
     """What a format is asked to read.
@@ -23,12 +33,18 @@ class Request:
         files: the data files among and below those, in order. Empty while folders are opened.
         spec: the user's spec, which takes the place of what the files store or imply.
         columns: the columns that are wanted. A format may give all; see `Foreign.picks_columns`.
+        split: the user's choice, for `splits.choose`. `files` are of this split already.
+        format: the user's choice among the `names` in the table.
+        text: options, of which only those in the format's row can be set.
     """
 
     named: list[Location]
     files: list[Location]
     spec: Spec | None
     columns: list[Key] | None
+    split: str | None = None
+    format: str | None = None
+    text: TextOptions = field(default_factory=TextOptions)
 
 
 class Part(NamedTuple):

@@ -1,16 +1,18 @@
-"""Whole-file compression as TensorFlow applies it: GZIP, ZLIB and its own Snappy stream.
+"""Whole-file compression: GZIP, Zstandard, ZLIB and TensorFlow's own Snappy stream.
 
 A stream holds no descriptor between reads, so any number can be read in turns.
 """
 
 from __future__ import annotations
 
+import io
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import cramjam
+import zstandard
 from cramjam import snappy
 
 from colsnap.codecs.chunk import offsets_of
@@ -26,6 +28,9 @@ Piece: TypeAlias = "bytes | memoryview | Array"
 BATCH_BYTES = 4 << 20  # about how much of a file is decoded or encoded at a time
 SNAPPY_BLOCK = 256 << 10  # `Dataset.load` refuses a block that expands to more
 GZIP_MAGIC = b"\x1f\x8b\x08"
+ZSTD_MAGIC = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd starts with a frame to skip
+_ZSTD_RATIO = 32 << 10
+_ZSTD_INPUT = 4 << 10  # the library expands all that it is given, so this bounds the memory
 _SNAPPY_RATIO = 22  # no Snappy tag gives more than 64 bytes for 3
 _DEFLATE_RATIO = 1032
 _DEFLATE_INPUT = 256 << 10
@@ -58,6 +63,10 @@ class Stream:
         self.position += count
         return count
 
+    def as_file(self) -> IO[bytes]:
+        """The rest of the contents, for a library that takes a file."""
+        return io.BufferedReader(_Raw(self), 1 << 20)
+
     def most(self) -> int:
         """A bound on the length of the contents."""
         return self.size
@@ -69,6 +78,17 @@ class Stream:
 
     def _damaged(self, problem: str) -> CorruptError:
         return CorruptError(f"{self.file} at offset {self.position}: {problem}")
+
+
+class _Raw(io.RawIOBase):
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, room: Any) -> int:
+        return self._stream._read_some(memoryview(room).cast("B")) if len(room) else 0
 
 
 class _Deflated(Stream):
@@ -99,6 +119,42 @@ class _Deflated(Stream):
                 return len(data)
             if not packed and not inflater.eof:
                 raise self._damaged(f"the {self.compression} stream is cut short")
+
+
+class _Zstandard(Stream):
+    compression = "zstd"
+
+    def __init__(self, file: Location) -> None:
+        super().__init__(file)
+        self._pieces, self._piece = self._expanded(), memoryview(b"")
+
+    def most(self) -> int:
+        return self.size * _ZSTD_RATIO
+
+    def _read_some(self, room: memoryview) -> int:
+        piece = self._piece or memoryview(next(self._pieces, b""))
+        count = min(len(room), len(piece))
+        room[:count], self._piece = piece[:count], piece[count:]
+        return count
+
+    def _expanded(self) -> Iterator[bytes]:
+        frames = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # as `zstd --long` may ask
+        frame, packed = frames.decompressobj(), memoryview(b"")
+        while self.position < self.size:
+            packed = packed or memoryview(self.file.read(self.position, 1 << 20))
+            frame = frames.decompressobj() if frame.eof else frame
+            try:
+                data = frame.decompress(some := packed[:_ZSTD_INPUT])
+            except zstandard.ZstdError as error:
+                raise self._damaged(f"the zstd data is damaged ({error})") from None
+            if not some:
+                break
+            used = len(some) - len(frame.unused_data)
+            self.position, packed = self.position + used, packed[used:]
+            if data:
+                yield data
+        if not frame.eof:
+            raise self._damaged("the zstd stream is cut short")
 
 
 class _SnappyBlocks(Stream):
@@ -153,10 +209,21 @@ def expand_snappy(blocks: Spans) -> Strings:
     return expanded
 
 
-def open_compressed(file: Location, head: bytes) -> Stream:
-    """The contents of a file that starts with `head`, which is not how its plain form starts."""
+def open_contents(file: Location, head: bytes | None = None) -> Stream:
+    """The contents of a file that is plain, gzip or zstd. `head` is its start, if that is known."""
+    head = file.read(0, 4) if head is None else head
     if head.startswith(GZIP_MAGIC):
         return _Deflated(file, "gzip")
+    return _Zstandard(file) if head.startswith(ZSTD_MAGIC) else Stream(file)
+
+
+def open_compressed(file: Location, head: bytes) -> Stream:
+    """The contents of a file that starts with `head`, which is not how its plain form starts.
+
+    This also knows TensorFlow's compressions, whose signs text may have by chance.
+    """
+    if head.startswith((GZIP_MAGIC, *ZSTD_MAGIC)):
+        return open_contents(file, head)
     if head.startswith(b"\x78") and int.from_bytes(head[:2], "big") % 31 == 0:
         return _Deflated(file, "zlib")
     # A Snappy stream has no magic number, but its first block's two sizes must agree.
@@ -180,6 +247,10 @@ def compress(pieces: Iterable[Any], compression: str | None) -> Iterator[Piece]:
                 yield len(block).to_bytes(4, "big")
                 yield bytes(block)
     else:
-        deflater = zlib.compressobj(wbits=_WINDOWS[compression])
-        yield from map(deflater.compress, pieces)
-        yield deflater.flush()
+        packer: Any = (
+            zstandard.ZstdCompressor(write_checksum=True).compressobj()
+            if compression == "zstd"
+            else zlib.compressobj(wbits=_WINDOWS[compression])
+        )
+        yield from map(packer.compress, pieces)
+        yield packer.flush()

@@ -15,7 +15,7 @@ from colsnap.codecs.column import UNTYPED, Column
 from colsnap.codecs.protobuf.wire import Spans, Strings
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError, SpecError
-from colsnap.formats.base import streams
+from colsnap.formats.base import splits, streams
 from colsnap.formats.base.foreign import Foreign, Request, Restart
 from colsnap.formats.tensorflow import framing, snapshot_layout, tf_spec, tf_tensors
 from colsnap.formats.tensorflow.framing import FRAMES, TFRECORD, Records
@@ -32,6 +32,7 @@ def open_folder(folder: Location, request: Request) -> Foreign | None:
     """A snapshot's elements. The user's spec takes the place of any structure that it stores."""
     if (layout := snapshot_layout.find(folder)) is None:
         return None
+    splits.choose([], request.split, folder)
     given = request.spec
     reader, spec = _Reader(layout), _stored_spec(layout) if given is None else given
     # `Dataset.snapshot` may have put each element's position first.
