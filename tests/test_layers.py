@@ -68,7 +68,7 @@ def test_a_module_imports_only_from_the_layers_below_it(module):
     for needed in needs(module):
         assert LAYERS.index(longest_prefix(needed, LAYERS)) <= LAYERS.index(layer), needed
     if layer.startswith(("codecs", "index")):
-        outside = {name.partition(".")[0] for name in imports(module)}
+        outside = {name.partition(".")[0] for name in imports(module) if name != "io.BytesIO"}
         assert not outside & {"os", "io", "mmap", "pathlib", "shutil"}, "these touch no file"
 
 

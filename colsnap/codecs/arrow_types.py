@@ -31,6 +31,7 @@ STRINGS = {
     for name, stored in NOT_NUMBERS.items()
 }
 
+JSON_TEXT = "arrow.json"
 FIXED_TENSOR, VARIABLE_TENSOR = "arrow.fixed_shape_tensor", "arrow.variable_shape_tensor"
 # The same with large lists, which pyarrow refuses. It is as long, to take its place in a file.
 POLARS_TENSOR = "large.variable_shape_tensor"
@@ -134,6 +135,8 @@ def _leaf_field(column: Column, extensions: bool, **mark: bool) -> Any:
     type, stored = storage_type(column), replace(column, variable_since=None, optional_since=None)
     nullable = column.optional or nat_is_null(column) or type == pa.null()
     field = pa.field("", type, nullable, _marked({**mark, "column": stored.to_json()}))
+    if extensions and column.is_json:
+        return field.with_type(pa.json_(type))
     if extensions and column.stored_as == "numbers" and types.is_fixed_size_list(type):
         return field.with_type(pa.fixed_shape_tensor(type.value_type, column.dims))
     if extensions and column.stored_as == "numbers" and types.is_struct(type):
@@ -239,7 +242,7 @@ def plain_type(type: pa.DataType) -> Any:
     """The same values without dictionaries, runs, views, metadata, or others' extensions."""
     if isinstance(type, pa.BaseExtensionType):
         storage, name = plain_type(type.storage_type), type.extension_name
-        kept = name.startswith("arrow.") and name != "arrow.json" and storage == type.storage_type
+        kept = name.startswith("arrow.") and name != JSON_TEXT and storage == type.storage_type
         return type if kept else storage
     if isinstance(type, pa.DictionaryType | pa.RunEndEncodedType):
         values = plain_type(type.value_type)

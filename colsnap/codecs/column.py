@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import numpy as np
 
 from colsnap import lazy
+from colsnap.codecs import labels
 from colsnap.errors import FormatError, SpecError
 from colsnap.lazy import cached_property
 
@@ -31,8 +33,16 @@ QUANTIZED = {
 }
 # These come from ml_dtypes, which is imported only when one is used.
 _ML_PREFIXES = ("bfloat16", "float8_", "float6_", "float4_", "int4", "uint4", "int2", "uint2")
+MEDIA = ("image", "audio", "video")  # the bytes of such files
 # Each dtype that is no number, and how a column with one such value in each row is stored.
-NOT_NUMBERS: dict[str, Storage] = {"bytes": "bytes", "str": "str", "variant": "blob"}
+NOT_NUMBERS: dict[str, Storage] = {
+    "bytes": "bytes",
+    "str": "str",
+    "variant": "blob",
+    "json": "str",
+    **dict.fromkeys(MEDIA, "bytes"),
+}
+_JSON_DTYPES = ("json", "str", "bool", "int64", "float64")  # those that Python's own values take
 
 
 @cache
@@ -71,9 +81,11 @@ class Column:
 
     Args:
         dtype: a NumPy dtype or its name, `"bfloat16"`, a quantized name such as `"qint8"`,
-            `bytes`, `str`, `"variant"`, or a pyarrow type. None until a value has fixed it.
+            `bytes`, `str`, `"json"`, `"image"`, `"audio"`, `"video"`, `"variant"`, or a pyarrow
+            type. None until a value has fixed it.
         shape: a size for each dimension, None where it varies. None alone allows any rank.
         optional: whether a row may be None.
+        classes: for integers, the name of each number from 0. The number -1 is no class.
         kind: `"ragged"` or `"sparse"` for rows of `Ragged` or `Sparse`.
         ragged_rank: how many dimensions of a ragged column are ragged.
         splits_dtype: the dtype of a ragged column's row splits.
@@ -88,6 +100,7 @@ class Column:
     kind: Literal["dense", "ragged", "sparse", "arrow"] = "dense"
     ragged_rank: int = 0
     splits_dtype: str = "int64"
+    classes: Sequence[str] | None = None
     variable_since: int | None = field(default=None, compare=False)
     optional_since: int | None = field(default=None, compare=False)
 
@@ -108,6 +121,40 @@ class Column:
                 raise SpecError(f"shape {self.shape} is too short for a ragged column")
             if self.splits_dtype not in ("int32", "int64"):
                 raise SpecError(f"splits_dtype must be int32 or int64, found {self.splits_dtype}")
+        if self.is_json and self.shape != ():
+            raise SpecError("a JSON column has no shape, since each of its rows may be any list")
+        if self.kind in ("ragged", "sparse") and self.dtype in ("json", *MEDIA):
+            raise SpecError(f"a column of {self.dtype} cannot be {self.kind}")
+        if self.classes is None:
+            del settled["classes"]  # the cache's keys spell out what is here
+        else:
+            numbers = self.item_dtype if self.stored_as == "numbers" else None
+            settled["classes"] = labels.checked_classes(self.classes, numbers)
+
+    @property
+    def is_json(self) -> bool:
+        """Whether each row is any value that JSON can hold."""
+        return self.kind == "dense" and self.dtype == "json"
+
+    @property
+    def media(self) -> str | None:
+        """`"image"`, `"audio"` or `"video"`, if the items are the bytes of such files."""
+        return self.dtype if self.kind == "dense" and self.dtype in MEDIA else None
+
+    @cached_property
+    def bare(self) -> Column:
+        """The column with the same stored rows that does not say what they mean."""
+        if self.is_json or self.media:
+            return replace(self, dtype=NOT_NUMBERS[self.dtype])
+        return replace(self, classes=None) if self.classes else self
+
+    @property
+    def fits_json(self) -> bool:
+        """Whether a JSON column could hold the rows, as the Python values that they come from."""
+        if self.kind == "arrow":
+            return pages.fits_json(self.dtype)
+        plain = self.kind == "dense" and self.dtype in _JSON_DTYPES and not self.classes
+        return self.dtype is None or (plain and self.shape is not None)
 
     @cached_property
     def stored_as(self) -> Storage:
@@ -158,7 +205,7 @@ class Column:
 
     @cached_property
     def base(self) -> tuple[Any, ...]:
-        """What widening never changes."""
+        """What widening never changes, unless the column becomes JSON."""
         return (self.kind, self.dtype, self.ragged_rank, self.splits_dtype)
 
     def allows(self, shape: Shape) -> bool:
@@ -189,6 +236,18 @@ class Column:
         """
         if other is self or other == self:
             return self
+        if (regular := self._join_regular(other, element)) is not None:
+            return regular
+        # Two regular types that differ, such as integers and text, are more likely a mistake.
+        nested = any(column.kind == "arrow" or column.is_json for column in (self, other))
+        if not (nested and self.fits_json and other.fits_json):
+            return None
+        since = element if other.optional > self.optional else self.optional_since
+        return replace(JSON, optional=self.optional or other.optional, optional_since=since)
+
+    def _join_regular(self, other: Column, element: int | None) -> Column | None:
+        if self.classes and other.classes and not labels.agree(self.classes, other.classes):
+            return None
         typed, rest = (other, self) if self.dtype is None else (self, other)
         shape = typed.shape
         if rest.dtype is None:
@@ -216,9 +275,21 @@ class Column:
             typed,
             shape=shape,
             optional=self.optional or other.optional,
+            classes=max(self.classes or (), other.classes or (), key=len) or None,
             variable_since=element if varied else typed.variable_since,
             optional_since=element if other.optional > self.optional else self.optional_since,
         )
+
+    def way_out(self, other: Column) -> str:
+        """The end of a message that refuses to join two columns, if there is a way to."""
+        if self.base == other.base and self.classes != other.classes:
+            return (
+                "; a number must mean one class throughout, so copy one side first with a spec "
+                "whose classes= lists those of both, which renumbers labels by name"
+            )
+        if self.fits_json and other.fits_json:
+            return '; a spec with Column("json") there takes values of any type'
+        return ""
 
     @property
     def holds_lists(self) -> bool:
@@ -252,7 +323,9 @@ class Column:
         kind = "" if self.kind == "dense" else f"{self.kind} "
         depth = f" of ragged rank {self.ragged_rank}" if self.ragged_rank > 1 else ""
         splits = " with int32 splits" if self.splits_dtype == "int32" else ""
-        return f"{'optional ' if self.optional else ''}{kind}{self.dtype}{shape}{depth}{splits}"
+        classes = f" of the classes {labels.listed(self.classes)}" if self.classes else ""
+        optional = "optional " if self.optional else ""
+        return f"{optional}{kind}{self.dtype}{shape}{depth}{splits}{classes}"
 
     def __repr__(self) -> str:
         shown = (f for f in fields(self)[2:] if f.compare and getattr(self, f.name) != f.default)
@@ -280,3 +353,4 @@ cached_column = lru_cache(maxsize=4096)(Column)  # for code that makes one for e
 UNTYPED = Column(None, None)  # has seen no value
 NONE = Column(None, None, optional=True)  # has seen only None
 EMPTY = Column(None, (0,))  # has seen only []
+JSON = Column("json")

@@ -173,9 +173,14 @@ def join_specs(stored: Spec, other: Spec) -> Any:
     """The narrowest spec that holds the elements of both, nested as `stored` is."""
     joined = []
     for (name, mine), theirs in zip(flatten(stored).items(), match(stored, other), strict=True):
-        column = None if children(theirs) is not None else mine.join(theirs)
-        if column is None:
+        if children(theirs) is not None:
             raise SpecError(f"column {name!r}: expected {mine}, found {theirs}")
+        column = mine.join(theirs)
+        # Numbers that were written without names may stand for anything.
+        unnamed = any(side.dtype is not None and not side.classes for side in (mine, theirs))
+        if column is None or (column.classes and unnamed):
+            way_out = mine.way_out(theirs)
+            raise SpecError(f"column {name!r}: expected {mine}, found {theirs}{way_out}")
         causes = {
             cause: getattr(theirs, cause)
             for cause in ("variable_since", "optional_since")

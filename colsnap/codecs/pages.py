@@ -16,6 +16,7 @@ from colsnap.errors import SpecError
 PAGE_BYTES = 1 << 14
 MAX_DEPTH = 60  # Arrow's IPC reader stops at 64
 
+_JSON_TYPES = (pa.null(), pa.bool_(), pa.int64(), pa.float64(), pa.string(), pa.large_string())
 _MAX_COPY = 1 << 20
 _ITEM_COST = 64  # of the Python objects that hold an item
 
@@ -59,6 +60,31 @@ def unify(first: Any, second: Any) -> Any:
         digits = scale + max(first.precision - first.scale, second.precision - second.scale)
         return pa.decimal128(digits, scale) if digits <= 38 else None
     return None
+
+
+def fits_json(type: pa.DataType) -> bool:
+    """Whether JSON has every value of this type, and this is a type that Python's values take."""
+    if pa.types.is_struct(type) or pa.types.is_list(type) or pa.types.is_large_list(type):
+        return all(fits_json(type.field(at).type) for at in range(type.num_fields))
+    return type in _JSON_TYPES
+
+
+def is_better_as_json(given: Any, row: Any) -> bool:
+    """Whether the row that `from_python` gave has a float where `given` has an integer.
+
+    Or an empty dict, which as a struct could neither take a key later nor go to Parquet.
+    """
+
+    def differs(given: Any, kept: Any) -> bool:
+        if isinstance(given, Mapping) and isinstance(kept, dict):
+            return any(differs(given[key], kept[key]) for key in given)
+        if isinstance(given, list):
+            return any(map(differs, given, kept))
+        return isinstance(given, int) and isinstance(kept, float)
+
+    name = str(row.type)
+    odd = "struct<>" in name or ("double" in name and differs(given, row[0].as_py()))
+    return odd and fits_json(row.type)
 
 
 def from_python(value: Any, type: pa.DataType) -> Any:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from colsnap import lazy
+from colsnap.codecs import pictures
 from colsnap.codecs.column import (
     EMPTY,
+    JSON,
     NONE,
     NOT_NUMBERS,
     Column,
@@ -22,8 +25,9 @@ from colsnap.codecs.tensors import Array, Ragged, Sparse, Variant
 from colsnap.errors import SpecError
 
 if TYPE_CHECKING:
-    from colsnap.codecs import pages
+    from colsnap.codecs import json_text, pages
 else:
+    json_text = lazy.module("colsnap.codecs.json_text")
     pages = lazy.module("colsnap.codecs.pages")
 
 MAX_RANK = 32
@@ -45,7 +49,7 @@ def describe(value: Any, column: Column) -> tuple[Column, Any]:
     if isinstance(value, str):
         return cached_column("str"), value
     if isinstance(value, _BYTES) and getattr(value, "format", "B") in "Bbc":
-        return cached_column("bytes"), bytes(value)
+        return cached_column(column.media or "bytes"), bytes(value)
     if isinstance(value, Variant):
         return cached_column("variant"), value
     if isinstance(value, Ragged | Sparse):
@@ -54,7 +58,25 @@ def describe(value: Any, column: Column) -> tuple[Column, Any]:
         return describe_array(to_array(value), column)
     if isinstance(value, list) and not value:
         return EMPTY, value
+    if pictures.is_picture(value):
+        return cached_column("image"), pictures.encode(value)
     return _describe_python(value, column) or _describe_arrow(value, column)
+
+
+def irregular(value: Any, column: Column, problem: str) -> Column | str:
+    """JSON, if that can take a value that `describe` refused and the rows before it.
+
+    Otherwise what is wrong with the value.
+    """
+    # A number that is too large for a column of numbers is a mistake, as a float there would be.
+    kinds = (list, Mapping) if column.stored_as in ("numbers", "str") else (list, Mapping, int, str)
+    if column.is_json or not column.fits_json or not isinstance(value, kinds):
+        return problem
+    try:
+        json_text.encode(value)
+    except SpecError as error:
+        return f"{problem}. It has {error}" if "JSON cannot" in str(error) else str(error)
+    return JSON
 
 
 def is_array(value: Any) -> bool:
@@ -94,6 +116,7 @@ def describe_array(array: Array, column: Column) -> tuple[Column, Any]:
         if name is None:
             kinds = sorted({type(item).__name__ for item in items})
             raise SpecError(f"an object array must hold only bytes or only str, found {kinds}")
+        name = (name == "bytes" and column.media) or name
         return cached_column(name, array.shape), (array if array.ndim else items[0])
     name = dtype_name(array.dtype)
     stored = numpy_dtype(name)
@@ -109,8 +132,8 @@ def _holds_numbers(column: Column) -> bool:
 
 
 def _empty_strings(array: Array, column: Column) -> str:
-    if column.dtype in ("bytes", "str"):
-        return str(column.dtype)
+    if column.bare.dtype in ("bytes", "str"):
+        return str(column.bare.dtype)
     return "bytes" if array.dtype.kind in "OS" else "str"
 
 
@@ -170,6 +193,9 @@ def _describe_python(value: Any, column: Column) -> tuple[Column, Any] | None:
         array = _numbers(items, types, column)
     elif any(is_array(kind) for kind in types) and type(None) not in types:
         array = _stack(items, column)
+    elif all(pictures.is_picture(item) or isinstance(item, bytes) for item in items):
+        files = [item if isinstance(item, bytes) else pictures.encode(item) for item in items]
+        array, column = np.array(files, object), cached_column("image")
     else:
         return None
     return describe_array(array.reshape((*shape, *array.shape[1:])), column)

@@ -271,14 +271,9 @@ def test_a_value_that_does_not_fit_is_refused_by_name(tmp_path, column, value, f
 @pytest.mark.parametrize(
     "value",
     [
-        [2**53 + 1, 0.5],
-        [1, "a"],
         ["a", b"b"],
-        [True, 2],
-        2**64,
         [np.float32(1), np.float64(1)],
-        [{"n": 2**53 + 1}, {"n": 0.5}],
-        [{"a": 1}, {"b": 1}],
+        [{"a": b""}, {"b": 1}],
         object(),
         {1, 2},
         [{"box": np.ones(2)}],
@@ -449,7 +444,7 @@ def changed(value, **parts):
 @pytest.mark.parametrize(
     ("kind", "odd"),
     [
-        *[("lists", odd) for odd in ([b"a"], ["a", 1], ["\ud800"], [["a"]], "ab")],
+        *[("lists", odd) for odd in ([b"a"], ["a", b"b"], ["\ud800"], [["a"]], "ab")],
         *[("objects", odd) for odd in (np.empty(0), np.array([None]), np.array([[b"a"]]))],
         ("sparse", colsnap.Sparse([[0, 0]], np.ones(1, "f4"), [2, 2])),
         ("sparse", changed(LONG_LISTS["sparse"](1), dense_shape=[2, -1])),

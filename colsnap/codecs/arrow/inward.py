@@ -10,19 +10,26 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from colsnap.codecs import arrow_arrays, arrow_types, nest
+from colsnap.codecs import arrow_arrays, arrow_types, json_text, nest
 from colsnap.codecs.aliases import Spec
 from colsnap.codecs.arrow import blobs as arrow_blobs
 from colsnap.codecs.arrow_arrays import from_numbers, has_nulls, to_lists, to_numbers
-from colsnap.codecs.arrow_types import FIXED_TENSOR, VARIABLE_TENSOR, alike, mark_of, storage_type
+from colsnap.codecs.arrow_types import (
+    FIXED_TENSOR,
+    JSON_TEXT,
+    VARIABLE_TENSOR,
+    alike,
+    mark_of,
+    storage_type,
+)
 from colsnap.codecs.chunk import Chunk, offsets_of
-from colsnap.codecs.column import EMPTY, NONE, UNTYPED, Column, cached_column
-from colsnap.codecs.forms import fit
+from colsnap.codecs.column import EMPTY, JSON, NONE, UNTYPED, Column, cached_column
+from colsnap.codecs.forms import fit, rows
 from colsnap.codecs.protobuf import arrays
 from colsnap.codecs.tensors import Array
 from colsnap.errors import SpecError
 
-_NATIVE_EXTENSIONS = (FIXED_TENSOR, VARIABLE_TENSOR, "arrow.json")
+_NATIVE_EXTENSIONS = (FIXED_TENSOR, VARIABLE_TENSOR, JSON_TEXT)
 
 
 def chunks_of(batch: pa.RecordBatch, spec: Spec | None, enforced: bool) -> Any:
@@ -84,14 +91,32 @@ def chunk_of(
         marked = mark_of(field).get("column")
         if marked and not alike(storage_type(marked), array.type):
             marked = None  # the values were changed, and the metadata was left behind
+        if not marked and arrow_types.extension_of(field)[0] == JSON_TEXT:
+            marked = JSON
         paged = next((c for c in (wanted, marked) if c and c.kind == "arrow"), None)
         if paged is None or types.is_null(array.type):
-            chunk = _native(getattr(array, "storage", array), field, marked, wanted)
+            chunk = _native(getattr(array, "storage", array), field, marked and marked.bare, wanted)
             if chunk is not None:
+                as_text = enforced and marked and marked.is_json and wanted.dtype == "str"
+                chunk = _with_meaning(chunk, marked) if marked and not as_text else chunk
                 return _retyped(chunk, wanted) if enforced else chunk
         return _paged(array, paged)
     except (SpecError, ValueError, IndexError, pa.ArrowTypeError, NotImplementedError) as error:
         raise SpecError(f"column {name!r}: {error}; {arrow_types.LEAVE_OUT}") from None
+
+
+def _with_meaning(chunk: Chunk, marked: Column) -> Chunk:
+    """A chunk of `marked.bare`, or of a wider column, as what `marked` says that it is."""
+    if marked.bare is marked or chunk.column.base != marked.bare.base:
+        return chunk
+    if marked.is_json:
+        for text in rows.decode(replace(chunk, column=replace(chunk.column, dtype="bytes"))):
+            try:
+                if text is not None:
+                    json_text.check(text)
+            except ValueError as error:
+                raise SpecError(f"{text!r:.60} is said to be JSON, and is not: {error}") from None
+    return replace(chunk, column=replace(chunk.column, dtype=marked.dtype, classes=marked.classes))
 
 
 def _paged(array: pa.Array, column: Column | None) -> Chunk:
@@ -262,7 +287,9 @@ def _retyped(chunk: Chunk, wanted: Column) -> Chunk:
     values, lost = arrays.exactly(chunk.values, dtype)
     if lost is not None:
         raise SpecError(f"expected {wanted}, found {own} values that it cannot hold exactly")
-    return replace(chunk, column=replace(chunk.column, dtype=wanted.dtype), values=values)
+    classes = chunk.column.classes if dtype.kind != "f" else None
+    column = replace(chunk.column, dtype=wanted.dtype, classes=classes)
+    return replace(chunk, column=column, values=values)
 
 
 def outgrown(
@@ -284,7 +311,8 @@ def outgrown(
     array = batch.values
     empty = node_of(array[:0], pa.field("", array.type), spec, False, "")
     try:  # otherwise the types differ, which the writer will report
-        nest.join_specs(spec, nest.map_leaves(lambda chunk: chunk.column, empty))
+        joined = nest.join_specs(spec, nest.map_leaves(lambda chunk: chunk.column, empty))
     except SpecError:
         return {}
-    return {path: array.type} if has_nulls(array) else {}
+    takes_any = isinstance(joined, Column) and joined.is_json
+    return {path: array.type} if has_nulls(array) and not takes_any else {}

@@ -62,7 +62,7 @@ def opened(array: pa.Array, column: Column) -> Any:
     """What `array_of` gave, with any blobs opened. Raises ValueError for an impossible one."""
     if column.stored_as != "blob" or column.dtype == "variant":
         return array
-    return arrow_blobs.to_arrow(array, column)
+    return arrow_blobs.to_arrow(array, column.bare)
 
 
 def batch_of(schema: pa.Schema, spec: Spec, arrays: list[Any]) -> Any:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from colsnap.codecs.column import Column
 from colsnap.codecs.forms.base import Form
 from colsnap.codecs.forms.blob import Blob
+from colsnap.codecs.forms.json import Json
 from colsnap.codecs.forms.numbers import Fixed, Variable
 from colsnap.codecs.forms.paged import Paged
 from colsnap.codecs.forms.strings import Bytes, Text
 from colsnap.codecs.forms.untyped import Untyped
 
-FORMS: list[type[Form]] = [Fixed, Variable, Text, Bytes, Blob, Paged, Untyped]
+FORMS: list[type[Form]] = [Fixed, Variable, Json, Text, Bytes, Blob, Paged, Untyped]
 
 
 def form_of(column: Column) -> Form:

@@ -24,16 +24,16 @@ class Blob(Form):
         return column.stored_as == "blob"
 
     def encode(self, value: Any) -> bytes:
-        return blobs.encode(value, self.column)
+        return blobs.encode(value, self.column.bare)
 
     def row(self, stored: Any) -> Any:
-        return blobs.decode(bytes(stored), self.column)
+        return blobs.decode(bytes(stored), self.column.bare)
 
     def rows(self, stored: list[bytes]) -> list[Any]:
-        return blobs.decode_all(stored, self.column)
+        return blobs.decode_all(stored, self.column.bare)
 
     def sizes(self, rows: list[Any]) -> list[int]:
-        column, parts = self.column, []
+        column, parts = self.column.bare, []
         if column.dtype == "variant":
             return super().sizes(rows)
         if column.kind == "sparse":

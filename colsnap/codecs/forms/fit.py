@@ -11,7 +11,7 @@ from colsnap.codecs import values
 from colsnap.codecs.aliases import ColumnBatch
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import Column, cached_column
-from colsnap.codecs.forms import rows
+from colsnap.codecs.forms import meaning, rows
 from colsnap.codecs.forms.stage import Misfit, encode_rows
 from colsnap.codecs.tensors import Array
 from colsnap.errors import SpecError
@@ -30,7 +30,8 @@ def _refusal(
 ) -> SpecError:
     where = f"element {element}, column {name!r}" if name else f"element {element}"
     expected = "" if column.dtype is None and not enforced else f"expected {column}, "
-    return SpecError(f"{where}: {expected}found {found}")
+    way_out = "" if enforced or isinstance(found, str) else column.way_out(found)
+    return SpecError(f"{where}: {expected}found {found}{way_out}")
 
 
 def fit(name: str, leaf: ColumnBatch | Chunk, column: Column, first: int, enforced: bool) -> Chunk:
@@ -44,17 +45,29 @@ def fit(name: str, leaf: ColumnBatch | Chunk, column: Column, first: int, enforc
         except SpecError as error:
             raise _refusal(name, column, str(error), first, enforced) from None
     if isinstance(leaf, Chunk):
+        try:
+            leaf = meaning.reconciled(leaf, column, enforced)
+        except Misfit as misfit:
+            raise _refusal(name, column, misfit.found, first + misfit.row, enforced) from None
         wider = column.join(leaf.column)
         if wider == column:
             return conform(leaf, column)
         if wider is not None and not enforced:
             return conform(leaf, _with_causes(column, wider, leaf, first))
-        leaf = list(rows.decode(leaf))  # its rows may fit, though its type does not
+        leaf = _rows_for(leaf, column)  # its rows may fit, though its type does not
     while True:
         try:
-            return encode_rows(leaf, column)
+            return encode_rows(leaf, column, not enforced)
         except Misfit as misfit:
             column = widened(name, column, misfit.found, first + misfit.row, enforced)
+
+
+def _rows_for(chunk: Chunk, column: Column) -> list[Any]:
+    own, batch = chunk.column, rows.decode(chunk)
+    as_lists = column.is_json and (
+        own.fits_json or (own.item_dtype.kind in "iuf" and own.stored_as == "numbers")
+    )
+    return list(rows.widen(batch, own, column) if as_lists else batch)
 
 
 def _from_array(array: Array, column: Column) -> Chunk | list[Any]:
@@ -74,7 +87,8 @@ def _with_causes(column: Column, wider: Column, chunk: Chunk, first: int) -> Col
         )
         if valid is not None and not np.all(valid):
             wider = replace(wider, optional_since=first + int(np.argmin(valid)))
-    if column.dtype is not None and wider.shape != column.shape and wider.variable_since is None:
+    varies = column.dtype is not None and wider.shape != column.shape and not wider.is_json
+    if varies and wider.variable_since is None:
         try:
             encode_rows(list(rows.decode(chunk)), replace(column, optional=True))
         except Misfit as misfit:
@@ -86,7 +100,7 @@ def conform(chunk: Chunk, column: Column) -> Chunk:
     """The same rows in the layout of `column`, which is at least as wide as their own."""
     own, count = chunk.column, chunk.count
     if own.stored_as != column.stored_as or own.base != column.base:
-        return encode_rows(list(rows.decode(chunk)), column)
+        return encode_rows(_rows_for(chunk, column), column)
     if own.row_items is None or column.row_items is not None:
         return chunk if own is column else replace(chunk, column=column)
     items, lengths = chunk.values, np.full(count + 1, own.row_items, np.int64)

@@ -33,6 +33,8 @@ def sizes_of_rows(rows: ColumnBatch, column: Column) -> list[int]:
 
 def widen(batch: ColumnBatch, stored: Column, column: Column) -> ColumnBatch:
     """A batch of the column `stored` as a batch of the wider `column`."""
+    if column.is_json and stored.stored_as in ("numbers", "blob"):
+        return [row if row is None else row.tolist() for row in batch]
     if stored.dtype is None:
         if column.stacks:  # every row was `[]`, so the column's rows have no items
             return _stacked(len(batch), column)

@@ -13,17 +13,24 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from colsnap.codecs import nest
+from colsnap import lazy
+from colsnap.codecs import labels, nest, values
 from colsnap.codecs.aliases import ColumnBatch, Element, Spec
 from colsnap.codecs.chunk import Chunk
-from colsnap.codecs.column import EMPTY, NONE, Column
+from colsnap.codecs.column import EMPTY, JSON, NONE, Column
 from colsnap.codecs.forms import form_of
 from colsnap.codecs.forms.base import Put, without_nones
+from colsnap.codecs.tensors import Array
 from colsnap.errors import SpecError
+
+if TYPE_CHECKING:
+    from colsnap.codecs import pages
+else:
+    pages = lazy.module("colsnap.codecs.pages")
 
 _SMALL_BYTES = 1 << 16  # a larger leaf of a batch is better off as a chunk of its own
 
@@ -41,26 +48,62 @@ class Misfit(Exception):
 
 
 class Stage:
-    """Collects rows of one column.
+    """Collects rows of one column. If that `widens`, a value may ask for JSON in its place.
 
     Attributes:
         put: adds a row and returns its size, or raises `Misfit` or `SpecError` and adds nothing.
         rows: a private copy of each row, or None for a None.
     """
 
-    def __init__(self, column: Column) -> None:
-        self.column, self.form = column, form_of(column)
+    def __init__(self, column: Column, widens: bool = False) -> None:
+        self.column, self.form, self._widens = column, form_of(column), widens
         self.rows: list[Any] = []
         self._shapes: list[tuple[int, ...]] = []
         self._size_of_none = column.slot_bytes
         self.put = self.form.put_exact(self.rows.append, self._shapes.append, self._convert)
+        if column.classes:
+            self.put = self._put_labels(self.put, column.classes)
+
+    def _put_labels(self, put: Put, classes: labels.Classes) -> Put:
+        """`put` for a column with classes, which takes a class's name for its number."""
+        dtype, count = self.column.item_dtype, len(classes)
+        numbers: dict[str, int] = {}
+
+        def put_labels(value: Any) -> int:
+            if isinstance(value, str):
+                numbers.update(() if numbers else zip(classes, range(count), strict=True))
+                if value not in numbers:
+                    raise Misfit(f"{value!r:.60}, which is none of them")
+                value = numbers[value]
+            size = put(value)
+            if value is None or (type(value) in (int, dtype.type) and 0 <= value < count):
+                return size
+            found = np.frombuffer(self.rows[-1], dtype)
+            if (at := labels.first_stray(found, classes)) is not None:
+                self.truncate(len(self.rows) - 1)
+                raise Misfit(labels.stray(found[at], classes))
+            return size
+
+        return put_labels
+
+    def _describe(self, value: object) -> tuple[Column, Any]:
+        try:
+            found, checked = self.form.describe(value)
+        except SpecError as error:
+            if not self._widens:
+                raise
+            raise Misfit(values.irregular(value, self.column, str(error))) from None
+        odd = self._widens and found.kind == "arrow" and pages.is_better_as_json(value, checked)
+        if odd and (instead := values.irregular(value, self.column, "")) is JSON:
+            raise Misfit(instead)
+        return found, checked
 
     def _convert(self, value: object) -> int:
         column = self.column
         if value is None and column.optional and not column.stores_shapes:
             self.rows.append(None)
             return self._size_of_none
-        found, value = self.form.describe(value)
+        found, value = self._describe(value)
         if found is NONE or found is EMPTY:
             if column.join(found) != column:
                 raise Misfit(found)
@@ -68,7 +111,7 @@ class Stage:
         elif found.base != column.base or not column.allows(found.shape):
             raise Misfit(found)
         try:
-            row = None if value is None else self.form.encode(value)
+            row = None if found is NONE else self.form.encode(value)
         except UnicodeError as error:
             raise SpecError(
                 f"text that is not valid Unicode ({error}); store it as bytes"
@@ -92,6 +135,7 @@ class Stage:
             and column.stacks
             and leaf.nbytes <= _SMALL_BYTES
             and column.is_stacked_in(leaf)
+            and not _has_strays(leaf, column)
         ):
             raise Misfit
         # Rows of one size are only counted and joined, so the first may hold the bytes of all.
@@ -139,13 +183,18 @@ def put_for(spec: Spec, stages: Iterator[Stage]) -> Put:
     return put
 
 
-def encode_rows(rows: list[Any], column: Column) -> Chunk:
+def _has_strays(numbers: Array, column: Column) -> bool:
+    return bool(column.classes and labels.first_stray(numbers, column.classes) is not None)
+
+
+def encode_rows(rows: list[Any], column: Column, widens: bool = False) -> Chunk:
     """A chunk of `column` with a copy of `rows`. Raises `Misfit` for a bad row."""
     valid, present = without_nones(rows) if column.optional else (None, rows)
     with suppress(TypeError, ValueError):
-        if chunk := form_of(column).whole_batch(present):
+        chunk = form_of(column).whole_batch(present)
+        if chunk and not _has_strays(chunk.values, column):
             return chunk.spread(valid)
-    stage = Stage(column)
+    stage = Stage(column, widens)
     put = stage.put
     try:
         for row in rows:

@@ -86,7 +86,7 @@ def leaf(segment: Segment, column: Column, copy: bool) -> Rows:
     own = segment.column
     if isinstance(segment.form, Paged):
         return _FromPages(segment)
-    if own.dtype is None:
+    if own.dtype is None or own.is_json != column.is_json:
         return OneRowBatches(segment, column, copy)
     present: Rows
     if segment.stacked is not None:

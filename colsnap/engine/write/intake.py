@@ -71,7 +71,7 @@ class Intake:
         if not columns:
             raise SpecError("an element needs at least one leaf")
         self.spec, self._columns = spec, columns
-        self._stages = [Stage(column) for column in columns.values()]
+        self._stages = [Stage(column, not self.enforced) for column in columns.values()]
         self._put = put_for(spec, iter(self._stages))
         self._overhead = _ROW_COST * len(columns)
         self._reset_room()

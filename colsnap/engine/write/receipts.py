@@ -238,7 +238,10 @@ def _widened(spec: Spec | None, other: Spec, first: int) -> Spec:
 
     def settle(was: Column | None, theirs: Column, now: Column) -> Column:
         widened = {
-            "variable_since": was and was.dtype is not None and was.shape != now.shape,
+            "variable_since": was
+            and was.dtype is not None
+            and was.shape != now.shape
+            and not now.is_json,
             "optional_since": was and was.optional != now.optional,
         }
         causes: dict[str, Any] = {}

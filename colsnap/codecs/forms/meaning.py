@@ -1,0 +1,56 @@
+"""Chunks that say more or less about their rows than their column does: media and classes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from colsnap.codecs import labels
+from colsnap.codecs.chunk import Chunk
+from colsnap.codecs.column import Column
+from colsnap.codecs.forms.stage import Misfit
+
+
+def reconciled(chunk: Chunk, column: Column, enforced: bool) -> Chunk:
+    """The same rows, with the meaning that they have in `column`.
+
+    Raises `Misfit` where they would lose theirs, or lend it to the rows that came before.
+    """
+    own = chunk.column
+    if own.classes or column.classes:
+        return _checked(_with_classes(chunk, column, enforced))
+    if own.media and column.media and own.media != column.media and not enforced:
+        raise Misfit(own)
+    if (own.media or column.media) and own.bare.base == column.bare.base:
+        return replace(chunk, column=replace(own, dtype=column.dtype))
+    return chunk
+
+
+def _with_classes(chunk: Chunk, column: Column, enforced: bool) -> Chunk:
+    own, classes = chunk.column, column.classes
+    if column.dtype is None:
+        return chunk
+    if own.classes and not (classes and labels.agree(own.classes, classes)):
+        if not enforced or (classes and not set(own.classes) <= set(classes)):
+            raise Misfit(own)
+        if classes:
+            numbers = {name: number for number, name in enumerate(classes)}
+            new = np.array([*map(numbers.get, own.classes), labels.UNLABELLED])
+            values = new[_checked(chunk).values].astype(column.item_dtype)
+            own = replace(own, dtype=column.dtype, classes=classes)
+            return replace(chunk, column=own, values=values)
+    if own.base != column.base or (own.classes and not enforced):
+        return chunk
+    return replace(chunk, column=replace(own, classes=classes))
+
+
+def _checked(chunk: Chunk) -> Chunk:
+    classes, offsets = chunk.column.classes, chunk.offsets
+    if not classes or (at := labels.first_stray(chunk.values, classes)) is None:
+        return chunk
+    if offsets is None:
+        row = at // (chunk.column.row_items or 1)
+    else:
+        row = int(offsets.searchsorted(at, "right")) - 1
+    raise Misfit(labels.stray(chunk.values[at], classes), row)
