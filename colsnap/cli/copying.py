@@ -72,8 +72,7 @@ def _report(path: str, count: int, as_json: bool) -> None:
     "convert more.tfrecord train --mode append",
     help=f"""Copy data in another format to a dataset.
 
-    SOURCES are {table.either(table.readers("files"))} files, folders or patterns of these, or the
-    folder of a {table.either(table.readers("folder"))}.
+    SOURCES are files, folders or patterns. colsnap reads {table.summary()}.
     """,
 )
 @click.argument("sources", nargs=-1, required=True)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from tokenize import TokenError
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,9 @@ _MAX_HEADER = 1 << 20
 _SHORT_RUN = 16 << 10  # bytes that are read in about the time that one more request takes
 
 
-class _Header(NamedTuple):
+class Header(NamedTuple):
+    """What a .npy file says of its array, which lies from `start` on."""
+
     file: Location
     start: int
     shape: tuple[int, ...]
@@ -43,49 +45,51 @@ def read(request: Request) -> Foreign:
     return Foreign("NumPy .npy", batches, spec, count=count, parts=lambda: parts)
 
 
-def _batches(headers: Sequence[_Header], spec: Spec | None) -> Iterator[Any]:
+def _batches(headers: Sequence[Header], spec: Spec | None) -> Iterator[Any]:
     named = len(nest.flatten(spec)) == 1
     for header in headers:
         for rows in _rows(header):
             yield (
-                nest.unflatten(spec, [rows]) if named and not rows.dtype.names else _by_field(rows)
+                nest.unflatten(spec, [rows]) if named and not rows.dtype.names else by_field(rows)
             )
 
 
-def _family(header: _Header) -> tuple[Any, ...]:
+def _family(header: Header) -> tuple[Any, ...]:
     dtype = header.dtype
     kind = dtype.names or (dtype.kind if dtype.kind in "SU" else dtype.name)
     return kind, len(header.shape)
 
 
-def _header(file: Location) -> _Header:
+def _header(file: Location) -> Header:
     with file.stream() as stream:
-        try:
-            version = np.lib.format.read_magic(stream)
-            readers = {
-                1: np.lib.format.read_array_header_1_0,
-                2: np.lib.format.read_array_header_2_0,
-            }
-            read_header = readers.get(version[0], readers[2])
-            shape, fortran_order, dtype = read_header(stream, _MAX_HEADER)
-        except (ValueError, TypeError, SyntaxError, TokenError, RecursionError) as error:
-            raise CorruptError(f"{file} has a damaged header: {error}") from None
-        start = stream.tell()
+        header = read_header(file, stream, file.size())
+    if not header.shape:
+        raise FormatError(f"{file} holds one value, and has no axis of elements")
+    return header
+
+
+def read_header(file: Location, stream: IO[bytes], size: int) -> Header:
+    """The header of the .npy file in a stream of `size` bytes."""
+    readers = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read_array_header_2_0}
+    try:
+        version = np.lib.format.read_magic(stream)
+        shape, fortran_order, dtype = readers.get(version[0], readers[2])(stream, _MAX_HEADER)
+    except (ValueError, TypeError, SyntaxError, TokenError, RecursionError) as error:
+        raise CorruptError(f"{file} has a damaged header: {error}") from None
+    start = stream.tell()
     if version[0] not in readers:
         raise FormatError(f"{file} is .npy version {version[0]}; give its fields Latin-1 names")
     if dtype.hasobject:
         raise FormatError(f"{file} holds pickled Python objects, which are never loaded")
-    if not shape:
-        raise FormatError(f"{file} holds one value, and has no axis of elements")
-    expected, size = start + math.prod(shape) * dtype.itemsize, file.size()
-    if min(shape) < 0 or size < expected:
+    expected = start + math.prod(shape) * dtype.itemsize
+    if min(shape, default=0) < 0 or size < expected:
         raise CorruptError(f"{file} is cut short: expected {expected} bytes, found {size}")
     if size > expected:
         raise FormatError(f"{file} has {size - expected} bytes after its array; save one a file")
-    return _Header(file, start, shape, fortran_order, dtype)
+    return Header(file, start, shape, fortran_order, dtype)
 
 
-def _rows(header: _Header) -> Iterator[Array]:
+def _rows(header: Header) -> Iterator[Array]:
     (count, *dims), size = header.shape, header.dtype.itemsize
     width = math.prod(dims)
     step = _BATCH_BYTES // max(1, width * size) + 1
@@ -98,7 +102,7 @@ def _rows(header: _Header) -> Iterator[Array]:
         yield np.ndarray((taken, *dims), header.dtype, data, order=order)
 
 
-def _across(header: _Header, runs: int, length: int, start: int, size: int) -> Array:
+def _across(header: Header, runs: int, length: int, start: int, size: int) -> Array:
     """The same `size` bytes from each of the file's runs of this length."""
     file, data = header.file, np.empty((runs, size), np.uint8)
     if length > _SHORT_RUN or runs == 1:
@@ -114,5 +118,6 @@ def _across(header: _Header, runs: int, length: int, start: int, size: int) -> A
     return data
 
 
-def _by_field(rows: Array) -> Any:
-    return {name: _by_field(rows[name]) for name in rows.dtype.names} if rows.dtype.names else rows
+def by_field(rows: Array) -> Any:
+    """Rows as a leaf of a batch, or as a dict of leaves if they have fields."""
+    return {name: by_field(rows[name]) for name in rows.dtype.names} if rows.dtype.names else rows

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -16,13 +15,13 @@ from colsnap.engine.storage import Location, PathLike, StorageOptions, locate
 from colsnap.engine.write.intake import speaks_arrow
 from colsnap.errors import CorruptError, FormatError, UsageError
 from colsnap.formats import table
-from colsnap.formats.base import folders, splits, streams
+from colsnap.formats.base import folders, media, splits, streams
 from colsnap.formats.base.foreign import Foreign, Request, TextOptions, selected
 from colsnap.formats.table import Format
 from colsnap.formats.tensorflow import tf_spec
 from colsnap.lazy import is_instance
 
-_HEAD = 16  # the bytes of a file that each format is shown
+_HEAD = 64  # the bytes of a file that each format is shown
 _HUGGING_FACE = ("Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict")
 
 
@@ -79,7 +78,7 @@ def _open_object(source: object, request: Request) -> Foreign | None:
         return None
     if request.format is not None:
         raise UsageError(f"format applies to files, and not to a {kind}")
-    _check_options(request, kind)
+    check_options(request, kind)
     from colsnap.formats.arrow import huggingface, tables
 
     if is_hub:
@@ -88,7 +87,8 @@ def _open_object(source: object, request: Request) -> Foreign | None:
     return tables.open_object(source, request.spec, request.columns)
 
 
-def _check_options(request: Request, title: str, allowed: Sequence[str] = ()) -> None:
+def check_options(request: Request, title: str, allowed: Sequence[str] = ()) -> None:
+    """Raise if the user gave a text option that does not apply."""
     for option, value in request.text._asdict().items():
         if value is not None and option not in allowed:
             takers = table.either([f for f in table.FORMATS if option in f.text_options])
@@ -98,25 +98,45 @@ def _check_options(request: Request, title: str, allowed: Sequence[str] = ()) ->
 def _open_paths(request: Request) -> Foreign:
     matches = [folders.expand(path) for path in request.named]
     places = list(chain.from_iterable(matches))
-    groups: list[list[Location]] = [[] for _ in matches]
-    listed: set[Location] = set()  # by a folder's format, which has chosen the split itself
-    for group, some in zip(groups, matches, strict=True):
-        for place in some:
-            if not place.is_folder():
-                group.append(place)
-            elif (held := _open_folder(place, request)) is None:
-                group += folders.files_in(place)
-            elif isinstance(held, list):
-                group += held
-                listed.update(held if request.split or len(some) == 1 else ())
-            elif len(places) == 1:
-                return replace(held, places=[*held.places, place])
-            else:
-                raise UsageError(f"{place} ({held.kind}) must be converted on its own")
-    every = list(chain.from_iterable(groups))
-    files = every if listed.issuperset(every) else _of_split(request, groups)
+    # A pattern may match a million pictures, and a look at each costs a request in a bucket.
+    inner = [place for place in places if not media.kind_of(place.name) and place.is_folder()]
+    held = {folder: _open_folder(folder, request) for folder in inner}
+    for folder, found in held.items():
+        if isinstance(found, Foreign):
+            if len(places) > 1:
+                raise UsageError(f"{folder} ({found.kind}) must be converted on its own")
+            return replace(found, places=[*found.places, folder])
+    if not any(held.values()) and (found := _open_tree(request, places, set(inner))):
+        return replace(found, places=places)
+
+    def files_of(place: Location) -> list[Location]:
+        if place not in held:
+            return [place]
+        return cast(list[Location] | None, held[place]) or folders.files_in(place)
+
+    groups = [[file for place in some for file in files_of(place)] for some in matches]
+    # A folder's format has chosen the split itself, unless a pattern matches several such folders.
+    is_chosen = all(map(held.get, places)) and (request.split or places == request.named)
+    files = list(chain.from_iterable(groups)) if is_chosen else _of_split(request, groups)
     found = read_files(replace(request, files=files))
     return replace(found, places=[*found.places, *places, *files])
+
+
+def _open_tree(request: Request, places: list[Location], inner: set[Location]) -> Foreign | None:
+    formats = [f for f in table.readers("tree") if request.format in (None, *f.names)]
+    if not (formats and (inner or request.format or any(media.kind_of(p.name) for p in places))):
+        return None
+    top = folders.top_of(request.named)
+    starts = list(zip(places, folders.paths_below(top, places), strict=True))
+    paths: list[str] = []
+    for place, start in starts:
+        if place in inner:
+            paths += (f"{start}/{path}" if start else path for path in folders.tree(place))
+        elif not folders.is_paper(place.name) or place in request.named:
+            paths.append(start)
+    if places == request.named and all(p not in inner or splits.words_in(s) for p, s in starts):
+        request = replace(request, split=request.split or splits.ALL)  # as the user lists them
+    return next(filter(None, (f.module.open_tree(top, paths, request) for f in formats)), None)
 
 
 def _of_split(request: Request, groups: list[list[Location]]) -> list[Location]:
@@ -142,7 +162,7 @@ def _of_split(request: Request, groups: list[list[Location]]) -> list[Location]:
 def read_files(request: Request) -> Foreign:
     """The data in `request.files`, which are all of one format."""
     format = _format_of(request.files, request.format)
-    _check_options(request, format.title, format.text_options)
+    check_options(request, format.title, format.text_options)
     found: Foreign = format.module.read(request)
     spec = request.spec if found.spec is None and not found.picks_columns else found.spec
     return replace(found, spec=spec)
@@ -157,7 +177,7 @@ def _open_folder(folder: Location, request: Request) -> Foreign | list[Location]
         if request.format in (None, *format.names):
             held: Foreign | list[Location] | None = format.module.open_folder(folder, request)
             if isinstance(held, Foreign):
-                _check_options(request, format.title, format.text_options)
+                check_options(request, format.title, format.text_options)
             if held:
                 return held
             if request.format:
@@ -174,6 +194,7 @@ def _format_of(files: list[Location], name: str | None) -> Format:
     empty = []
     for file in files:
         head = file.read(0, _HEAD)
+        folders.refuse_pointer(file, head)
         if format := (chosen if head else None) or _recognised(file, head):
             found.setdefault(format, file)
         elif not len(streams.open_compressed(file, head).read(1)):
@@ -186,28 +207,27 @@ def _format_of(files: list[Location], name: str | None) -> Format:
             f"the files are of different formats: {mix}; "
             "choose some with a pattern, or name their format with format= (--format)"
         )
-    format = chosen or next(iter(found), None) or _by_suffix(files[0]) or formats[0]
+    format = chosen or next(iter(found), None) or table.by_suffix(files[0].name) or formats[0]
     for file in empty:
-        for claimed in (format, chosen or _by_suffix(file) or format):
+        for claimed in (format, chosen or table.by_suffix(file.name) or format):
             if not claimed.may_be_empty:
                 raise CorruptError(f"{file} is empty, which no {claimed.title} file is")
     return format
 
 
-def _by_suffix(file: Location) -> Format | None:
-    name = re.sub(r"(-\d+-of-\d+)?(\.gz|\.zstd?)?$", "", file.name.lower())
-    return next((f for f in table.readers("files") if name.endswith(f.suffixes)), None)
-
-
 def _unknown(file: Location, among_others: bool) -> FormatError:
-    claimed = _by_suffix(file)
+    claimed = table.by_suffix(file.name)
     doubt = f", or is a {claimed.title} file that is damaged at offset 0" if claimed else ""
-    cure = "choose the data files with a pattern, or " * among_others
+    cure = "Choose the data files with a pattern, or name" if among_others else "Name"
     return FormatError(
-        f"{file} is of an unknown format{doubt}. colsnap reads "
-        f"{table.either(table.readers('files'))} files, and the folder of a "
-        f"{table.either(table.readers('folder'))}; {cure}name the format with format= (--format)"
+        f"{file} is of an unknown format{doubt}. colsnap reads {table.summary()}. {cure} the "
+        "format with format= (--format); with 'files', each file is one element"
     )
+
+
+def format_of_file(file: Location) -> Format | None:
+    """The format that a file's contents show, if any."""
+    return _recognised(file, file.read(0, _HEAD))
 
 
 def _recognised(file: Location, head: bytes) -> Format | None:

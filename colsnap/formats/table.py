@@ -9,6 +9,8 @@ A row names a module, which is imported only when it is needed, and says which o
     open_folder(folder: Location, request: Request) -> Foreign | list[Location] | None
         The data in a folder, or the files that hold it. None if it is no folder of this format.
         It settles `request.split` itself, with `splits.choose`.
+    open_tree(top: Location, paths: list[str], request: Request) -> Foreign | None
+        The same, for a format of an element for each file, given all the files' paths from `top`.
     target(source: Source, settings: Settings) -> Target
         How to write a dataset.
 
@@ -17,9 +19,12 @@ The types are in `base/foreign.py` and `base/target.py`.
 
 from __future__ import annotations
 
+import re
 from importlib import import_module
 from types import ModuleType
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
+
+Reads: TypeAlias = Literal["files", "folder", "tree"]
 
 
 class Format(NamedTuple):
@@ -28,7 +33,7 @@ class Format(NamedTuple):
     Attributes:
         title: its name in messages.
         module_name: where its code is, under `colsnap.formats`.
-        reads: `"files"` if its module has `read`, or `"folder"` if it has `open_folder`.
+        reads: `"files"` if its module has `read`, `"folder"` for `open_folder`, or `"tree"`.
         magic: the bytes that its files may start with.
         writes: if its module has `target`, the values of `export`'s `format` that lead there.
         suffixes: the endings of its files' names. A target's implies the first of those values.
@@ -41,7 +46,7 @@ class Format(NamedTuple):
 
     title: str
     module_name: str
-    reads: Literal["files", "folder"] | None = None
+    reads: Reads | None = None
     magic: tuple[bytes, ...] = ()
     writes: tuple[str, ...] = ()
     suffixes: tuple[str, ...] = ()
@@ -58,7 +63,8 @@ class Format(NamedTuple):
 
 
 # A source is of the first format that recognises it, so the surest signs come first: a TFRecord's
-# header has a CRC, and BlockFormat's marker may lie inside a file of any other format.
+# header has a CRC, Megatron's tokens may start like anything, and BlockFormat's marker may lie
+# inside a file of any other format.
 FORMATS = (
     Format(
         "TFRecord",
@@ -71,6 +77,7 @@ FORMATS = (
         names=("tfrecord",),
         may_be_empty=True,
     ),
+    Format("Megatron", "megatron", reads="files", suffixes=(".idx",), names=("megatron",)),
     Format(
         "Parquet",
         "arrow.parquet",
@@ -100,6 +107,22 @@ FORMATS = (
         names=("npy",),
     ),
     Format(
+        "ArrayRecord",
+        "tensorflow.arrayrecord",
+        reads="files",
+        magic=(bytes.fromhex("83af70d10d884a3f0000000000000000"),),
+        suffixes=(".array_record", ".arrayrecord"),
+        names=("arrayrecord",),
+    ),
+    Format(
+        "WebDataset tar",
+        "webdataset",
+        reads="files",
+        suffixes=(".tar", ".tgz"),
+        names=("webdataset",),
+    ),
+    Format("NumPy .npz", "npz", reads="files", suffixes=(".npz",), names=("npz",)),
+    Format(
         "BlockFormat",
         "blockformat",
         reads="files",
@@ -117,12 +140,32 @@ FORMATS = (
         names=("tf-snapshot",),
     ),
     Format("Hugging Face dataset", "arrow.huggingface", reads="folder", names=("huggingface",)),
+    Format(
+        "Hugging Face repository",
+        "hub",
+        reads="folder",
+        names=("hub",),
+        text_options=("encoding", "delimiter", "decimal", "header_row", "date_format"),
+    ),
+    Format("TFDS dataset", "tensorflow.tfds", reads="folder", names=("tfds",)),
+    Format(
+        "images, audio, video or other files",
+        "loose.files",
+        reads="tree",
+        names=("images", "audio", "video", "files"),
+    ),
 )
 
 
-def readers(of: Literal["files", "folder"]) -> list[Format]:
+def readers(of: Reads) -> list[Format]:
     """The formats that read files, or a folder, in the order in which they are tried."""
     return [format for format in FORMATS if format.reads == of]
+
+
+def by_suffix(name: str) -> Format | None:
+    """The format that a file's name claims, which its contents may belie."""
+    bare = re.sub(r"(-\d+-of-\d+)?(\.gz|\.zstd?|\.bz2|\.xz)?$", "", name.lower())
+    return next((format for format in readers("files") if bare.endswith(format.suffixes)), None)
 
 
 def named() -> dict[str, Format]:
@@ -133,6 +176,12 @@ def named() -> dict[str, Format]:
 def writers() -> dict[str, Format]:
     """The formats that `export` writes, by the names that it takes."""
     return {name: format for format in FORMATS for name in format.writes}
+
+
+def summary() -> str:
+    """All that `convert` reads, as a phrase."""
+    files, folder, tree = (either(readers(of)) for of in ("files", "folder", "tree"))
+    return f"{files} files; the folder of a {folder}; and folders of {tree}"
 
 
 def either(formats: list[Format]) -> str:

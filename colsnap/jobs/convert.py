@@ -17,7 +17,7 @@ from colsnap.engine.catalog import builds
 from colsnap.engine.read.reader import Reader
 from colsnap.engine.storage import Location, PathLike, StorageOptions, locate
 from colsnap.engine.write.writer import ShardOptions, Writer
-from colsnap.errors import SplitError, UsageError
+from colsnap.errors import CorruptError, SplitError, UsageError
 from colsnap.formats.base.foreign import Foreign, Restart
 from colsnap.formats.recognise import ForeignSource, open_foreign
 
@@ -112,10 +112,15 @@ def convert(
             progress_bar("convert", found.count, progress) as bar,
             Writer(root, spec=found.spec, metadata=metadata, **options) as writer,
         ):
+            first = len(writer)
             for batch in found.batches():
                 before = len(writer)
                 writer.write_batch(batch)
                 bar.update(len(writer) - before)
+            if found.count not in (None, count := len(writer) - first):
+                raise CorruptError(
+                    f"the source ({found.kind}) states {found.count:,} elements, but has {count:,}"
+                )
         if writer.manifest is not None:
             return Dataset(Reader(writer.root, writer.manifest))
 

@@ -17,6 +17,7 @@ from colsnap.jobs.convert import progress_bar
 from colsnap.jobs.overwriting import Output
 
 MAX_SHARDS = 100_000
+_PACKINGS = {"gz": "gzip", "zst": "zstd"}
 
 
 def export(
@@ -51,7 +52,9 @@ def export(
     if not isinstance(ds, Dataset):
         ds = dataset.open(ds, storage_options=storage_options)
     source, place = source_of(ds), locate(target, storage_options)
-    format = _implied_format(place) if format is None else format
+    if format is None:
+        format, implied = _implied_format(place)
+        compression = compression or implied
     compression = compression.lower() if isinstance(compression, str) else compression
     if not hasattr(shards, "__index__") or not 1 <= shards <= MAX_SHARDS:
         raise UsageError(f"shards must be from 1 to {MAX_SHARDS:,}, found {shards!r}")
@@ -61,10 +64,13 @@ def export(
         _write(layout, source.count, output, bar.update)
 
 
-def _implied_format(place: Location) -> str:
+def _implied_format(place: Location) -> tuple[str, str | None]:
+    """The format that a name implies, and the compression of one such as `train.jsonl.gz`."""
+    stem, _, ending = place.name.lower().rpartition(".")
+    packing = _PACKINGS.get(ending)
     for name, format in table.writers().items():
-        if place.name.lower().endswith(format.suffixes):
-            return name
+        if (stem if packing else place.name.lower()).endswith(format.suffixes):
+            return name, packing
     choices = ", ".join(table.writers())
     raise UsageError(f"the name of {place} implies no format; give one of {choices}")
 

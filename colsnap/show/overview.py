@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from itertools import islice, repeat
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -94,23 +93,22 @@ def of_foreign(
     **reading: Any,
 ) -> Overview:
     """Data in another format, read only as far as needed, or with `scan` to its end."""
-    from colsnap.formats.base.foreign import Restart
+    from colsnap.formats.base.foreign import settled
     from colsnap.formats.recognise import open_foreign
 
     foreign = open_foreign(root, None, columns, **reading)
-    with suppress(Restart):
-        return _read(foreign, count, scan)
-    return _read(foreign, count, scan)
+    return settled(lambda: _read(foreign, count, scan))
 
 
 def _read(foreign: Foreign, count: int, scan: bool) -> Overview:
     from colsnap.codecs.forms import rows
+    from colsnap.formats.base.foreign import chunks_of
 
     spec, total, seen = foreign.spec, foreign.count, 0
     elements: list[Any] = []
     for batch in foreign.batches():
         known = {} if spec is None else nest.flatten(spec)
-        nested = _chunks(batch, foreign.spec, spec if seen else None, seen)
+        nested = chunks_of(batch, foreign.spec, spec if seen else None, seen)
         chunks = nest.flatten(nested)
         joined = (known.get(name, UNTYPED).join(c.column) or c.column for name, c in chunks.items())
         spec = nest.unflatten(nested, joined)
@@ -125,21 +123,6 @@ def _read(foreign: Foreign, count: int, scan: bool) -> Overview:
     guessed = seen if foreign.spec is None and seen != total else None
     spec = () if spec is None else spec
     return Overview(foreign.kind, total, spec, foreign.metadata, elements, guessed, foreign.places)
-
-
-def _chunks(batch: Any, spec: Spec | None, so_far: Any, first: int) -> Any:
-    from colsnap.codecs.forms.fit import fit
-    from colsnap.engine.write.intake import speaks_arrow
-
-    if speaks_arrow(batch):
-        from colsnap.codecs.arrow import batches as arrow_batches
-        from colsnap.codecs.arrow import inward as arrow_in
-
-        return arrow_in.chunks_of(next(arrow_batches.open_stream(batch)[1]), so_far, False)
-    spec = nest.map_leaves(lambda _: UNTYPED, batch) if spec is None else spec
-    pairs = zip(nest.flatten(spec).items(), nest.match(spec, batch), strict=True)
-    chunks = [fit(name, leaf, column, first, False) for (name, column), leaf in pairs]
-    return nest.unflatten(spec, chunks)
 
 
 def brief(value: Any, limit: int) -> str:

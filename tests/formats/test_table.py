@@ -18,6 +18,7 @@ def test_a_module_has_what_its_row_promises(format):
         "recognises": format.reads == "files" and not format.magic,
         "read": format.reads == "files",
         "open_folder": format.reads == "folder",
+        "open_tree": format.reads == "tree",
         "target": bool(format.writes),
     }
     assert {name: hasattr(format.module, name) for name in promised} == promised

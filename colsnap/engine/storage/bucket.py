@@ -7,7 +7,7 @@ import io
 import os
 import pickle
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -120,6 +120,12 @@ class Remote(Location):
 
     def contents(self) -> dict[str, Entry]:
         return ({"": Entry("file", *self._head())} if self._is_file() else {}) | self._below()
+
+    def files_below(self, enters: Callable[[str], bool]) -> list[str]:
+        paths = self._below()
+        # Some tools mark a folder with an object of its name.
+        marks = {path.rsplit("/", n)[0] for path in paths for n in range(1, path.count("/") + 1)}
+        return [p for p in paths if p and p not in marks and all(map(enters, p.split("/")[:-1]))]
 
     def identity(self) -> Hashable:
         return self.path

@@ -7,7 +7,7 @@ import fcntl
 import io
 import os
 import stat
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import IO, Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
@@ -156,6 +156,22 @@ class Location:
                 found[path] = entry
                 if entry.kind == "folder":
                     paths += (os.path.join(path, name) for name in (self / path).names())
+        return found
+
+    def files_below(self, enters: Callable[[str], bool]) -> list[str]:
+        """Each file's path from here, through links, in the folders whose names `enters`."""
+        found, folders = list[str](), [("", {self.identity()})]
+        while folders:
+            path, above = folders.pop()
+            with (self / path).doing("list"), os.scandir((self / path).path) as entries:
+                for entry in entries:
+                    if not entry.is_dir():
+                        if entry.is_file() or entry.is_symlink():  # a broken link is a lost file
+                            found.append(path + entry.name)
+                    elif (
+                        enters(entry.name) and (own := self.at(entry.path).identity()) not in above
+                    ):
+                        folders.append((f"{path}{entry.name}/", {*above, own}))
         return found
 
     def identity(self) -> Hashable:

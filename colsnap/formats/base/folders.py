@@ -5,14 +5,15 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any
 from urllib.parse import unquote
 
 from colsnap.engine.storage import Location
-from colsnap.errors import FormatError, NotFoundError
-from colsnap.formats.base import splits
+from colsnap.errors import CorruptError, Error, FormatError, NotFoundError, SpecError
+from colsnap.formats.base import media, splits
 
 UPLOAD_RECORD = ".colsnap-upload.json"  # lies in an export's folder until its upload has ended
 
@@ -21,14 +22,15 @@ _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # so that a code such as 007 stays text
 _PAPERS = re.compile(
     r"(?i)(readme|licen[cs]e|copying|citation|changelog)(\.(md|txt|rst|cff|bib))?"
-    r"|dataset_infos?\.json"
+    r"|dataset_infos?\.json|.*\.labels\.txt|.*\.image\.json"
 )
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 
 
 def _is_clutter(name: str) -> bool:
     """Whether this names one of the files that systems leave beside data, such as `_SUCCESS`."""
-    if name.startswith("_") and _PARTITION.fullmatch(name):
+    if name.startswith("_") and (_PARTITION.fullmatch(name) or media.kind_of(name)):
         return False
     hidden = name.startswith((".", "_")) or name.endswith((".crc", "_$folder$"))
     return hidden or name in ("Thumbs.db", "desktop.ini")
@@ -52,6 +54,8 @@ def expand(place: Location) -> list[Location]:
     """The path itself if it exists, and otherwise what it matches as a pattern."""
     if place.exists():
         return [place]
+    if (index := place.at(f"{place.path}.idx")).exists():  # Megatron names a pair by its prefix
+        return [index]
     known = _existing(place)
     rest = place.path[len(known.path) :]
     spelled = {name for name in rest.split("/")[:-1] if not glob.has_magic(name)}
@@ -81,9 +85,38 @@ def paths_below(top: Location, files: Iterable[Location]) -> list[str]:
     return [file.path[start:] for file in files]
 
 
-def is_about_data(name: str) -> bool:
+def is_paper(name: str) -> bool:
     """Whether this names a file that describes the data beside it, such as `README.md`."""
     return bool(_PAPERS.fullmatch(name))
+
+
+@contextmanager
+def trusting(file: Location, *more: type[Exception]) -> Iterator[None]:
+    """For code that takes a file that describes data as sound: what goes wrong is damage to it."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, *more) as error:
+        if isinstance(error, Error) and not isinstance(error, SpecError):
+            raise
+        raise CorruptError(f"{file} is damaged: {error!r:.300}") from None
+
+
+def refuse_pointer(file: Location, start: bytes) -> None:
+    """Raise if a file that starts so is what Git leaves in place of a large one."""
+    if start.startswith(_LFS_POINTER):
+        raise FormatError(f"{file} is a Git LFS pointer, and not the data; run `git lfs pull`")
+
+
+def tree(folder: Location) -> list[str]:
+    """The sorted paths of all files below a folder, but for what systems and people add."""
+
+    def is_data(path: str) -> bool:
+        name = path.rpartition("/")[2]
+        if name.startswith("_"):  # as `_DSC0001.NEF` does
+            return "." in name and not name.endswith(".crc")
+        return not _is_clutter(name) and not is_paper(name)
+
+    return sorted(filter(is_data, folder.files_below(lambda n: not n.startswith((".", "__")))))
 
 
 def files_in(folder: Location) -> list[Location]:
@@ -100,17 +133,25 @@ def _files_in(folder: Location) -> list[Location]:
             f"{folder} is a {_LOGS[log]} table, whose files may hold deleted rows; "
             "open it with its own library, and convert the Arrow stream from that"
         )
-    kept = (name for name in names if not _is_clutter(name) and not is_about_data(name))
+    kept = (name for name in names if not _is_clutter(name) and not is_paper(name))
     entries = sorted((folder / name for name in kept), key=_order)
+    if "README.md" in names:  # a repository, with its figures and scripts
+        entries = [entry for entry in entries if not _is_trimming(entry)]
     inner = {entry.name for entry in entries if entry.is_folder()}
     # Any other folders may be alternatives, such as the subsets of a hub repository.
     others = sorted(name for name in inner if not _PARTITION.fullmatch(name))
     if others and len(entries) > 1 and not any(map(splits.words_in, others)):
         raise FormatError(
-            f"{folder} is no snapshot, and holds the folder {others[0]!r}; "
-            "name one folder, or the files to convert with a pattern"
+            f"{folder} holds the folder {others[0]!r}; "
+            "name one folder, or the files to convert with a pattern. For an element for each "
+            "file, give format='files' (--format files)"
         )
     return [file for e in entries for file in (_files_in(e) if e.name in inner else [e])]
+
+
+def _is_trimming(entry: Location) -> bool:
+    names = tree(entry) if entry.is_folder() else [entry.name]
+    return all(media.kind_of(name) or name.endswith((".py", ".md", ".svg")) for name in names)
 
 
 def partitions(files: list[Location], named: list[Location]) -> list[dict[str, Any]]:

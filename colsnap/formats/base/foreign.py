@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from colsnap.codecs import nest
 from colsnap.codecs.aliases import Batch, Key, Spec
-from colsnap.codecs.column import Column
+from colsnap.codecs.column import UNTYPED, Column
+from colsnap.codecs.forms.fit import fit
 from colsnap.engine.storage import Location
+from colsnap.engine.write.intake import speaks_arrow
 from colsnap.errors import SpecError
+
+T = TypeVar("T")
 
 
 class TextOptions(NamedTuple):
@@ -106,6 +111,19 @@ def _selected(batches: Callable[[], Iterator[Batch]], columns: list[Any]) -> Ite
     return (_select(batch, columns) for batch in batches())
 
 
+def chunks_of(batch: Batch, spec: Spec | None, so_far: Spec | None = None, first: int = 0) -> Any:
+    """One of a `Foreign`'s batches as a nest of chunks, given its `spec` and the one `so_far`."""
+    if speaks_arrow(batch):
+        from colsnap.codecs.arrow import batches as arrow_batches
+        from colsnap.codecs.arrow import inward as arrow_in
+
+        return arrow_in.chunks_of(next(arrow_batches.open_stream(batch)[1]), so_far, False)
+    spec = nest.map_leaves(lambda _: UNTYPED, batch) if spec is None else spec
+    pairs = zip(nest.flatten(spec).items(), nest.match(spec, batch), strict=True)
+    chunks = [fit(name, leaf, column, first, False) for (name, column), leaf in pairs]
+    return nest.unflatten(spec, chunks)
+
+
 def each_file(
     read: Callable[..., Iterator[Batch]], files: Iterable[Location], *args: Any
 ) -> Callable[[], list[Part]]:
@@ -117,9 +135,16 @@ class Restart(Exception):
     """Raised by a stream of batches: discard what it gave, and start `Foreign.batches` again.
 
     A format that stores no spec is read on a guess from its first batch, which saves a pass. When
-    a later batch refutes the guess, the stream first learns all that it needs, and then raises
-    this. So it happens at most once.
+    a later batch refutes the guess, the stream first learns all that it needs, or many times
+    more than it knew, and then raises this. So it happens a few times at most.
     """
+
+
+def settled(work: Callable[[], T]) -> T:
+    """The result of work on a `Foreign`'s batches, which starts again at each `Restart`."""
+    while True:
+        with suppress(Restart):
+            return work()
 
 
 def opaque_spec(spec: Spec | None) -> Spec:

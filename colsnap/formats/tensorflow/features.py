@@ -130,6 +130,8 @@ def _parse(records: Spans) -> dict[Key, Feature]:
             else:
                 held = lists.kinds[picks] > 0  # TensorFlow too takes no list as no feature
                 feature = Feature(rows[held], *lists.take(name, picks[held]))
+            # In a list of Examples, as TF Ranking writes, a whole feature is in place of a name.
+            wire.require(feature.dtype is not None or not name.startswith("\n"))
             features[Key(bool(listed), name)] = feature
     return features
 

@@ -27,9 +27,10 @@ from colsnap.formats.tensorflow.features import SECTIONS, Feature, Key
 from colsnap.formats.tensorflow.framing import TFRECORD, Records
 from colsnap.formats.tensorflow.tfrecord_export import target
 
-__all__ = ["read", "recognises", "target"]
+__all__ = ["chunks_of", "read", "recognises", "target"]
 
 _EXAMPLES = "TFRecord of Examples"
+_JUDGED_RECORDS = 100
 _BATCH_CELLS = 4 << 20  # a feature that a record lacks takes a slot all the same
 
 
@@ -75,15 +76,20 @@ def _opaque(files: Sequence[Location], spec: Spec) -> Iterator[Any]:
 
 
 def _holds_examples(files: Sequence[Location]) -> bool:
-    """Judged by the first record that is long enough to hold a feature."""
+    """Judged by the first record with a value. Other messages may parse as names without any."""
+    left = _JUDGED_RECORDS
     for batch in framing.interleave([files], TFRECORD, peek=True):
-        if len(first := batch.payloads[batch.payloads.sizes > 4][:1]):
+        for at in np.flatnonzero(batch.payloads.sizes > 4).tolist():
             try:
-                return bool(features.parse(first))
+                found = features.parse(batch.payloads[at : at + 1])
             except FormatError:
                 return False
             except SpecError:
                 return True
+            if any(feature.dtype or feature.steps is not None for feature in found.values()):
+                return True
+            if not (left := left - 1):
+                return False
     return False
 
 
@@ -176,17 +182,23 @@ def _in_steps(
     """Records as chunks of bounded size. `found` is their features, if those are parsed."""
 
     def chunks(some: Spans) -> dict[Key, Chunk]:
-        held = found if found and len(some) == len(records) else features.parse(some)
-        made = {}
-        for key, column in columns.items():
-            try:
-                made[key] = _chunk(held.get(key), column, len(some), enforced)
-            except SpecError as error:
-                raise SpecError(f"feature {key.name!r}: expected {column}, found {error}") from None
-        return made
+        return chunks_of(some, columns, enforced, found if len(some) == len(records) else None)
 
     for start in range(0, len(records), step := _BATCH_CELLS // len(columns) + 1):
         yield records.parse(chunks, start, start + step)
+
+
+def chunks_of(
+    examples: Spans, columns: dict[Key, Column], enforced: bool = True, found: Any = None
+) -> dict[Key, Chunk]:
+    """Some features of serialized Examples. `found` is all their features, if those are parsed."""
+    held, made = found or features.parse(examples), {}
+    for key, column in columns.items():
+        try:
+            made[key] = _chunk(held.get(key), column, len(examples), enforced)
+        except SpecError as error:
+            raise SpecError(f"feature {key.name!r}: expected {column}, found {error}") from None
+    return made
 
 
 def _chunk(feature: Feature | None, column: Column, count: int, enforced: bool) -> Chunk:

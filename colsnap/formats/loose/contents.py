@@ -1,0 +1,58 @@
+"""Reads many whole files, a few megabytes at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from colsnap.engine.storage import Location
+from colsnap.errors import CorruptError
+from colsnap.formats.base import folders
+from colsnap.formats.base.streams import BATCH_BYTES
+
+_REQUESTS = 32  # to a bucket at once
+_IN_FLIGHT = 64 << 20
+_PART_FILES = range(16, 10_000)
+_PARTS = 64
+
+
+def in_batches(files: Sequence[Location], dtype: str) -> Iterator[list[bytes]]:
+    """The bytes of each file, which is to be a row of a column of this dtype."""
+    batch: list[bytes] = []
+    size = 0
+    for file, data in zip(files, each(files), strict=True):
+        check(file, data, dtype)
+        batch.append(data)
+        if (size := size + len(data) + 256) >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def check(file: Location, data: bytes, dtype: str) -> None:
+    """Raise if a file only stands in for what its name says."""
+    if not data and dtype != "bytes":
+        raise CorruptError(f"{file} is empty, which no {dtype} file is")
+    folders.refuse_pointer(file, data)
+
+
+def each(files: Sequence[Location]) -> Iterator[bytes]:
+    """The bytes of each file. From a bucket, as many come at once as their sizes so far allow."""
+    if not (files and files[0].is_remote):
+        yield from (file.read() for file in files)
+        return
+    done, largest = 0, 1
+    with ThreadPoolExecutor(_REQUESTS) as pool:
+        while done < len(files):
+            count = max(1, min(8 * done, 8 * _REQUESTS, _IN_FLIGHT // largest))
+            for data in pool.map(lambda file: file.read(), files[done : done + count]):
+                largest = max(largest, len(data))
+                yield data
+            done += count
+
+
+def runs(count: int) -> list[range]:
+    """The elements of each part, for `workers`."""
+    step = min(max(-(-count // _PARTS), _PART_FILES.start), _PART_FILES.stop)
+    return [range(start, min(start + step, count)) for start in range(0, count, step)]
