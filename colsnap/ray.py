@@ -13,14 +13,20 @@ import pyarrow as pa
 try:
     import ray.data
     from ray.data.block import BlockAccessor, BlockMetadata
-    from ray.data.extensions import ArrowTensorTypeV2, ArrowVariableShapedTensorType
+    from ray.data.extensions import (
+        ArrowPythonObjectArray,
+        ArrowTensorTypeV2,
+        ArrowVariableShapedTensorType,
+    )
 except ImportError as error:
     raise ImportError("colsnap.ray needs Ray Data: pip install 'colsnap[ray]'") from error
 
 from colsnap import dataset
-from colsnap.codecs import arrow_types, nest
+from colsnap.codecs import arrow_types, json_text, nest
 from colsnap.codecs.aliases import ColumnNames, Spec
 from colsnap.codecs.arrow import inward as arrow_in
+from colsnap.codecs.column import Column
+from colsnap.codecs.forms import fit
 from colsnap.dataset import Dataset, source_of
 from colsnap.engine.catalog import builds
 from colsnap.engine.storage import PathLike, StorageOptions
@@ -90,6 +96,9 @@ def _batch(table: Any, recipe: Recipe) -> Any:
     def node(array: pa.Array, field: pa.Field, spec: Spec | None) -> Any:
         if not _is_rays_own(array.type):
             return arrow_in.node_of(array, field, spec, recipe.enforced, field.name)
+        column = spec if recipe.enforced else arrow_types.mark_of(field).get("column", spec)
+        if isinstance(column, Column) and column.is_json:
+            return fit.fit(field.name, array.to_pylist(), column, 0, True)
         if pa.types.is_struct(array.type) and not array.null_count:
             return branch(array.flatten(), array.type, spec)
         if isinstance(array.type, ArrowTensorTypeV2) and not array.null_count:
@@ -108,11 +117,14 @@ def _by_column(rows: list[Any]) -> Any:
 
 
 def _for_ray(array: pa.Array, field: pa.Field) -> tuple[Any, Any]:
-    """An array and its field, with tensors in the types that Ray turns into NumPy's arrays."""
+    """An array and its field, in the types that Ray turns into arrays and JSON's values."""
     column = arrow_types.mark_of(field).get("column")
     if column is None and pa.types.is_struct(array.type):
         arrays, fields = zip(*map(_for_ray, array.flatten(), array.type), strict=True)
         array = pa.StructArray.from_arrays(arrays, fields=fields)
+    elif column and column.is_json:
+        texts = array.storage.cast(pa.large_binary()).fill_null(b"null").to_pylist()
+        array = ArrowPythonObjectArray.from_objects(json_text.decode_all(texts))
     elif (
         column
         and column.stored_as == "numbers"

@@ -135,6 +135,7 @@ class _SparseLeaf(_Leaf):
 
 
 def _leaf(name: str, column: Column, batch: tuple[int | None, ...], padder: Padder | None) -> _Leaf:
+    column = column if column.is_json else column.bare  # an element's JSON is not its text
     unfit = column.kind == "arrow" or column.dtype not in CODES or column.dtype.startswith(_UNFIT)
     if unfit or (column.optional and not padder) or (batch and column.shape is None):
         raise SpecError(

@@ -171,3 +171,12 @@ def test_numbers_that_ray_does_not_know_pass_through_it(ray, tmp_path):
 def test_the_examples_of_the_manual_run(ray, in_a_folder):
     exec(examples("docs/parallel.md", "py"), {})
     assert len(colsnap.open("doubled")) == len(colsnap.open("on-ray")) > 0
+
+
+def test_json_reaches_ray_as_values_and_comes_back_as_json(ray, tmp_path):
+    spec = {"value": colsnap.Column("json"), "label": colsnap.Column("int8", classes=["a", "b"])}
+    rows = [{"value": value, "label": 1} for value in ({"a": 1}, {"a": 2}, "x", [1, None], None)]
+    theirs = colsnap.ray.read(colsnap.write(tmp_path / "a", rows, spec=spec), override_num_blocks=2)
+    assert theirs.take_all() == rows
+    theirs.write_datasink(colsnap.ray.Sink(tmp_path / "b"))
+    assert (list(back := colsnap.open(tmp_path / "b")), back.spec) == (rows, spec)

@@ -35,7 +35,7 @@ JSON_TEXT = "arrow.json"
 FIXED_TENSOR, VARIABLE_TENSOR = "arrow.fixed_shape_tensor", "arrow.variable_shape_tensor"
 # The same with large lists, which pyarrow refuses. It is as long, to take its place in a file.
 POLARS_TENSOR = "large.variable_shape_tensor"
-EXTENSION_NAME, _EXTENSION_METADATA = b"ARROW:extension:name", b"ARROW:extension:metadata"
+EXTENSION_NAME, EXTENSION_METADATA = b"ARROW:extension:name", b"ARROW:extension:metadata"
 _HUGGING_FACE_TENSOR = re.compile(r"datasets\.features\.(features\.)?Array\dDExtensionType")
 
 _SHARED = [
@@ -109,12 +109,12 @@ def schema_of(spec: Spec, metadata: Mapping[str, Any], extensions: bool = True) 
         fields = _fields({LONE_NAME: spec} if lone else spec, extensions)
     except UnicodeError as error:
         raise SpecError(f"Arrow needs column names that are valid Unicode: {error}") from None
-    return pa.schema(fields, _marked(mark | {"metadata": metadata} if metadata else mark))
+    return pa.schema(fields, marked(mark | {"metadata": metadata} if metadata else mark))
 
 
 def lone_table(array: pa.Array) -> Any:
     """A table whose elements are the rows of one array."""
-    return pa.table({LONE_NAME: array}, metadata=_marked({"leaf": True}))
+    return pa.table({LONE_NAME: array}, metadata=marked({"leaf": True}))
 
 
 def _fields(branch: Any, extensions: bool) -> list[Any]:
@@ -125,7 +125,7 @@ def _fields(branch: Any, extensions: bool) -> list[Any]:
             fields.append(_leaf_field(node, extensions, **mark).with_name(str(key)))
         else:  # Parquet has no struct without fields
             type = pa.struct(_fields(node, extensions)) if node else pa.null()
-            metadata = _marked(mark | _branch_mark(node)) or None
+            metadata = marked(mark | _branch_mark(node)) or None
             fields.append(pa.field(str(key), type, not node, metadata))
     return fields
 
@@ -134,15 +134,15 @@ def _fields(branch: Any, extensions: bool) -> list[Any]:
 def _leaf_field(column: Column, extensions: bool, **mark: bool) -> Any:
     type, stored = storage_type(column), replace(column, variable_since=None, optional_since=None)
     nullable = column.optional or nat_is_null(column) or type == pa.null()
-    field = pa.field("", type, nullable, _marked({**mark, "column": stored.to_json()}))
-    if extensions and column.is_json:
+    field = pa.field("", type, nullable, marked({**mark, "column": stored.to_json()}))
+    if column.is_json:
         return field.with_type(pa.json_(type))
     if extensions and column.stored_as == "numbers" and types.is_fixed_size_list(type):
         return field.with_type(pa.fixed_shape_tensor(type.value_type, column.dims))
     if extensions and column.stored_as == "numbers" and types.is_struct(type):
         # pyarrow has no constructor for this type, but knows it when it reads a schema.
         options = json.dumps({"uniform_shape": column.dims})
-        named = field.metadata | {EXTENSION_NAME: VARIABLE_TENSOR, _EXTENSION_METADATA: options}
+        named = field.metadata | {EXTENSION_NAME: VARIABLE_TENSOR, EXTENSION_METADATA: options}
         return pa.ipc.read_schema(pa.schema([field.with_metadata(named)]).serialize()).field(0)
     return field
 
@@ -153,8 +153,9 @@ def _branch_mark(node: Any) -> dict[str, Any]:
     return {} if node else {"dict": None}
 
 
-def _marked(mark: dict[str, Any]) -> dict[bytes, str]:
-    return {MARK: json.dumps(mark, separators=(",", ":"))} if mark else {}
+def marked(mark: dict[str, Any]) -> dict[bytes, str]:
+    """The metadata of which `mark_of` gives this mark."""
+    return {MARK: json.dumps(mark, separators=(",", ":"), default=Column.to_json)} if mark else {}
 
 
 def mark_of(holder: Any) -> dict[str, Any]:
@@ -192,9 +193,9 @@ def extension_of(field: pa.Field) -> tuple[str, Any]:
     name = metadata.get(EXTENSION_NAME, b"").decode(errors="replace")
     try:
         if name in (VARIABLE_TENSOR, POLARS_TENSOR):
-            return VARIABLE_TENSOR, dict(json.loads(metadata.get(_EXTENSION_METADATA) or "{}"))
+            return VARIABLE_TENSOR, dict(json.loads(metadata.get(EXTENSION_METADATA) or "{}"))
         if _HUGGING_FACE_TENSOR.fullmatch(name):
-            return name, {"shape": list(json.loads(metadata[_EXTENSION_METADATA])[0])}
+            return name, {"shape": list(json.loads(metadata[EXTENSION_METADATA])[0])}
     except (ValueError, TypeError, LookupError):
         raise SpecError(f"the parameters of the type {name} are damaged") from None
     return name, {}

@@ -82,6 +82,10 @@ class Chunk:
         offsets, shapes, valid = (part if part is None else part.copy() for part in parts)
         return Chunk(self.column, self.count, values, offsets, shapes, valid)
 
+    def bare(self) -> Chunk:
+        """The same rows for a format that cannot say what they mean: see `Column.bare`."""
+        return replace(self, column=self.column.bare)
+
     def spread(self, valid: Array | None) -> Chunk:
         """These rows at the places that are `valid`, with None at the others."""
         if valid is None or self.count == len(valid):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import namedtuple
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sized
 from dataclasses import replace
 from functools import cache
 from itertools import count
@@ -55,7 +55,8 @@ def _escaped(key: Key) -> str:
     return str(key).replace("\\", "\\\\").replace("/", "\\/")
 
 
-def _join(path: tuple[Key, ...]) -> str:
+def name_of(path: tuple[Key, ...]) -> str:
+    """The name of the column at these keys."""
     return "/".join(map(_escaped, path))
 
 
@@ -123,6 +124,30 @@ def unflatten(nest: Any, leaves: Iterable[Any]) -> Any:
     return builder(nest)(leaves)
 
 
+def optional_keys(spec: Spec) -> list[Key]:
+    """The keys that a dict may lack: those under which `spec` has only optional columns."""
+    items = spec.items() if isinstance(spec, dict) else ()
+    leaves = {key: flatten(node).values() for key, node in items}
+    return [key for key, found in leaves.items() if found and all(c.optional for c in found)]
+
+
+def filled(spec: Spec, value: Any, absent: Any = None) -> Any:
+    """`value` with `absent` at each leaf under the `optional_keys` that it lacks."""
+    if (expected := children(spec)) is None or (found := children(value)) is None:
+        return value
+    items = {key: filled(expected.get(key, NONE), item, absent) for key, item in found.items()}
+    for key in () if isinstance(value, tuple) else optional_keys(spec):
+        if key not in items:
+            items[key] = map_leaves(lambda _: absent, expected[key])
+    return like(value, items)
+
+
+def filled_batch(spec: Spec, batch: Any) -> Any:
+    """`filled` for a batch, with a None for each row."""
+    count = next((len(leaf) for leaf in flatten(batch).values() if isinstance(leaf, Sized)), 0)
+    return filled(spec, batch, [None] * count)
+
+
 def match(nest: Any, value: Any, path: tuple[Key, ...] = ()) -> list[Any]:
     """What `value` has at each leaf of `nest`. Raises if it is nested otherwise."""
     expected = children(nest)
@@ -134,7 +159,7 @@ def match(nest: Any, value: Any, path: tuple[Key, ...] = ()) -> list[Any]:
         or isinstance(nest, tuple) != isinstance(value, tuple)
         or found.keys() != expected.keys()
     ):
-        where = f"at {_join(path)!r}, " if path else ""
+        where = f"at {name_of(path)!r}, " if path else ""
         keyed = found is not None and not isinstance(nest, tuple) and not isinstance(value, tuple)
         if found is not None and keyed:
             missing = [f"no {key!r}" for key in expected if key not in found]
@@ -190,11 +215,23 @@ def join_specs(stored: Spec, other: Spec) -> Any:
     return unflatten(stored, joined)
 
 
+def with_classes_of(stored: Spec, given: Spec) -> Any:
+    """A user's spec for an append, with the stored class names where it leaves them out."""
+    known = flatten(stored)
+
+    def named(name: str, column: Column) -> Column:
+        mine = known.get(name, column)
+        takes = mine.base == column.base and not column.classes and column.stored_as == "numbers"
+        return replace(column, classes=mine.classes) if takes else column
+
+    return _map(named, given)
+
+
 def resolve(spec: Spec, wanted: Key) -> list[str]:
     """The names of the columns at or under `wanted`: a top-level key, a name or a key path."""
     names = list(flatten(spec))
     path = wanted if isinstance(wanted, tuple) else (wanted,)
-    for prefix in (_join(path), str(wanted)):
+    for prefix in (name_of(path), str(wanted)):
         if found := [name for name in names if f"{name}/".startswith(f"{prefix}/")]:
             return found
     raise UsageError(f"there is no column {wanted!r}; the columns are {names[:50]}")

@@ -33,7 +33,7 @@ def encode(image: Image.Image) -> bytes:
             data = _saved(image, "PNG", compress_level=1, exif=image.info.get("exif"))
             if image.mode in _ALWAYS_EXACT or _reads_back(data, image):
                 return data
-        if _reads_back(data := _saved(image, "TIFF", compression="tiff_adobe_deflate"), image):
+        if _reads_back(data := _saved(image, "TIFF"), image):
             return data
         reason = "neither PNG nor TIFF keeps it"
     except (OSError, ValueError, KeyError, SystemError) as error:

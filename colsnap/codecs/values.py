@@ -70,7 +70,8 @@ def irregular(value: Any, column: Column, problem: str) -> Column | str:
     """
     # A number that is too large for a column of numbers is a mistake, as a float there would be.
     kinds = (list, Mapping) if column.stored_as in ("numbers", "str") else (list, Mapping, int, str)
-    if column.is_json or not column.fits_json or not isinstance(value, kinds):
+    has_dtypes = isinstance(value, list) and all(map(is_array, value))  # which JSON would drop
+    if column.is_json or has_dtypes or not column.fits_json or not isinstance(value, kinds):
         return problem
     try:
         json_text.encode(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import json
 import math
 from collections.abc import Iterable, Sequence
 from itertools import islice, repeat
@@ -12,12 +13,13 @@ import numpy as np
 
 from colsnap.codecs import nest
 from colsnap.codecs.aliases import ColumnNames, Element, Spec
-from colsnap.codecs.column import UNTYPED
+from colsnap.codecs.column import UNTYPED, Column
 from colsnap.codecs.tensors import Ragged, Sparse, Variant
 from colsnap.engine.catalog import versions
 from colsnap.engine.catalog.manifest import Manifest
 from colsnap.engine.storage import Location, locate
 from colsnap.errors import UsageError
+from colsnap.show import players, thumbnails
 from colsnap.show.display import counted, printable, size
 
 if TYPE_CHECKING:
@@ -125,6 +127,24 @@ def _read(foreign: Foreign, count: int, scan: bool) -> Overview:
     return Overview(foreign.kind, total, spec, foreign.metadata, elements, guessed, foreign.places)
 
 
+def brief_as(column: Column, value: Any, limit: int) -> str:
+    """`brief`, with what a column says of its values: class names, the kind of a file, JSON."""
+    if value is None or column.bare is column:
+        return brief(value, limit)
+    if column.is_json:
+        return printable(json.dumps(value, ensure_ascii=False), limit)
+    if isinstance(value, np.ndarray):
+        shown = (brief_as(column, item, limit) for item in value.flat)
+        items = _listed(shown, value.size, limit)
+        whole = value.ndim == 1 and not items.endswith("...")
+        return f"[{items}]" if whole else f"[{items}] shape {list(value.shape)}"
+    if column.classes:
+        named = 0 <= value < len(column.classes)
+        return f"{value} ({printable(column.classes[value], limit) if named else 'no class'})"
+    is_image = column.media == "image"
+    return thumbnails.caption(value) if is_image else players.caption(value, column.dtype)
+
+
 def brief(value: Any, limit: int) -> str:
     """A value in about `limit` characters. Only what is shown is looked at."""
     if isinstance(value, str):
@@ -159,6 +179,15 @@ def _items(labels: Iterable[str], items: Iterable[Any], count: int, limit: int) 
             break
         shown.append(label + brief(item, max(limit, 24)))
         limit -= len(shown[-1]) + 2
+    return ", ".join([*shown, "..."] if len(shown) < count else shown)
+
+
+def _listed(texts: Iterable[str], count: int, limit: int) -> str:
+    shown: list[str] = []
+    for text in texts:
+        if sum(map(len, shown)) + 2 * len(shown) >= limit:
+            break
+        shown.append(text)
     return ", ".join([*shown, "..."] if len(shown) < count else shown)
 
 

@@ -9,9 +9,12 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from colsnap.codecs import nest
+from colsnap.codecs.column import Column
 from colsnap.engine.read.source import Source
-from colsnap.show import display, overview, thumbnails
+from colsnap.show import display, overview, players, thumbnails
 from colsnap.show.overview import Overview
 
 _ELEMENTS = 8
@@ -23,7 +26,8 @@ PAGE_START = (  # by which a page is known to be colsnap's, so that the next may
 _MAX_COLUMNS = 40  # beside each other
 _MAX_LISTED = 500
 _MAX_TEXT = 200
-_IMAGE_BYTES = 2 << 20  # in all
+_MAX_FILES = 4  # of a list in one cell
+_IMAGE_BYTES, _CLIP_BYTES = 2 << 20, 8 << 20  # in all
 
 # Colours derive from the text's, so that the view suits a light or a dark notebook.
 _STYLE = """
@@ -40,6 +44,7 @@ _STYLE = """
 .colsnap .note { opacity: .65; font-weight: normal; font-size: 12px }
 .colsnap img { display: block; height: 96px; max-width: 192px; object-fit: contain;
   object-position: left }
+.colsnap audio, .colsnap video { display: block; max-width: 260px; max-height: 160px }
 .colsnap img.pixels { image-rendering: pixelated }
 .colsnap summary { cursor: pointer; margin: .4em 0 }
 """
@@ -66,26 +71,42 @@ def _listing(title: str, items: dict[str, Any], show: Callable[[Any], str]) -> s
     return f"<details><summary>{title}</summary>{_table(rows)}{rest}</details>" if rows else ""
 
 
-def _elements(found: Overview) -> str:
-    room = _IMAGE_BYTES
+def _data_url(mime_type: str, data: bytes) -> str:
+    return f"data:{mime_type};base64,{base64.b64encode(data).decode()}"
 
-    def cell(value: Any) -> str:
+
+def _elements(found: Overview) -> str:
+    room, clip_room = _IMAGE_BYTES, _CLIP_BYTES
+
+    def player(media: str, clip: players.Clip) -> str:
+        nonlocal clip_room
+        clip_room -= len(clip.data)
+        source = _data_url(clip.mime_type, clip.data)
+        tag = f'<{media} controls src="{source}"></{media}>' if clip.data else ""
+        return tag + _text(clip.caption, True)
+
+    def cell(column: Column, value: Any) -> str:
         nonlocal room
+        if column.media and isinstance(value, np.ndarray) and value.size:
+            more = _text(f"and {value.size - _MAX_FILES:,} more", True) * (value.size > _MAX_FILES)
+            return "".join(cell(column, file) for file in value.flat[:_MAX_FILES]) + more
+        if column.media in ("audio", "video") and isinstance(value, bytes) and clip_room > 0:
+            return player(column.dtype, players.of(value, column.dtype))
         picture = thumbnails.of(value) if room > 0 else None
         if picture is None:
-            return _text(overview.brief(value, _MAX_TEXT), note=value is None)
+            return _text(overview.brief_as(column, value, _MAX_TEXT), note=value is None)
         room -= len(picture.data)
-        source = f"data:image/{picture.format};base64,{base64.b64encode(picture.data).decode()}"
+        source = _data_url(f"image/{picture.format}", picture.data)
         kind = "pixels" if hasattr(value, "shape") else "file"
         image = f'<img class="{kind}" alt="thumbnail" src="{source}">' if picture.data else ""
         return image + _text(picture.caption, True)
 
-    columns = islice(nest.flatten(found.spec).items(), _MAX_COLUMNS)
-    heads = (_text(display.column_name(name)) + _text(str(c), True) for name, c in columns)
+    columns = dict(islice(nest.flatten(found.spec).items(), _MAX_COLUMNS))
+    heads = (_text(display.column_name(n)) + _text(str(c), True) for n, c in columns.items())
     rows = ["<th></th>" + "".join(f"<th>{head}</th>" for head in heads)]
     for index, element in enumerate(found.elements):
-        leaves = nest.match(found.spec, element)[:_MAX_COLUMNS]
-        cells = "".join(f"<td>{cell(leaf)}</td>" for leaf in leaves)
+        leaves = nest.match(found.spec, element)
+        cells = "".join(f"<td>{shown}</td>" for shown in map(cell, columns.values(), leaves))
         rows.append(f'<th class="note">{index}</th>{cells}')
     return _table(rows)
 
@@ -113,7 +134,7 @@ def of_source(source: Source) -> str:
 
 def page(found: Overview, title: str) -> str:
     """The view as a page that loads nothing from elsewhere."""
-    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+    policy = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
     return (
         f'{PAGE_START}<meta http-equiv="Content-Security-Policy" content="{policy}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'

@@ -22,7 +22,8 @@ _CHANNELS = {1: 0, 3: 2, 4: 6}  # with PNG's colour type for each
 # Never SVG, which can hold scripts and links.
 _ENCODED = re.compile(
     rb"(?P<png>\x89PNG\r\n\x1a\n)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)"
-    rb"|(?P<webp>RIFF....WEBP)|(?P<bmp>BM....\0\0\0\0)",
+    rb"|(?P<webp>RIFF....WEBP)|(?P<bmp>BM....\0\0\0\0)|(?P<tiff>II\*\0|MM\0\*)"
+    rb"|(?P<avif>....ftypavi[fs])",
     re.DOTALL,
 )
 
@@ -44,6 +45,12 @@ def of(value: Any) -> Thumbnail | None:
     if isinstance(value, np.ndarray) and (pixels := _pixels(value)) is not None:
         return Thumbnail("png", _png(pixels), f"{value.dtype}{list(value.shape)}")
     return None
+
+
+def caption(data: bytes) -> str:
+    """Such as "PNG image, 1.5 kB"."""
+    match = _ENCODED.match(data)
+    return f"{str(match.lastgroup).upper() + ' ' if match else ''}image, {display.size(len(data))}"
 
 
 def _of_file(data: bytes, format: str) -> Thumbnail:

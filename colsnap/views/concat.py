@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from colsnap.codecs import nest
+from colsnap.codecs import features, nest
 from colsnap.codecs.aliases import FlatBatch, Rows
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.forms import fit, rows
@@ -28,13 +28,14 @@ class Concat(View):
     def __init__(self, sources: Sequence[Source]) -> None:
         spec, fitted = sources[0].spec, {sources[0].signature}
         for number, source in enumerate(sources):
-            if source.signature not in fitted:
-                fitted.add(source.signature)
-                try:
+            try:
+                if source.signature not in fitted:
+                    fitted.add(source.signature)
                     spec = nest.join_specs(spec, source.spec)
-                except SpecError as error:
-                    message = f"dataset {number} does not fit those before it: {error}"
-                    raise SpecError(message) from None
+                features.check_noted_classes(sources[0].metadata, source.metadata, spec)
+            except SpecError as error:
+                message = f"dataset {number} does not fit those before it: {error}"
+                raise SpecError(message) from None
         self.parts = [part for s in sources for part in (s.parts if isinstance(s, Concat) else [s])]
         self.runs = Runs([part.count for part in self.parts])
         named = fingerprint(*(part.fingerprint for part in self.parts))

@@ -1,9 +1,6 @@
 """Parquet, Arrow IPC, Hugging Face and .npy files, in the folders that users have."""
 
 import datetime
-import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -183,7 +180,7 @@ def test_the_suffix_names_the_format_and_others_read_the_file():
     ds = colsnap.write("source", ({"n": i, "t": np.full((1, 2), i)} for i in range(4)))
     colsnap.export(ds, "out.parquet")
     connection = duckdb.connect(config={"autoinstall_known_extensions": False})
-    assert connection.sql("select sum(n), sum(t[2]) from 'out.parquet'").fetchall() == [(6, 6)]
+    assert connection.sql("select sum(n), sum(t[1][2]) from 'out.parquet'").fetchall() == [(6, 6)]
     with pytest.raises(colsnap.UsageError, match="implies no format"):
         colsnap.export(ds, "out.csv")
 
@@ -193,54 +190,6 @@ def test_an_export_that_fails_leaves_nothing(tmp_path):
     with pytest.raises(colsnap.SpecError, match="cannot export as parquet"):
         colsnap.export(ds, "out.parquet")
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
-
-
-@pytest.fixture
-def datasets(monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    return pytest.importorskip("datasets")
-
-
-def test_a_saved_hugging_face_dataset(datasets):
-    features = datasets.Features(
-        label=datasets.ClassLabel(names=["no", "yes"]),
-        grid=datasets.Array2D((1, 2), "int16"),
-        boxes=datasets.Array2D((None, 2), "float32"),
-        image=datasets.Image(decode=False),
-    )
-    image = {"bytes": b"\x89PNG", "path": None}
-    rows = [
-        {"label": i % 2, "grid": [[i, 0]], "boxes": [[i, 1]] * (1 + i % 2), "image": image}
-        for i in range(12)
-    ]
-    shuffled = datasets.Dataset.from_list(rows, features).shuffle(0, keep_in_memory=True)
-    shuffled.save_to_disk("saved", num_shards=12)
-    Path("saved/cache-0123.arrow").write_bytes(next(Path("saved").glob("data-*")).read_bytes())
-    assert converted("saved") == list(shuffled)
-    ds = colsnap.open("ds")
-    assert [str(ds.spec[name]) for name in ("grid", "boxes")] == ["int16[1, 2]", "float32[?, 2]"]
-    assert ds.metadata["huggingface"]["info"]["features"]["label"]["names"] == ["no", "yes"]
-
-    # Without the library, its extension types are only metadata.
-    subprocess.run([sys.executable, "-m", "colsnap", "convert", "saved", "bare"], check=True)
-    assert (colsnap.open("bare").spec, listed(colsnap.open("bare"))) == (ds.spec, listed(ds))
-
-    state = json.loads(Path("saved/state.json").read_text())
-    state["_data_files"].reverse()
-    Path("saved/state.json").write_text(json.dumps(state))
-    assert converted("saved") == list(datasets.load_from_disk("saved")) == list(shuffled)[::-1]
-    Path("saved", state["_data_files"][3]["filename"]).unlink()
-    refused("saved", colsnap.NotFoundError, "data-00008")
-    Path("saved/state.json").write_text('{"_data_files": [{"filename": "../other"}]}')
-    refused("saved", colsnap.CorruptError, "within its own folder")
-
-
-def test_splits_are_never_mixed(datasets):
-    split = datasets.Dataset.from_dict({"n": [1]})
-    datasets.DatasetDict(train=split, test=split).save_to_disk("two")
-    refused("two", colsnap.UsageError, r"splits \['train', 'test'\]")
-    datasets.DatasetDict(train=split).save_to_disk("one")
-    assert converted("two/test") == converted("one") == [{"n": 1}]
 
 
 GRID = np.arange(60).reshape(10, 2, 3)

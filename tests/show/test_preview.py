@@ -75,6 +75,28 @@ def test_image_files_become_thumbnails(tmp_path, pillow, monkeypatch):
     assert ("install Pillow" in view.text) != pillow
 
 
+def test_columns_show_what_they_say_they_are(tmp_path):
+    wave = b"RIFF\0\0\0\0WAVE" + bytes(2 << 20)
+    spec = {
+        "label": colsnap.Column("int8", classes=["<b>cat", "dog"]),
+        "tags": colsnap.Column("int8", (None,), classes=["O", "PER"]),
+        "images": colsnap.Column("image", (None,)),
+        "audio": "audio",
+        "video": "video",
+        "turns": "json",
+    }
+    images = [Image.new("CMYK", (9, 9))] * 5
+    turns = [{"role": "<i>", "ok": True}]
+    element = dict(zip(spec, [0, [1, -1], images, wave, b"unknown", turns], strict=True))
+    view = View(tmp_path, [element], spec=spec)
+    assert view.tags & {"audio", "video", "b", "i"} == {"audio", "b"}  # the title is bold
+    assert (len(view.images), view.html.count("<b>")) == (4, 1)
+    assert 'src="data:audio/wav;base64,UklGR' in view.html and len(view.html) < 1.5e6
+    for text in ("0 (<b>cat)", "[1 (PER), -1 (no class)]", '[{"role": "<i>", "ok": true}]'):
+        assert text in view.text
+    assert "and 1 more" in view.text and "WAV audio, 2.1 MB; the first 1.0 MB" in view.text
+
+
 def test_a_damaged_image_is_only_named(tmp_path):
     view = View(tmp_path, [encoded("PNG", 16)[:60]])
     assert (view.images, "damaged" in view.text) == ([], True)

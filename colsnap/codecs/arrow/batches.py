@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import json
+import sys
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ import pyarrow as pa
 
 from colsnap import lazy
 from colsnap.codecs import arrow_arrays, arrow_types
+from colsnap.codecs.aliases import Spec
+from colsnap.codecs.arrow import from_features
 from colsnap.errors import SpecError
 
 _BATCH_BYTES = 4 << 20
@@ -37,17 +40,46 @@ def batch_bytes(columns: Sized) -> int:
     return min(max(_BATCH_BYTES, _COLUMN_BYTES * len(columns)), 16 * _BATCH_BYTES)
 
 
-def open_stream(data: Any) -> tuple[Any, Iterator[Any], int | None]:
-    """The schema, the batches and, if it is known, the number of rows."""
+def open_stream(data: Any, spec: Spec | None = None) -> tuple[Any, Iterator[Any], int | None]:
+    """The schema, the batches and, if it is known, the number of rows. See `from_features`."""
     if isinstance(data, Owned):
         return data.batch.schema, iter([data.batch]), len(data.batch)
+    if lazy.is_instance(data, "datasets", "Dataset"):
+        return *from_features.translated(*_of_hugging_face(data), spec, embedded), len(data)
+    schema, batches, count = _open_stream(data)
+    return *from_features.translated(schema, batches, spec), count
+
+
+def is_transformed(dataset: Any) -> bool:
+    """Whether iterating a Hugging Face `Dataset` gives other values than its table has."""
+    return bool(dataset.format["type"] == "custom" or dataset.format["format_kwargs"])
+
+
+def _of_hugging_face(dataset: Any) -> tuple[Any, Iterator[Any]]:
+    if is_transformed(dataset):
+        raise SpecError("this Dataset has a transform or format options; pass it to convert")
+    if not dataset.format["output_all_columns"]:
+        shown = set(dataset.format["columns"])
+        dataset = dataset.select_columns([name for name in dataset.column_names if name in shown])
+    table = dataset.data.table
+    # After `cast_column`, the table's own note may be out of date.
+    noted = (table.schema.metadata or {}) | dataset.features.arrow_schema.metadata
+    rows = 1 + _BATCH_BYTES * len(table) // max(1, table.get_total_buffer_size())
+    tables = dataset.with_format("arrow").iter(rows)  # in its shuffled order
+    return table.schema.with_metadata(noted), (b for t in tables for b in t.to_batches())
+
+
+def embedded(files: pa.Array) -> Any:
+    """An `Embed` that finds files as `datasets` does: on disk, in archives or on the web."""
+    image = sys.modules["datasets"].Image()  # which embeds a file of any kind
     try:
-        if lazy.is_instance(data, "datasets", "Dataset"):
-            rows = 1 + _BATCH_BYTES * len(data.data) // max(
-                1, data.data.table.get_total_buffer_size()
-            )
-            tables = data.with_format("arrow").iter(rows)  # in its shuffled order
-            return data.data.schema, (b for t in tables for b in t.to_batches()), len(data)
+        return image.embed_storage(files).flatten()[0]
+    except OSError as error:
+        raise SpecError(f"cannot read a file that a row names: {error}") from error
+
+
+def _open_stream(data: Any) -> tuple[Any, Iterator[Any], int | None]:
+    try:
         data = _as_pyarrow(data)
     except SpecError:
         raise

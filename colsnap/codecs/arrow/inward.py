@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from colsnap.codecs import arrow_arrays, arrow_types, json_text, nest
+from colsnap.codecs import arrow_arrays, arrow_types, nest
 from colsnap.codecs.aliases import Spec
 from colsnap.codecs.arrow import blobs as arrow_blobs
 from colsnap.codecs.arrow_arrays import from_numbers, has_nulls, to_lists, to_numbers
@@ -24,7 +24,7 @@ from colsnap.codecs.arrow_types import (
 )
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import EMPTY, JSON, NONE, UNTYPED, Column, cached_column
-from colsnap.codecs.forms import fit, rows
+from colsnap.codecs.forms import fit, meaning
 from colsnap.codecs.protobuf import arrays
 from colsnap.codecs.tensors import Array
 from colsnap.errors import SpecError
@@ -98,25 +98,11 @@ def chunk_of(
             chunk = _native(getattr(array, "storage", array), field, marked and marked.bare, wanted)
             if chunk is not None:
                 as_text = enforced and marked and marked.is_json and wanted.dtype == "str"
-                chunk = _with_meaning(chunk, marked) if marked and not as_text else chunk
+                chunk = meaning.restored(chunk, marked) if marked and not as_text else chunk
                 return _retyped(chunk, wanted) if enforced else chunk
         return _paged(array, paged)
     except (SpecError, ValueError, IndexError, pa.ArrowTypeError, NotImplementedError) as error:
         raise SpecError(f"column {name!r}: {error}; {arrow_types.LEAVE_OUT}") from None
-
-
-def _with_meaning(chunk: Chunk, marked: Column) -> Chunk:
-    """A chunk of `marked.bare`, or of a wider column, as what `marked` says that it is."""
-    if marked.bare is marked or chunk.column.base != marked.bare.base:
-        return chunk
-    if marked.is_json:
-        for text in rows.decode(replace(chunk, column=replace(chunk.column, dtype="bytes"))):
-            try:
-                if text is not None:
-                    json_text.check(text)
-            except ValueError as error:
-                raise SpecError(f"{text!r:.60} is said to be JSON, and is not: {error}") from None
-    return replace(chunk, column=replace(chunk.column, dtype=marked.dtype, classes=marked.classes))
 
 
 def _paged(array: pa.Array, column: Column | None) -> Chunk:

@@ -1,15 +1,39 @@
-"""Chunks that say more or less about their rows than their column does: media and classes."""
+"""Chunks that say more or less about their rows than their column does: JSON, media, classes."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import compress
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from colsnap import lazy
 from colsnap.codecs import labels
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import Column
 from colsnap.codecs.forms.stage import Misfit
+from colsnap.codecs.forms.stored_rows import Contiguous
+from colsnap.errors import SpecError
+
+if TYPE_CHECKING:
+    from colsnap.codecs import json_text
+else:
+    json_text = lazy.module("colsnap.codecs.json_text")
+
+
+def restored(chunk: Chunk, column: Column) -> Chunk:
+    """A chunk of `column.bare`, or of a wider one, as what `column` says that it is."""
+    if column.bare is column or chunk.column.base != column.bare.base:
+        return chunk
+    if column.is_json:
+        texts = Contiguous(chunk.count, chunk.values, chunk.offsets).strings(text=False)
+        for text in texts if chunk.valid is None else compress(texts, chunk.valid.tolist()):
+            try:
+                json_text.check(text)
+            except ValueError as error:
+                raise SpecError(f"{text!r:.60} is said to be JSON, and is not: {error}") from None
+    return replace(chunk, column=replace(chunk.column, dtype=column.dtype, classes=column.classes))
 
 
 def reconciled(chunk: Chunk, column: Column, enforced: bool) -> Chunk:

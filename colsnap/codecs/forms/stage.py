@@ -155,16 +155,19 @@ class Stage:
         return chunk
 
 
-def put_for(spec: Spec, stages: Iterator[Stage]) -> Put:
+def put_for(spec: Spec, stages: Iterator[Stage], enforced: bool) -> Put:
     """A `Put` for whole elements, which gives each leaf to the next of `stages`.
 
-    After an error, some of the leaves may be staged.
+    Under a spec that is `enforced`, a dict may lack its optional keys. After an error, some of the
+    leaves may be staged.
     """
     children = nest.children(spec)
     if children is None:
         return next(stages).put
-    parts = [(key, put_for(child, stages)) for key, child in children.items()]
+    parts = [(key, put_for(child, stages, enforced)) for key, child in children.items()]
     is_tuple, width = isinstance(spec, tuple), len(parts)
+    optional = nest.optional_keys(spec) if enforced else []
+    blanks = {key: nest.map_leaves(lambda _: None, children[key]) for key in optional}
     plain = dict if not is_tuple else None if hasattr(spec, "_fields") else tuple
 
     def put(node: Element) -> int:
@@ -172,7 +175,7 @@ def put_for(spec: Spec, stages: Iterator[Stage]) -> Put:
         if type(node) is not plain or len(node) != width:
             found = nest.children(node)
             alike = isinstance(node, tuple) == is_tuple
-            if found is None or not alike or found.keys() != children.keys():
+            if found is None or not alike or (found := blanks | found).keys() != children.keys():
                 raise Misfit
             node = found
         size = 0

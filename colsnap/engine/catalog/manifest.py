@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
-from colsnap.codecs import nest
+from colsnap.codecs import features, nest
 from colsnap.codecs.aliases import Spec
 from colsnap.codecs.column import Column, known_fields
 from colsnap.engine.storage import UNIQUE_NAME
@@ -206,6 +206,7 @@ class Manifest:
         try:
             groups = [Group(**known_fields(Group, group)) for group in stored["groups"]]
             decoded = {"spec": nest.from_json(stored["spec"]), "groups": groups}
+            decoded["spec"] = features.with_noted_classes(decoded["spec"], stored["metadata"])
             manifest = cls(**{**known_fields(cls, stored), **decoded})
             manifest._check()
         except FormatError as error:

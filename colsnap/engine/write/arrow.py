@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import Any, TypeAlias
 
 import pyarrow as pa
@@ -14,11 +13,8 @@ from colsnap.codecs.arrow import inward as arrow_in
 from colsnap.codecs.arrow import outward as arrow_out
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import Column
-from colsnap.engine.catalog import versions
-from colsnap.engine.catalog.manifest import Manifest
-from colsnap.engine.read.reader import Reader
 from colsnap.engine.write.intake import Intake, Moment
-from colsnap.errors import Error, FormatError, SpecError
+from colsnap.errors import FormatError, SpecError
 
 Places: TypeAlias = dict[tuple[Key, ...], pa.DataType]
 """Where in a spec a column of Arrow pages is needed, and of which type."""
@@ -26,13 +22,13 @@ Places: TypeAlias = dict[tuple[Key, ...], pa.DataType]
 
 def write(intake: Intake, data: object) -> None:
     """Add the rows of a table, batch or stream: all of them, or after an error none."""
-    schema, stream, _ = arrow_batches.open_stream(data)
+    schema, stream, _ = arrow_batches.open_stream(data, intake.spec)
     start, enforced = intake.mark(), intake.enforced
     try:
         for batch in arrow_batches.resized(schema, stream):
             chunks = arrow_in.chunks_of(batch, intake.spec, enforced)
             if intake.spec is not None and (places := arrow_in.outgrown(intake.spec, chunks)):
-                start = _rewrite(intake, _written(intake, places, enforced), places, start.elements)
+                start = _rewrite(intake, places, start.elements)
             if isinstance(data, arrow_batches.Owned):
                 for chunk in nest.flatten(chunks).values():
                     chunk.owned = True
@@ -42,45 +38,24 @@ def write(intake: Intake, data: object) -> None:
         raise
 
 
-def _written(intake: Intake, places: Places, enforced: bool) -> Reader:
-    """The rows so far, if they may still be given another spec."""
-    if not enforced and intake.spec is not None:
-        intake.drain()
-        manifest = Manifest.empty(intake.spec, "").appended(intake.sink.flush(), intake.spec)
-        if manifest.count == intake.count:
-            return Reader(intake.sink.root, manifest, mmap=False)
-    path, type = next(iter(places.items()))
-    raise SpecError(
-        f"the batch at element {intake.count}, column {'/'.join(map(str, path))!r}: a null struct, "
-        f"or a null within a list, does not fit {'the spec' if enforced else 'what is committed'}; "
-        f"write the dataset with a spec that has the Arrow type {type} there"
-    )
-
-
-def _rewrite(intake: Intake, written: Reader, places: Places, marked: int) -> Moment:
+def _rewrite(intake: Intake, places: Places, marked: int) -> Moment:
     """Start over with Arrow pages in these places. Returns the new mark for `marked` elements.
 
     A null struct, or a null within a list, has no native form, and Arrow's schemas seldom say that
-    none will come. The rows are read back from their shards, since a stream cannot be read twice.
+    none will come.
     """
-
-    def copy(start: int, stop: int) -> None:
-        for chunks in written.chunks(start, stop):
-            intake.write_batch(_paged(written.nest(chunks), (), places, chunks[0].count))
-
-    intake.sink.release()
+    if (written := intake.uncommitted()) is None:
+        path, type = next(iter(places.items()))
+        raise SpecError(
+            f"the batch at element {intake.count}, column {'/'.join(map(str, path))!r}: a null "
+            "struct, or a null within a list, does not fit "
+            f"{'the spec' if intake.enforced else 'what is committed'}; "
+            f"write the dataset with a spec that has the Arrow type {type} there"
+        )
     try:
-        intake.rewind(Moment(0, None, intake.sink.mark()))
-        copy(0, marked)
-        mark = intake.mark()
-        copy(marked, written.count)
-        return mark
-    except (SpecError, pa.ArrowException) as error:  # after a SpecError the writer would go on
+        return intake.start_over(written, lambda rows, n: _paged(rows, (), places, n), marked)
+    except pa.ArrowException as error:
         raise FormatError(f"cannot make room for a null in the elements so far: {error}") from error
-    finally:
-        for name in written.manifest.shard_names:
-            with suppress(Error):  # a later clean gets it
-                versions.shard_file(written.root, name).delete()
 
 
 def _paged(node: Any, path: tuple[Key, ...], places: Places, count: int) -> Any:

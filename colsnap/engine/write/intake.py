@@ -7,7 +7,9 @@ the spec or says what is wrong.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,11 +18,14 @@ from colsnap.codecs import compression, nest, values
 from colsnap.codecs.aliases import Batch, ColumnBatch, Element, Spec
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import UNTYPED, Column
-from colsnap.codecs.forms import fit
+from colsnap.codecs.forms import fit, irregular
 from colsnap.codecs.forms.base import Put
 from colsnap.codecs.forms.stage import Misfit, Stage, put_for
+from colsnap.engine.catalog import versions
+from colsnap.engine.catalog.manifest import Manifest
+from colsnap.engine.read.reader import Reader
 from colsnap.engine.write.sink import Mark, Sink
-from colsnap.errors import SpecError
+from colsnap.errors import Error, FormatError, SpecError
 
 Compression: TypeAlias = "str | Mapping[Any, str | None] | None"
 """A codec for all columns, or one for each of some."""
@@ -72,7 +77,7 @@ class Intake:
             raise SpecError("an element needs at least one leaf")
         self.spec, self._columns = spec, columns
         self._stages = [Stage(column, not self.enforced) for column in columns.values()]
-        self._put = put_for(spec, iter(self._stages))
+        self._put = put_for(spec, iter(self._stages), self.enforced)
         self._overhead = _ROW_COST * len(columns)
         self._reset_room()
 
@@ -90,8 +95,65 @@ class Intake:
             if self._room <= 0:
                 self.drain()
             return
+        if self.spec is not None and self.enforced:
+            element = nest.filled(self.spec, element)
+        elif self.spec is not None and (places := irregular.branches(self.spec, element)):
+            self._write_with_json_at(places, element)
+            return
         spec, leaves = self._match(element, f"element {self.count}")
         self._add_as_chunks(spec, [[leaf] for leaf in leaves], 1)
+
+    def _write_with_json_at(self, places: irregular.Places, element: Element) -> None:
+        """Add an element that is nested in its own way, once those dicts are JSON columns."""
+        assert self.spec is not None
+        spec = irregular.spec_with_json(self.spec, places)
+        first, leaves = self.count, self._match(element, f"element {self.count}", spec)[1]
+        for (name, column), leaf in zip(nest.flatten(spec).items(), leaves, strict=True):
+            fit.fit(name, [leaf], column, first, False)  # so that a refusal changes nothing
+        if (written := self.uncommitted()) is None:
+            raise SpecError(
+                f"element {first}: {nest.name_of(places[0])!r} is not nested as in the committed "
+                'elements; write the dataset with a spec that has Column("json") there'
+            )
+        self.start_over(written, partial(irregular.batch_with_json, places))
+        self.write(element)
+
+    def uncommitted(self) -> Reader | None:
+        """The rows so far, if they may still be given another spec."""
+        if self.enforced or self.spec is None:
+            return None
+        self.drain()
+        manifest = Manifest.empty(self.spec, "").appended(self.sink.flush(), self.spec)
+        return (
+            Reader(self.sink.root, manifest, mmap=False) if manifest.count == self.count else None
+        )
+
+    def start_over(
+        self, written: Reader, change: Callable[[Batch, int], Batch], marked: int = 0
+    ) -> Moment:
+        """Write the `uncommitted` rows again, each batch and its length through `change`.
+
+        They are read back from their shards, since a stream cannot be read twice. Returns the new
+        moment after `marked` elements.
+        """
+
+        def copy(start: int, stop: int) -> None:
+            for chunks in written.chunks(start, stop):
+                self.write_batch(change(written.nest(chunks), chunks[0].count))
+
+        self.sink.release()
+        try:
+            self.rewind(Moment(0, None, self.sink.mark()))
+            copy(0, marked)
+            moment = self.mark()
+            copy(marked, written.count)
+            return moment
+        except SpecError as error:  # after which the writer would go on
+            raise FormatError(f"cannot give the elements so far a wider spec: {error}") from error
+        finally:
+            for name in written.manifest.shard_names:
+                with suppress(Error):  # a later clean gets it
+                    versions.shard_file(written.root, name).delete()
 
     def _unstage(self, error: BaseException) -> None:
         """Undo a call that failed. Raises, unless `fit` may do better."""
@@ -118,20 +180,28 @@ class Intake:
 
     def write_batch(self, batch: Batch) -> None:
         """Add elements, given as a column of rows for each leaf."""
-        spec, leaves = self._match(batch, f"the batch at element {self.count}")
+        try:
+            spec, leaves = self._match(batch, f"the batch at element {self.count}")
+        except SpecError:
+            if self.spec is None or not self.enforced:
+                raise
+            batch = nest.filled_batch(self.spec, batch)
+            spec, leaves = self._match(batch, f"the batch at element {self.count}")
         names = self._columns if spec is self.spec else nest.flatten(spec)
         pairs = zip(names.items(), leaves, strict=True)
-        leaves = [_as_rows(name, leaf, column, self.enforced) for (name, column), leaf in pairs]
+        leaves = [as_rows(name, leaf, column, self.enforced) for (name, column), leaf in pairs]
         if len(lengths := dict(zip(map(len, leaves), names, strict=True))) > 1:
             found = ", ".join(f"{name!r} has {length}" for length, name in lengths.items())
             raise SpecError(f"the columns of a batch must have as many rows each, but {found}")
         if not self._stage_small_batch(leaves):
             self._add_as_chunks(spec, leaves, len(leaves[0]))
 
-    def _match(self, value: Element | Batch, what: str) -> tuple[Spec, list[Any]]:
+    def _match(
+        self, value: Element | Batch, what: str, spec: Spec | None = None
+    ) -> tuple[Spec, list[Any]]:
         """The spec, or the first one, and what `value` has at each of its leaves."""
         try:
-            spec = self.spec
+            spec = self.spec if spec is None else spec
             if spec is None:
                 spec = nest.map_leaves(lambda _: UNTYPED, value)
             if not (leaves := nest.match(spec, value)):
@@ -204,15 +274,17 @@ def speaks_arrow(value: object) -> bool:
     return hasattr(kind, "__arrow_c_stream__") or hasattr(kind, "__arrow_c_array__")
 
 
-def _as_rows(name: str, leaf: Any, column: Column, enforced: bool) -> _Leaf:
+def as_rows(name: str, leaf: Any, column: Column, enforced: bool) -> _Leaf:
     """A leaf of a batch as a list, an array or a chunk."""
     if isinstance(leaf, (list, Chunk)) or (type(leaf) is np.ndarray and leaf.ndim):
         return leaf
     if type(leaf) is not np.ndarray and speaks_arrow(leaf) and not hasattr(leaf, "columns"):
         from colsnap.codecs.arrow import batches as arrow_batches
+        from colsnap.codecs.arrow import from_features
         from colsnap.codecs.arrow import inward as arrow_in
 
-        return arrow_in.chunk_of(arrow_batches.one_array(leaf), column, enforced, name)
+        array = from_features.translated_array(arrow_batches.one_array(leaf), name)
+        return arrow_in.chunk_of(array, column, enforced, name)
     if values.is_array(leaf) and (array := values.to_array(leaf)).ndim:
         return array
     if isinstance(leaf, Sequence) and not isinstance(leaf, str | bytes | bytearray):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypedDict, cast
 
-from colsnap.codecs import nest
+from colsnap.codecs import features, nest
 from colsnap.codecs.aliases import Batch, Element, Spec
 from colsnap.codecs.column import UNTYPED, Column
 from colsnap.engine.catalog import versions
@@ -101,6 +101,7 @@ class Writer:
         self._lineage = base.lineage if base and mode == "append" else None
         start = None if spec is None else nest.as_spec(spec)
         if base and mode == "append" and not _is_blank(base):
+            start = None if start is None else nest.with_classes_of(base.spec, start)
             joined = base.spec if start is None else nest.join_specs(base.spec, start)
             start = joined if start is None else nest.unflatten(joined, nest.match(joined, start))
         first = base.count if base and mode == "append" else 0
@@ -210,6 +211,7 @@ class Writer:
             )
         else:
             target = base
+            features.check_noted_classes(base.metadata, self._inherited | self._metadata, base.spec)
             try:
                 spec = base.spec if found is None else nest.join_specs(base.spec, spec)
             except SpecError as error:

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from colsnap.codecs import arrow_types
 from colsnap.codecs.arrow import batches as arrow_batches
+from colsnap.codecs.arrow import nested, to_features
 from colsnap.engine.read.source import Source
 from colsnap.errors import SpecError
 from colsnap.formats.base.streams import Piece
@@ -37,17 +38,32 @@ class _Collector(io.RawIOBase):
         return taken
 
 
+def _unfit_for_lists(source: Source) -> set[str]:
+    """The columns of tensors in which some row's shape is more than nested lists can tell."""
+
+    def hides_a_size(name: str) -> bool:
+        chunks = (chunk for (chunk,) in source.only([name]).chunks(0, source.count))
+        return any(nested.hides_a_size(c.shapes, c.column) for c in chunks if c.shapes is not None)
+
+    return {
+        name or arrow_types.LONE_NAME
+        for name, column in source.columns.items()
+        if nested.is_tensor(column) and None in column.dims[1:] and hides_a_size(name)
+    }
+
+
 def target(source: Source, settings: Settings, new_writer: Callable[..., Any]) -> Target:
     """The layout of files that are written by pyarrow's `new_writer(file, schema)`."""
-    schema = arrow_types.schema_of(source.spec, source.metadata)
+    own = arrow_types.schema_of(source.spec, source.metadata, extensions=False)
+    schema, convert = to_features.laid_out(own, _unfit_for_lists(source))
 
     def contents(rows: range, advance: Advance) -> Iterator[Piece]:
         step, file = source.step(_ROW_GROUP_BYTES), _Collector()
-        batches = arrow.batches(source, schema, rows.start, rows.stop, step)
+        batches = arrow.batches(source, own, rows.start, rows.stop, step)
         try:
             with new_writer(file, schema) as writer:
-                for batch in arrow_batches.resized(schema, batches, _ROW_GROUP_BYTES):
-                    writer.write_batch(batch)
+                for batch in arrow_batches.resized(own, batches, _ROW_GROUP_BYTES):
+                    writer.write_batch(convert(batch))
                     yield from file.take()
                     advance(len(batch))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowCapacityError) as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +15,8 @@ import pyarrow as pa
 from colsnap.codecs import arrow_types
 from colsnap.codecs.aliases import Key
 from colsnap.engine.storage import Location
-from colsnap.errors import CorruptError, Error, FormatError, StorageError
+from colsnap.errors import CorruptError, Error, FormatError, SpecError, StorageError
+from colsnap.formats.base import folders
 
 
 class Opened(NamedTuple):
@@ -43,6 +45,27 @@ def opened(opener: Opener, file: Location, columns: list[Key] | None) -> Iterato
         if getattr(error, "errno", None):
             raise StorageError(f"cannot read {file}: {error}") from error
         raise CorruptError(f"{file} is damaged, cut short or encrypted: {error}") from None
+
+
+def embedded(file: Location, named: list[Location], files: pa.Array) -> Any:
+    """An `Embed` for the rows of a file. Anyone may have made it, so no path leads outside."""
+    top = folders.top_of(named)
+
+    def contents(path: str | None) -> bytes | None:
+        if path is None:
+            return None
+        real = os.path.realpath(os.path.join(file.parent.path, path))
+        inside = real.startswith(os.path.join(os.path.realpath(top.path), ""))
+        if file.is_remote or not (inside and os.path.isfile(real)):
+            raise SpecError(
+                f"a row has the path {path!r:.200} in place of a file's bytes, and {top} has no "
+                "such file; load the data with `datasets`, and convert that Dataset"
+            )
+        return file.at(real).read()
+
+    rows = [row or {"bytes": None, "path": None} for row in files.to_pylist()]
+    found = [contents(row["path"]) if row["bytes"] is None else row["bytes"] for row in rows]
+    return pa.array(found, pa.large_binary())
 
 
 def _open(opener: Opener, file: Location, stream: IO[bytes], columns: list[Key] | None) -> Opened:

@@ -5,18 +5,21 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import pyarrow as pa
 from pyarrow import types
 
-from colsnap.codecs import arrow_arrays, arrow_types, nest
+from colsnap.codecs import arrow_arrays, arrow_types, features, labels, nest
 from colsnap.codecs.aliases import Spec
 from colsnap.codecs.arrow import batches as arrow_batches
+from colsnap.codecs.arrow import from_features, to_features
+from colsnap.codecs.column import UNTYPED
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
-from colsnap.formats.arrow.files import Opener, opened
+from colsnap.formats.arrow.files import Opener, embedded, opened
 from colsnap.formats.base import folders
 from colsnap.formats.base.foreign import Foreign, Part, Request
 
@@ -25,14 +28,25 @@ _FAMILIES = (types.is_integer, types.is_floating, types.is_decimal, types.is_tem
 
 def open_object(data: Any, spec: Spec | None, columns: list[Any] | None) -> Foreign:
     """A table, stream or data frame. Its batches can be read once."""
-    whole, stream, count = arrow_batches.open_stream(data)
+    return open_batches(type(data).__name__, *arrow_batches.open_stream(data, spec), spec, columns)
+
+
+def open_batches(
+    kind: str,
+    whole: pa.Schema,
+    stream: Iterator[Any],
+    count: int | None,
+    spec: Spec | None,
+    columns: list[Any] | None,
+) -> Foreign:
+    """What `arrow_batches.open_stream` gives."""
     picks, spec = _picks([whole], spec, columns)
     schema = pa.schema(_picked(whole, picks), whole.metadata)
 
     def batches() -> Iterator[Any]:
         return arrow_batches.resized(schema, _conformed(whole, stream, schema, {}))
 
-    return Foreign(type(data).__name__, batches, spec, _metadata(schema), count, picks_columns=True)
+    return Foreign(kind, batches, spec, _metadata(schema), count, picks_columns=True)
 
 
 def open_files(title: str, opener: Opener, request: Request, *, own_buffers: bool) -> Foreign:
@@ -43,13 +57,16 @@ def open_files(title: str, opener: Opener, request: Request, *, own_buffers: boo
     files, spec, columns = request.files, request.spec, request.columns
     partitions = folders.partitions(files, request.named)
     schemas: list[tuple[Location, Any]] = []
+    notes: dict[bytes | None, tuple[Location, Any]] = {}
     counts = []
     for file in files:
         with opened(opener, file, columns) as found:
             schema = arrow_batches.with_pandas_index(found.schema, (), found.rows)[0]
+            schema = from_features.translated(schema, (), spec)[0]
             counts.append(found.rows)
         if not schemas:
             noted = schema.metadata
+        notes.setdefault((schema.metadata or {}).get(features.KEY.encode()), (file, schema))
         schema = schema.remove_metadata()
         if not schemas or not schema.equals(schemas[-1][1], check_metadata=True):
             schemas.append((file, schema))
@@ -60,9 +77,11 @@ def open_files(title: str, opener: Opener, request: Request, *, own_buffers: boo
         schemas.append((files[0].parent, pa.schema(added)))
     picks, spec = _picks([schema for _, schema in schemas], spec, columns)
     schema = pa.schema(_unified(schemas, picks), noted)
+    _check_noted_classes(list(notes.values()), schema)
 
     # As bytes, because pyarrow cannot unpickle every extension type.
-    read = partial(_batches, opener, own_buffers, columns, picks, schema.serialize().to_pybytes())
+    message = schema.serialize().to_pybytes()
+    read = partial(_batches, opener, own_buffers, replace(request, files=[]), picks, message)
     pairs = list(zip(files, partitions, strict=True))
 
     def parts() -> list[Part]:
@@ -78,7 +97,7 @@ def open_files(title: str, opener: Opener, request: Request, *, own_buffers: boo
 def _batches(
     opener: Opener,
     own_buffers: bool,
-    columns: list[Any] | None,
+    request: Request,
     picks: dict[str, Any],
     message: bytes,
     files: list[tuple[Location, dict[str, Any]]],
@@ -87,13 +106,15 @@ def _batches(
 
     def stream() -> Iterator[Any]:
         for file, values in files:
-            with opened(opener, file, columns) as found:
+            with opened(opener, file, request.columns) as found:
                 # With no column at all, a batch would not know its length.
                 fields = [f for f in found.schema if f.name in picks] or list(found.schema)[:1]
                 read = pa.schema(fields, found.schema.metadata)
                 own, batches = arrow_batches.with_pandas_index(
                     read, found.batches(read.names), found.rows
                 )
+                embed = partial(embedded, file, request.named)
+                own, batches = from_features.translated(own, batches, request.spec, embed)
                 try:
                     yield from _conformed(own, batches, schema, values)
                 except SpecError as error:
@@ -110,10 +131,27 @@ def _metadata(schema: pa.Schema) -> dict[str, Any]:
         if key not in (arrow_types.MARK, b"pandas", b"ARROW:schema"):
             with suppress(ValueError):
                 name, text = key.decode(), value.decode()
-                found[name] = (
-                    json.loads(text, parse_constant=str) if name == "huggingface" else text
-                )
+                found[name] = json.loads(text, parse_constant=str) if name == features.KEY else text
+    if isinstance(note := found.get(features.KEY), dict) and note.get(to_features.EXPORTED):
+        del found[features.KEY]
     return found | dict(arrow_types.mark_of(schema).get("metadata", {}))
+
+
+def _check_noted_classes(schemas: list[tuple[Location, Any]], whole: pa.Schema) -> None:
+    def columns(fields: Iterable[Any]) -> dict[str, Any]:
+        return {
+            field.name: columns(field.type)
+            if types.is_struct(field.type)
+            else arrow_types.mark_of(field).get("column", UNTYPED)
+            for field in fields
+        }
+
+    (first, noted), *others = [(file, _metadata(schema)) for file, schema in schemas]
+    for file, metadata in others:
+        try:
+            features.check_noted_classes(noted, metadata, columns(whole))
+        except SpecError as error:
+            raise SpecError(f"{first} and {file}: {error}") from None
 
 
 def _outline(fields: Iterable[Any]) -> dict[str, Any]:
@@ -159,12 +197,23 @@ def _unified(schemas: list[tuple[Location, Any]], picks: dict[str, Any]) -> list
             origin, known = fields.setdefault(field.name, (file, field))
             if (wider := _wider(known, field)) is None:
                 raise SpecError(
-                    f"column {field.name!r} is {known.type} in {origin}, but {field.type} in "
-                    f"{file}; {arrow_types.LEAVE_OUT}"
+                    f"column {field.name!r} is {_in_words(known)} in {origin}, but "
+                    f"{_in_words(field)} in {file}; {arrow_types.LEAVE_OUT}"
                 )
             if wider is not known:
                 fields[field.name] = (file, wider)
     return [field for _, field in fields.values()]
+
+
+def _in_words(field: pa.Field) -> str:
+    if types.is_struct(field.type):
+        return f"struct<{', '.join(f'{f.name}: {_in_words(f)}' for f in field.type)}>"
+    marked = arrow_types.mark_of(field).get("column")
+    return str(marked if marked and marked.bare is not marked else field.type)
+
+
+def _classes(field: pa.Field) -> labels.Classes:
+    return getattr(arrow_types.mark_of(field).get("column"), "classes", None) or ()
 
 
 def _wider(first: Any, second: Any) -> Any:
@@ -177,6 +226,11 @@ def _wider(first: Any, second: Any) -> Any:
         return None
     if first.equals(second, check_metadata=True):
         return first
+    if (mine := _classes(first)) != (theirs := _classes(second)) or mine:
+        if not (mine and theirs and labels.agree(mine, theirs)):
+            return None
+        alike = arrow_types.alike(first.type, second.type)
+        return (first if len(mine) >= len(theirs) else second) if alike else None
     if second.nullable and arrow_types.mark_of(first) != arrow_types.mark_of(second):
         marked = arrow_types.mark_of(first).get("column")
         if marked and arrow_types.nat_is_null(marked):  # or the second's None would become NaT

@@ -7,6 +7,7 @@ import re
 import numpy as np
 from cramjam import snappy
 
+from colsnap.codecs import nest
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import NONE, Column
 from colsnap.codecs.protobuf import wire
@@ -41,7 +42,8 @@ def target(source: Source, settings: Settings) -> Target:
             "no elements; export to another path"
         )
     version, compression = int(settings.format.removeprefix("tf-v")), settings.compression
-    spec, columns = source.spec, list(source.columns.items())
+    spec = nest.map_leaves(lambda column: column.bare, source.spec)
+    columns = list(nest.flatten(spec).items())
     for name, column in columns:
         _check_column(name, column)
     order = tf_spec.component_order(spec)
@@ -115,6 +117,6 @@ def _packed(names: list[str], tensors: list[Encoded], count: int) -> list[Parts]
 def _tensors(name: str, chunk: Chunk) -> Encoded:
     refuse_none(name, chunk)
     try:
-        return tf_tensors.encode(chunk)
+        return tf_tensors.encode(chunk.bare())
     except ValueError as error:
         raise refusal(name, str(error)) from None

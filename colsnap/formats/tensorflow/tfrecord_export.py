@@ -30,7 +30,7 @@ def target(source: Source, settings: Settings) -> Target:
     """The layout of TFRecord files. With `float32`, wider floats are rounded and not refused."""
     spec, columns, keys = source.spec, source.columns, features.keys_of(source.spec)
     for key, (name, column) in zip(keys, columns.items(), strict=True):
-        _check_column(name, column, key.listed)
+        _check_column(name, column.bare, key.listed)
 
     def records(chunks: list[Chunk]) -> Array:
         payload = records_of("", chunks[0])
@@ -40,7 +40,7 @@ def target(source: Source, settings: Settings) -> Target:
         sections: tuple[Parts, Parts] = ([], [])
         total = 12  # for the sections' own tags and lengths
         for name, key, chunk in zip(columns, keys, chunks, strict=True):
-            entry = _entry(name, key, chunk, settings.float32)
+            entry = _entry(name, key, chunk.bare(), settings.float32)
             sections[key.listed].extend(entry)
             refuse_oversize(name, total := total + wire.size_of(entry))
         context, lists = sections

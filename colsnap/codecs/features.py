@@ -1,0 +1,103 @@
+"""Hugging Face's features, as it notes them in a schema's metadata and `convert` in a dataset's.
+
+A feature is a dict with a `_type`, a dict of features, or in old files a list of one feature.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from colsnap.codecs import labels, nest
+from colsnap.codecs.aliases import Spec
+from colsnap.codecs.column import Column
+from colsnap.errors import SpecError
+
+KEY = "huggingface"
+MEDIA = {"Image": "image", "Audio": "audio", "Video": "video"}
+FILES = {*MEDIA, "Pdf", "Nifti", "Mesh", "BioSequence", "BioStructure"}  # as `bytes` and `path`
+
+_LISTS = ("List", "LargeList", "Sequence")
+
+
+def of_note(note: Any) -> Any:
+    """The features in what is noted under `KEY`, or None."""
+    with suppress(TypeError, LookupError):
+        return note["info"]["features"]
+    return None
+
+
+def kind(feature: Any) -> str | None:
+    """The name of a feature's class, unless it is a dict or a list of others."""
+    name = feature.get("_type") if isinstance(feature, dict) else None
+    return name if isinstance(name, str) else None
+
+
+def item(feature: Any) -> Any:
+    """The feature of a list's items, or None."""
+    if isinstance(feature, list):
+        return next(iter(feature), None)
+    return feature.get("feature") if kind(feature) in _LISTS else None
+
+
+def fields(feature: Any) -> dict[str, Any]:
+    """The features of a struct's fields."""
+    if kind(feature) == "Sequence":  # of dicts, it is stored as a dict of lists
+        return {name: [inner] for name, inner in fields(item(feature)).items()}
+    return feature if isinstance(feature, dict) and not kind(feature) else {}
+
+
+def names(feature: Any) -> labels.Classes | None:
+    """The class names of a `ClassLabel`."""
+    found = feature.get("names") if kind(feature) == "ClassLabel" else None
+    return tuple(found) if isinstance(found, list) and found else None
+
+
+def _noted(metadata: Mapping[str, Any]) -> dict[str, labels.Classes]:
+    """Every list of class names, by the name that its column has or would have."""
+
+    def walk(feature: Any, path: tuple[str, ...]) -> Iterator[tuple[str, labels.Classes]]:
+        if found := names(feature):
+            yield nest.name_of(path), found
+        elif (inner := item(feature)) is not None:
+            yield from walk(inner, path)
+        else:
+            for name, inner in fields(feature).items():
+                yield from walk(inner, (*path, name))
+
+    return dict(walk(of_note(metadata.get(KEY)), ()))
+
+
+def with_noted_classes(spec: Spec, metadata: Mapping[str, Any]) -> Spec:
+    """A spec of format 1, with the class names that it could keep only in its metadata."""
+
+    def named(name: str, column: Column) -> Column:
+        with suppress(SpecError):
+            return column if column.classes else replace(column, classes=noted.get(name))
+        return column
+
+    if not (noted := _noted(metadata)):
+        return spec
+    columns = nest.flatten(spec)
+    found: Spec = nest.unflatten(spec, map(named, columns, columns.values()))
+    return found
+
+
+def check_noted_classes(first: Mapping[str, Any], second: Mapping[str, Any], spec: Spec) -> None:
+    """Raise if two sets of metadata disagree on classes that the spec cannot name.
+
+    Those are of labels within a column's values, such as in a list of dicts.
+    """
+    if KEY not in first or KEY not in second or first[KEY] == second[KEY]:
+        return
+    mine, theirs = _noted(first), _noted(second)
+    unnamed = [name for name, column in nest.flatten(spec).items() if not column.classes]
+    for name in sorted(mine.keys() & theirs.keys()):
+        is_stored = any(f"{name}/".startswith(f"{column}/") for column in unnamed)
+        if is_stored and not labels.agree(mine[name], theirs[name]):
+            raise SpecError(
+                f"the labels at {name!r} stand for {labels.listed(mine[name])} on one side, and "
+                f"for {labels.listed(theirs[name])} on the other; give both the same ClassLabel"
+            )

@@ -1,0 +1,375 @@
+"""Columns of JSON, of media files and of classes."""
+
+import collections
+import datetime
+import io
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from samples import listed
+
+import colsnap
+from colsnap import Column
+from colsnap.engine.catalog import manifest
+
+pytestmark = pytest.mark.usefixtures("in_a_folder")
+
+JSON = Column("json")
+PETS = Column("int64", classes=["cat", "dog"])
+PLAIN = [{"role": "user", "content": "a"}]
+TOOLS = [*PLAIN, {"role": "assistant", "content": "", "tool_calls": [{"id": 1, "args": {}}]}]
+
+TEXTS = st.text(st.characters(), max_size=3) | st.just("\ud800")
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.just(-(10**30)) | st.floats() | TEXTS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXTS, inner, max_size=3),
+    max_leaves=8,
+)
+
+
+def spelled(value):
+    """Equal only for equal values of equal types, with NaN as itself."""
+    return json.dumps(value, sort_keys=True)
+
+
+def assert_holds(ds, rows):
+    """By every way of reading, `ds` has these values under "x"."""
+    count = len(rows)
+    streamed = [row for batch in ds.iterate(2) for row in batch["x"]]
+    backwards = ds[list(range(count))[::-1]]["x"][::-1]
+    for found in ([e["x"] for e in ds], ds[:]["x"], backwards, streamed):
+        assert spelled(found) == spelled(rows)
+    if ds.spec["x"].is_json:
+        texts = ds.select(range(count)[::-1]).to_arrow()["x"].to_pylist()[::-1]
+        assert spelled([text and json.loads(text) for text in texts]) == spelled(rows)
+
+
+def write(path, rows, **options):
+    return colsnap.write(path, ({"x": row} for row in rows), **options)
+
+
+@settings(max_examples=60)
+@given(st.lists(VALUES, min_size=1, max_size=5), st.sampled_from([None, "zstd"]))
+def test_any_json_value_reads_back_as_it_was(rows, compression):
+    with tempfile.TemporaryDirectory() as folder:
+        ds = write(f"{folder}/a", rows, spec={"x": "json"}, compression=compression)
+        assert_holds(ds, rows)
+        colsnap.export(ds, f"{folder}/a.parquet")
+        back = colsnap.convert(f"{folder}/a.parquet", f"{folder}/b")
+        assert (back.spec, spelled(back[:]["x"])) == (ds.spec, spelled(rows))
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.lists(st.fixed_dictionaries({"k": VALUES}), max_size=2), min_size=1, max_size=4),
+    st.sampled_from([1, 1 << 20]),
+)
+def test_lists_of_dicts_need_no_spec_and_keep_every_key_and_type(rows, shard_size):
+    with tempfile.TemporaryDirectory() as folder:
+        assert_holds(write(folder, rows, shard_size=shard_size), rows)
+
+
+LATE = {
+    "a key more": (PLAIN, TOOLS),
+    "an integer among floats": ([{"n": 0.5}], [{"n": 1}]),
+    "a float among integers": ([{"n": 1}], [{"n": 1.0}]),
+    "parts after text": ("hi", [{"type": "text"}]),
+    "text after parts": ([{"type": "text"}], "hi"),
+    "a mixed list": ([1, 2], [1, "a"]),
+    "a None in a list": (["a"], ["a", None]),
+    "uneven lists": ([[0.5], [1.5]], [[0.5], []]),
+    "a dict after numbers": (True, {"a": 1}),
+    "a dict after None": (None, {"a": {}}),
+    "a mixed list after empty ones": ([], [2**53 + 1, 0.5]),
+}
+
+
+@pytest.mark.parametrize("how", ["elements", "batch", "shards", "append", "concat", "build"])
+@pytest.mark.parametrize("case", LATE)
+def test_a_late_irregular_value_makes_its_column_json(case, how):
+    usual, odd = LATE[case]
+    first, second = [usual, usual, None, usual], [usual, odd, usual, None]
+    if how == "batch":
+        with colsnap.Writer("ds") as writer:
+            writer.write_batch({"x": first + second})
+        ds = colsnap.open("ds")
+    elif how == "concat":
+        ds = colsnap.concat([write("a", first), write("b", second)])
+    elif how == "append":
+        write("ds", first, compression="zstd")
+        ds = write("ds", second, mode="append")
+    elif how == "build":
+        ds = colsnap.build("ds", lambda rows: [{"x": r} for r in rows], [first, second], workers=0)
+    else:
+        ds = write("ds", first + second, shard_size=1 if how == "shards" else 1 << 20)
+    assert ds.spec["x"] == replace(JSON, optional=True)
+    assert_holds(ds, first + second)
+    assert_holds(colsnap.write("copy", ds), first + second)
+    if how == "append":
+        ds.verify()
+        assert_holds(colsnap.compact("ds") and colsnap.open("ds"), first + second)
+
+
+@pytest.mark.parametrize("shard_size", [1, 1 << 20])
+@pytest.mark.parametrize("usual", [{"a": 1, "b": {"c": ["x"]}}, {}])
+@pytest.mark.parametrize("odd", [{"a": 1}, {"z": [1, None]}, None, "text", 2.5])
+def test_a_dict_whose_keys_differ_becomes_one_json_column(usual, odd, shard_size):
+    rows = [{"id": np.int8(i), "x": x} for i, x in enumerate([usual, usual, odd, usual])]
+    ds = colsnap.write("ds", rows, shard_size=shard_size)
+    assert (ds.spec, list(ds)) == ({"id": Column("int8"), "x": JSON}, rows)
+    assert colsnap.clean("ds").files == 0
+    colsnap.write("committed", rows[:2])
+    with pytest.raises(colsnap.SpecError, match=r"element 2: 'x'.*Column\(\"json\"\)"):
+        colsnap.write("committed", rows[2:], mode="append")
+
+
+def test_a_refused_element_turns_no_dict_into_json():
+    with colsnap.Writer("ds") as writer:
+        writer.write({"id": 1, "x": {"a": 1}, "y": {"a": np.float32(1)}})
+        for odd in ({"id": "a", "x": {}}, {"x": {"b": b""}}, {"y": {}}):
+            with pytest.raises(colsnap.SpecError, match="element 1"):
+                writer.write({"id": 1, "x": {"a": 1}, "y": {"a": np.float32(1)}} | odd)
+    assert colsnap.open("ds").spec["x"] == {"a": Column("int64")}
+
+
+@pytest.mark.parametrize("second", [2.5, "a", [1], 2**64])
+def test_another_regular_type_is_still_a_mistake(second):
+    with pytest.raises(colsnap.SpecError, match="element 1, column 'x': expected int64"):
+        write("ds", [0, second])
+    assert_holds(write("ds", [0, second], spec={"x": JSON}), [0, second])
+
+
+def nested(depth):
+    return json.loads("[" * depth + "]" * depth)
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ({"a": [(1, 2)]}, r"a tuple at \['a'\]\[0\]"),
+        ({1: "a"}, "the key 1"),
+        ([b"a"], "a bytes"),
+        ({"a"}, "a set"),
+        ([np.ones(1)], "tolist"),
+        (datetime.date(2020, 1, 1), "a date"),
+        (np.timedelta64(1, "s"), "a timedelta64"),
+        ("\ud83d" + "\ude00", "two surrogates"),
+        (10**5000, "digits"),
+        (nested(201), "at most 200 levels"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and value.isascii() else "",
+)
+def test_what_json_would_change_is_refused(value, message):
+    with pytest.raises(colsnap.SpecError, match=f"element 0, column 'x'.*{message}"):
+        write("ds", [value], spec={"x": JSON})
+
+
+def test_json_takes_numpys_scalars_any_mapping_and_deep_nesting():
+    given = [collections.OrderedDict(a=np.int8(1), b=np.float32(0.5)), nested(200)]
+    assert_holds(write("ds", given, spec={"x": JSON}), [{"a": 1, "b": 0.5}, nested(200)])
+    loop = []
+    loop.append(loop)
+    with pytest.raises(colsnap.SpecError, match="at most 200 levels"):
+        write("loop", [loop])
+
+
+def test_only_arrows_json_type_is_taken_as_encoded():
+    texts = ['"a"', "[NaN]"]
+    with colsnap.Writer("ds", spec={"x": JSON}) as writer:
+        writer.write_batch({"x": pa.array(texts)})
+        writer.write_batch({"x": pa.array(texts, pa.json_())})
+        within = pa.ListArray.from_arrays([0, 1], pa.array(texts[:1], pa.json_()))
+        writer.write_batch({"x": within})
+        for bad in ("a", "1,2", "", json.dumps(nested(201))):
+            with pytest.raises(colsnap.SpecError, match="is said to be JSON"):
+                writer.write_batch({"x": pa.array([bad], pa.json_())})
+    assert_holds(colsnap.open("ds"), [*texts, "a", [float("nan")], ["a"]])
+    table = pa.table({"x": pa.array(texts, pa.json_())})
+    assert colsnap.convert(table, "text", spec={"x": str})[:]["x"] == texts
+
+
+def test_a_key_that_the_spec_calls_optional_may_be_absent():
+    maybe = Column("int64", optional=True)
+    spec = {"id": int, "a": maybe, "in": {"b": maybe}}
+    with colsnap.Writer("ds", spec=spec) as writer:
+        writer.write_all([{"id": 0}, {"id": 1, "in": {}}, {"id": 2, "a": 1, "in": {"b": 2}}])
+        writer.write_batch({"id": [3]})
+        writer.write_batch(pa.table({"id": [4], "a": [5]}))
+        for bad, message in [({"a": 1}, "no 'id'"), ({"id": 1, "typo": 1}, "an extra 'typo'")]:
+            with pytest.raises(colsnap.SpecError, match=message):
+                writer.write(bad)
+        with pytest.raises(colsnap.SpecError, match="column 'id': expected int64"):
+            writer.write({"id": "a"})
+    found = colsnap.open("ds")[:]
+    assert (found["a"], found["in"]["b"]) == ([None, None, 1, None, 5], [None, None, 2, None, None])
+    with pytest.raises(colsnap.SpecError, match="no 'a'"):
+        colsnap.write("no-spec", [{"id": 0, "a": None}, {"id": 1}])
+
+
+@pytest.fixture
+def pil():
+    return pytest.importorskip("PIL.Image")
+
+
+def test_a_pil_image_of_any_mode_is_kept_exactly_or_refused(pil):
+    noise, kept = np.random.default_rng(0).bytes(768), set()
+    for mode in (*pil.MODES, "I;16B"):
+        image = pil.frombytes(mode, (5, 3), noise)
+        if mode in ("P", "PA"):
+            image.putpalette(noise)
+        try:
+            ds = write("ds", [image], mode="overwrite")
+        except colsnap.SpecError as error:
+            assert f"mode {mode} that cannot be stored without loss" in str(error)
+            continue
+        back = pil.open(io.BytesIO(ds[0]["x"]))
+        assert ds.spec["x"] == Column("image")
+        assert (back.mode, back.size, back.tobytes()) == (mode, (5, 3), image.tobytes())
+        assert back.getpalette() == image.getpalette()
+        kept.add(mode)
+    assert kept >= {"1", "L", "LA", "P", "RGB", "RGBA", "CMYK", "I", "I;16", "I;16B", "F"}
+
+
+def test_an_opened_image_keeps_its_file_until_it_is_changed(pil):
+    pil.new("RGB", (16, 16), "red").save("a.jpg")
+    with open("a.jpg", "rb") as file, pil.open("a.jpg") as opened, pil.open("a.jpg") as drawn:
+        drawn.putpixel((0, 0), (1, 2, 3))
+        first, second = write("ds", [[opened, drawn]])[0]["x"]
+        assert first == file.read()
+        assert pil.open(io.BytesIO(second)).tobytes() == drawn.tobytes()
+
+
+def test_media_of_different_kinds_do_not_join():
+    images, sounds = (write(kind, [b"a"], spec={"x": kind}) for kind in ("image", "audio"))
+    assert write("image", [b"b"], mode="append").spec == images.spec
+    with pytest.raises(colsnap.SpecError, match="expected image, found audio"):
+        colsnap.concat([images, sounds])
+    with pytest.raises(colsnap.SpecError, match="expected image, found audio"):
+        colsnap.write("image", sounds, mode="append")
+    assert colsnap.write("plain", sounds, spec={"x": bytes})[:] == {"x": [b"a"]}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Column("float32", classes=["a"]),
+        lambda: Column("int8", classes="ab"),
+        lambda: Column("int8", classes=[]),
+        lambda: Column("int8", classes=[0, 1]),
+        lambda: Column("int8", classes=["a", "a"]),
+        lambda: Column("int8", classes=list(map(str, range(129)))),
+        lambda: Column("json", (None,)),
+        lambda: Column("image", (None, None), kind="ragged"),
+    ],
+)
+def test_a_column_that_makes_no_sense_is_refused(make):
+    with pytest.raises(colsnap.SpecError):
+        make()
+
+
+@pytest.mark.parametrize("stray", [2, -2])
+@pytest.mark.parametrize("shape", [(), (None,)])
+def test_a_label_outside_the_classes_is_refused(stray, shape):
+    def rows(*labels):
+        return [[label] * 2 for label in labels] if shape else list(labels)
+
+    write("ds", rows(-1), spec={"x": replace(PETS, shape=shape)})
+    with colsnap.Writer("ds", mode="append") as writer:
+        for make in (list, np.array, pa.array):
+            with pytest.raises(colsnap.SpecError, match=f"element 2, .* the label {stray},"):
+                writer.write_batch({"x": make(rows(0, stray))})
+        with pytest.raises(colsnap.SpecError, match=f"element 1, .* the label {stray},"):
+            writer.write({"x": rows(stray)[0]})
+        writer.write_batch({"x": np.array(rows(1))})
+    ds = colsnap.open("ds")
+    assert (ds.spec["x"].classes, listed(ds)) == (PETS.classes, [{"x": x} for x in rows(-1, 1)])
+
+
+def test_class_names_survive_a_join_or_it_is_refused():
+    def named(*names):
+        return write("".join(names), names, spec={"x": Column("int64", classes=names)})
+
+    pets, more, others = named("cat", "dog"), named("cat", "dog", "fox"), named("dog", "fox")
+    assert colsnap.concat([pets, more]).spec == colsnap.mix([more, pets], [1, 1]).spec == more.spec
+    for odd in (others, write("unnamed", [0])):
+        for pair in ([pets, odd], [odd, pets]):
+            with pytest.raises(colsnap.SpecError, match="one class throughout"):
+                colsnap.concat(pair)
+    for target in ("dogfox", "unnamed"):
+        with pytest.raises(colsnap.SpecError, match="one class throughout"):
+            colsnap.write(target, pets, mode="append")
+    renumbered = colsnap.write("renumbered", others, spec=more.spec)
+    ds = colsnap.write("catdog", renumbered, mode="append")
+    assert [ds.spec["x"].classes[row["x"]] for row in ds] == ["cat", "dog", "dog", "fox"]
+    assert write("catdog", [2], mode="append", spec={"x": "int64"}).spec == more.spec
+
+
+def test_names_that_format_1_kept_in_metadata_are_the_columns():
+    note = {"info": {"features": {"x": {"_type": "ClassLabel", "names": ["cat", "dog"]}}}}
+    write("old", [0, 1], metadata={"huggingface": note})
+    file = next(Path("old/versions").glob("0*.json"))
+    stored = manifest.unseal(file.read_bytes(), file)
+    stored.pop("size", None)
+    file.chmod(0o644)
+    file.write_bytes(manifest.seal(stored | {"format": 1}))
+    assert colsnap.open("old").spec == {"x": PETS}
+    with pytest.raises(colsnap.SpecError, match="one class throughout"):
+        write("old", [0], mode="append", spec={"x": Column("int64", classes=["dog", "fox"])})
+    assert write("old", ["dog"], mode="append", spec={"x": PETS})[:]["x"].tolist() == [0, 1, 1]
+
+
+@pytest.fixture
+def ds():
+    spec = {"x": JSON, "image": "image", "more": Column("audio", (None,)), "label": PETS}
+    rows = [{"x": x, "image": b"i", "more": [b"a"], "label": 1} for x in (TOOLS, "a")]
+    return colsnap.write("ds", rows, spec=spec)
+
+
+def test_added_columns_and_the_cache_keep_their_meaning(ds):
+    colsnap.add_columns("ds", {"new": [PLAIN, TOOLS]})
+    assert colsnap.open("ds").spec == ds.spec | {"new": JSON}
+
+    @colsnap.cache("cache", inputs=[])
+    def chats():
+        yield from ({"x": PLAIN}, {"x": TOOLS})
+
+    for _ in range(2):
+        assert list(chats()) == [{"x": PLAIN}, {"x": TOOLS}]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_leaves_json_and_files_as_they_are(ds, workers):
+    pytest.importorskip("torch")
+    from colsnap.torch import Loader
+
+    (batch,) = Loader(ds, 2, num_workers=workers)
+    assert (batch["x"], batch["image"], batch["label"].tolist()) == (
+        [TOOLS, "a"],
+        [b"i"] * 2,
+        [1, 1],
+    )
+
+
+def test_tensorflow_gets_bytes_numbers_and_json_as_text(ds):
+    tf = pytest.importorskip("tensorflow")
+    with pytest.raises(colsnap.SpecError, match="no type for a batch of json"):
+        ds.to_tf(2)
+    (batch,) = colsnap.open("ds", columns=["image", "more", "label"]).to_tf(2)
+    assert (batch["image"].numpy().tolist(), batch["more"].to_list()) == ([b"i"] * 2, [[b"a"]] * 2)
+    colsnap.export(ds, "snapshot", format="tf-v2")
+    first = next(tf.data.Dataset.load("snapshot").as_numpy_iterator())
+    assert (json.loads(first["x"]), first["more"].tolist(), first["label"]) == (TOOLS, [b"a"], 1)
+    colsnap.export(ds, "a.tfrecord")
+    (record, _) = tf.data.TFRecordDataset("a.tfrecord").as_numpy_iterator()
+    found = tf.train.Example.FromString(record).features.feature
+    assert (json.loads(found["x"].bytes_list.value[0]), found["image"].bytes_list.value) == (
+        TOOLS,
+        [b"i"],
+    )
