@@ -1,0 +1,1 @@
+"""JSON Lines, CSV and lines of text. Start with `guessing.py`."""

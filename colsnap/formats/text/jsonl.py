@@ -1,0 +1,215 @@
+"""JSON Lines, and JSON arrays.
+
+Arrow's parser is quick and runs on every core, but it fills absent keys with nulls and turns
+integers into floats. So it gets only the blocks whose types are known already, and its result
+counts only if neither can have happened unnoticed. Any other block is split into the text of each
+top-level value, which a JSON column stores as it is and any other column has parsed.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from itertools import chain
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import json as arrow_json
+
+from colsnap.codecs import json_text, nest
+from colsnap.codecs.aliases import Batch
+from colsnap.codecs.arrow import inward
+from colsnap.codecs.arrow.batches import one_array
+from colsnap.codecs.column import JSON
+from colsnap.engine.storage import Location
+from colsnap.errors import Error, FormatError, UsageError
+from colsnap.formats import table
+from colsnap.formats.base import streams
+from colsnap.formats.base.foreign import Foreign, Request
+from colsnap.formats.text import blocks, json_kinds, json_records, json_rows
+from colsnap.formats.text.guessing import Parser, open_text
+from colsnap.formats.text.json_export import target
+from colsnap.formats.text.json_kinds import ABSENT, IRREGULAR, Kind
+from colsnap.formats.text.json_records import Records
+from colsnap.formats.text.json_rows import Rows, rows_of, stray
+from colsnap.formats.text.json_specified import Specified
+
+__all__ = ["read", "recognises", "target"]
+
+MAX_KEYS = 10_000
+
+Kinds: TypeAlias = "dict[str | None, Kind]"
+"""The kind of each top-level key's values. Where rows are no objects, the one key is None."""
+
+
+_LOOKS_LIKE_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"([^"\\\0-\x1f]|\\.)*"\s*:')
+
+
+def recognises(file: Location, head: bytes) -> bool:
+    """By its name, or else by an object at its start, unless its name is another format's."""
+    suffix = blocks.suffix_of(file)
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return True
+    if any(suffix in format.suffixes for format in table.FORMATS):
+        return False
+    return bool(_LOOKS_LIKE_JSON.match(streams.open_contents(file, head).read(1024).tobytes()))
+
+
+def read(request: Request) -> Foreign:
+    """An element for each value. A spec that is just `"json"` keeps each whole."""
+    return open_text("JSON Lines", _Inferred if request.spec is None else Specified, request)
+
+
+class _Inferred(Parser[Records, Kinds]):
+    def pieces(self, file: Location) -> Iterator[Records]:
+        return json_records.records(file, self.options.encoding)
+
+    def parse(self, piece: Records, known: Kinds | None) -> tuple[Kinds | None, Iterator[Batch]]:
+        if known and None not in known:
+            with suppress(pa.ArrowException, json_kinds.Doubt):
+                return self._through_arrow(piece, known)
+        if not (start := re.search(rb"\S", piece.block.data.data)):
+            return known, iter(())
+        whole = start[0] != b"{" if known is None else None in known
+        rows = rows_of(piece, whole)
+        if whole and True in (objects := [bytes(t[:1]) == b"{" for t in rows.texts(None)]):
+            raise stray(piece, objects.index(True))
+        keys = list(dict.fromkeys(chain(known or (), chain.from_iterable(rows.rows))))
+        keys = keys if whole else self._wanted(keys, rows)
+        step = json_rows.BATCH_CELLS // max(1, len(keys))
+
+        @lru_cache(len(keys))  # all are parsed once, unless there are several steps
+        def values(start: int, key: str | None) -> list[Any]:
+            return some(start).values(key)
+
+        def some(start: int) -> Rows:
+            return Rows(piece, start, rows.rows[start : start + step])
+
+        starts = range(0, len(rows.rows), step)
+        for first in starts:
+            settled = {key for key, kind in (known or {}).items() if _is_json(kind)}
+            found = {
+                key: IRREGULAR if key in settled else json_kinds.kind_of(values(first, key))
+                for key in keys
+            }
+            known = found if known is None else self.join(known, found)
+
+        def batches(kinds: Kinds) -> Iterator[Batch]:
+            for first in starts:
+                part = some(first)
+                yield self._picked(
+                    {
+                        key: part.json_chunk(part.texts(key))
+                        if _is_json(kind)
+                        else _from_values(part, values(first, key), kind)
+                        for key, kind in kinds.items()
+                    }
+                )
+
+        return known, batches(known or {})
+
+    def _through_arrow(self, piece: Records, known: Kinds) -> tuple[Kinds, Iterator[Batch]]:
+        fields = {key: json_kinds.type_of(kind) for key, kind in known.items()}
+        if any(type is None for type in fields.values()):
+            raise json_kinds.Doubt
+        data = piece.block.data
+        starts = np.flatnonzero(data[:-1] == blocks.LF) + 1
+        if data[0] != ord("{") or (data[starts] != ord("{")).any():
+            raise json_kinds.Doubt
+        if len(starts) * len(fields) > 4 * json_rows.BATCH_CELLS:
+            raise json_kinds.Doubt
+        parsed = arrow_json.read_json(
+            pa.BufferReader(pa.py_buffer(data)),
+            arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            arrow_json.ParseOptions(pa.schema(fields), unexpected_field_behavior="error"),
+        )
+        if len(parsed) != len(starts) + 1:  # Arrow does not mind where lines end
+            raise json_kinds.Doubt
+        parsed = one_array(parsed.to_struct_array())
+        parsed.validate(full=True)
+        columns = dict(zip(known, parsed.flatten(), strict=True))
+        found = self.join(known, {k: json_kinds.kind_of_array(a) for k, a in columns.items()})
+        specs = {key: json_kinds.spec_of(kind) for key, kind in found.items()}
+        if JSON in nest.flatten(specs).values():
+            raise json_kinds.Doubt
+        return found, (self._picked(_from_array(rows, specs)) for rows in [parsed])
+
+    def _wanted(self, keys: list[Any], rows: Rows) -> list[Any]:
+        if self.columns is not None:
+            tops = {name[0] if isinstance(name, tuple) else name for name in self.columns}
+            paths = [f"{name}/" for name in tops]
+            return [k for k in keys if any(path.startswith(f"{k}/") for path in paths)]
+        if len(keys) > MAX_KEYS or not json_kinds.is_unicode(keys):
+            many = f"there are more than {MAX_KEYS:,} top-level keys"
+            raise FormatError(
+                f"{rows.place(len(rows.rows) - 1)}: by here "
+                f"{many if len(keys) > MAX_KEYS else 'a key is not Unicode'}; name some with "
+                "columns= (--columns), or keep each row whole with spec='json'"
+            )
+        return keys
+
+    def _picked(self, by_key: dict[Any, Any]) -> Any:
+        whole = by_key.get(None, by_key)
+        if self.columns is None:
+            return whole
+        return nest.select(whole, nest.names_under(whole, self.columns))
+
+    def _spec(self, known: Kinds) -> Any:
+        return self._picked({key: json_kinds.spec_of(kind) for key, kind in known.items()})
+
+    def join(self, first: Kinds, second: Kinds) -> Kinds:
+        return {
+            key: json_kinds.join(first.get(key, ABSENT), second.get(key, ABSENT))
+            for key in first | second
+        }
+
+    def suits(self, before: Kinds, after: Kinds) -> bool:
+        return not self.doubt(before) and json_kinds.suits(self._spec(before), self._spec(after))
+
+    def doubt(self, known: Kinds) -> Callable[[Sequence[Location]], Error] | None:
+        if self.columns is None:
+            return None if known else lambda files: FormatError(f"no row of {files[0]} has a key")
+        try:
+            self._spec(known)
+        except UsageError:
+            return self._no_such_column
+        return None
+
+    def _no_such_column(self, files: Sequence[Location]) -> Error:
+        """The error for a wrong name, which lists the columns of the first rows."""
+        every = replace(self, columns=None)
+        first = next(piece for file in files for piece in self.pieces(file) if piece.lines())
+        names = list(nest.flatten(every._spec(every.parse(first, None)[0] or {})))
+        return UsageError(
+            f"not all of {self.columns} are columns of {files[0]}; those of its first rows are "
+            f"{names[:50]}"
+        )
+
+
+def _is_json(kind: Kind) -> bool:
+    return bool(json_kinds.spec_of(kind) == JSON)
+
+
+def _from_values(rows: Rows, values: list[Any], kind: Kind) -> Any:
+    """Parsed values as a chunk or a nest of them."""
+    spec = json_kinds.spec_of(kind)
+    if kind.fields and isinstance(spec, dict):
+        return {
+            key: _from_values(rows, [value[key] for value in values], field)
+            for key, field in kind.fields.items()
+        }
+    if spec == JSON:
+        return rows.json_chunk(rows.each(json_text.encode, values))
+    return _from_array(json_kinds.array_of(values, json_kinds.type_of(kind)), spec)
+
+
+def _from_array(array: pa.Array, spec: Any) -> Any:
+    if isinstance(spec, dict):
+        return {key: _from_array(array.field(key), child) for key, child in spec.items()}
+    chunk = inward.chunk_of(array, spec, False, "")
+    chunk.owned = True
+    return chunk
