@@ -6,6 +6,7 @@ import bz2
 import lzma
 import re
 import tarfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -29,6 +30,8 @@ _Sample: TypeAlias = dict[str, Any]
 _Suffixes: TypeAlias = dict[str, None]  # in the order in which they came
 
 _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
+# The name, size, checksum and type of a file or its extended header, if the name has no prefix.
+_USUAL_HEADER = re.compile(rb"(?s)(.{100}).{24}([0-7]{11})\0.{12}([0-7]{6})\0 ([0x]).{188}\0.{166}")
 _ABOUT_THE_TAR = re.compile(r"__[^/]*__($|/)")
 _OTHER_COMPRESSIONS: dict[bytes, Any] = {b"BZh": bz2, b"\xfd7z": lzma}
 _FIRST_SAMPLES = 64
@@ -37,12 +40,22 @@ _HINT = "a WebDataset has the files of one key side by side, as `tar --sort=name
 
 
 class _Header(tarfile.TarInfo):
-    """tarfile takes a damaged header for the end of the archive, and stops without a word."""
-
     __slots__ = ()
 
     @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
+        """A usual header, without the owners and times that take most of tarfile's time."""
+        usual = _USUAL_HEADER.fullmatch(buf)
+        # The checksum adds up the bytes, with spaces in its own place, as Adler-32's low half does.
+        if usual and zlib.adler32(buf, 0) & 0xFFFF == int(usual[3], 8) + sum(usual[3]) - 7 * 32:
+            found = cls(usual[1].partition(b"\0")[0].decode(encoding, errors))
+            found.size, found.type = int(usual[2], 8), usual[4]
+            return found
+        return super().frombuf(buf, encoding, errors)
+
+    @classmethod
     def fromtarfile(cls, tar: Any) -> Self:
+        """tarfile would take a damaged header for the end, and stop without a word."""
         try:
             found = super().fromtarfile(tar)
         except tarfile.HeaderError as error:
@@ -141,9 +154,12 @@ def _members(file: Location, with_data: bool) -> Iterator[tuple[str, str, bytes]
                     f"{file} is cut short, or {name!r} with its {member.size:,} bytes is past the "
                     "limit of 4 GiB"
                 )
-            data = tar.fileobj.read(member.size) if with_data else b""
-            if with_data and len(data) < member.size:
-                raise CorruptError(f"{file} is cut short inside {name!r}")
+            data = b""
+            if with_data:
+                data = tar.fileobj.read(member.size)
+                if len(data) < member.size:
+                    raise CorruptError(f"{file} is cut short inside {name!r}")
+                tar.fileobj.read(-member.size % tarfile.BLOCKSIZE)  # which spares tarfile a seek
             found = True
             yield match[1], match[2].lower(), data
         if skipped and not found:
