@@ -70,7 +70,8 @@ def check(text: bytes) -> None:
 
 
 def _too_deep(text: bytes) -> bool:
-    if text.count(b"[") + text.count(b"{") <= MAX_DEPTH:
+    # Unlike `count`, `replace` skips ahead with memchr.
+    if len(text) - len(text.replace(b"[", b"").replace(b"{", b"")) <= MAX_DEPTH:
         return False
     level = [decode(text)]
     for _ in range(MAX_DEPTH):

@@ -14,26 +14,37 @@ Classes: TypeAlias = Sequence[str]
 UNLABELLED = -1  # as in Hugging Face's and TFDS's test sets
 
 
+class _Checked(tuple[str, ...]):
+    """Names that need no second look, however often their column is copied."""
+
+    __slots__ = ()
+
+
 def checked_classes(classes: Any, dtype: np.dtype[Any] | None) -> Classes:
     """A user's names for a column of this dtype, which is None unless it is of dense numbers."""
     if dtype is None or dtype.kind not in "iu":
         raise SpecError("only a column of integers has classes")
-    is_list = isinstance(classes, Sequence | np.ndarray) and not isinstance(classes, str)
-    if not (is_list and len(classes) and all(isinstance(name, str) for name in classes)):
-        raise SpecError(f"classes must be a list of names, found {classes!r:.80}")
-    names = tuple(map(str, classes))
-    if len(set(names)) < len(names):
-        last = {name: at for at, name in enumerate(names)}
-        twice = next(name for at, name in enumerate(names) if last[name] != at)
-        raise SpecError(f"classes must differ, but two are named {twice!r:.80}")
+    names = classes if isinstance(classes, _Checked) else _distinct_names(classes)
     if len(names) - 1 > np.iinfo(dtype).max:
         raise SpecError(f"{dtype} cannot number {len(names)} classes")
     return names
 
 
+def _distinct_names(classes: Any) -> _Checked:
+    is_list = isinstance(classes, Sequence | np.ndarray) and not isinstance(classes, str)
+    if not (is_list and len(classes) and all(isinstance(name, str) for name in classes)):
+        raise SpecError(f"classes must be a list of names, found {classes!r:.80}")
+    names = _Checked(map(str, classes))
+    if len(set(names)) < len(names):
+        last = {name: at for at, name in enumerate(names)}
+        twice = next(name for at, name in enumerate(names) if last[name] != at)
+        raise SpecError(f"classes must differ, but two are named {twice!r:.80}")
+    return names
+
+
 def agree(first: Classes, second: Classes) -> bool:
     """Whether each number that both have means the same class."""
-    return first[: len(second)] == second[: len(first)]
+    return first is second or first[: len(second)] == second[: len(first)]
 
 
 def first_stray(numbers: np.ndarray[Any, Any], classes: Classes) -> int | None:

@@ -167,7 +167,9 @@ def match(nest: Any, value: Any, path: tuple[Key, ...] = ()) -> list[Any]:
             difference = ", ".join((missing + extra)[:8])
         else:
             difference = _outline(value)
-        raise SpecError(f"{where}expected {_outline(nest)}, found {difference}")
+        is_inner = path and keyed
+        way_out = '; a spec with Column("json") there takes any keys' if is_inner else ""
+        raise SpecError(f"{where}expected {_outline(nest)}, found {difference}{way_out}")
     return [leaf for key in expected for leaf in match(expected[key], found[key], (*path, key))]
 
 

@@ -302,6 +302,21 @@ def test_datasets_loads_an_export_with_its_features(hf, file):
     assert listed(convert(theirs)) == listed(ds)
 
 
+def test_labels_within_lists_of_dicts_keep_their_names_through_an_export(hf):
+    features = hf.Features(objects=hf.List({"label": hf.ClassLabel(names=["cat", "dog"])}))
+    ds = convert(hf.Dataset.from_dict({"objects": [[{"label": 1}]]}, features))
+    colsnap.export(ds, "out.parquet")
+    assert load(hf, "out.parquet").features == features
+    assert convert("out.parquet").metadata == ds.metadata
+
+
+def test_exported_tensors_come_back_through_polars(hf):
+    polars = pytest.importorskip("polars")
+    ds = colsnap.write("source", [{"x": np.full((2, 3), i)} for i in range(3)])
+    colsnap.export(ds, "out.parquet")
+    assert exact(convert(polars.read_parquet("out.parquet"))[:]) == exact(ds[:])
+
+
 def test_a_shape_that_lists_cannot_tell_survives_an_export(hf):
     ds = colsnap.write("source", [{"x": np.ones((0, 5))}, {"x": np.ones((1, 2))}])
     colsnap.export(ds, "out.parquet")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import json
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager, suppress
@@ -22,6 +23,10 @@ from colsnap.errors import SpecError
 _BATCH_BYTES = 4 << 20
 _COLUMN_BYTES = 64 << 10  # less of each column, and Python's work on it outweighs the copying
 _MAX_JOINED = 1 << 16  # arrays; each small one costs far more memory than its values
+# Types whose lists must have 32-bit offsets, as Polars, which has only 64-bit ones, spells them.
+_NARROW_TENSOR = re.compile(
+    rf"Extension\('(?:{arrow_types.VARIABLE_TENSOR}|datasets\.features\.features\.(Array\w+))'"
+)
 _LOST: dict[Any, type] = {pa.date32(): datetime.datetime, pa.binary(): str}  # in a mixed column
 
 
@@ -139,23 +144,25 @@ def _polars_query(query: Any) -> Any:
 
 
 def _polars_mended(frame: Any) -> Any:
-    """A frame, lazy or not, whose tensors of variable shape have a name that pyarrow lets in."""
+    """A frame, lazy or not, whose tensors have names under which pyarrow takes large lists."""
     with lazy.IMPORTING:
         import polars
 
     def renamed(column: Any, dtype: Any) -> Any:
-        if isinstance(dtype, polars.Struct) and arrow_types.VARIABLE_TENSOR in str(dtype):
+        if isinstance(dtype, polars.Struct) and _NARROW_TENSOR.search(str(dtype)):
             fields = [renamed(column.struct[at], f.dtype) for at, f in enumerate(dtype.fields)]
             return column.struct.with_fields(fields)
-        if not str(dtype).startswith(f"Extension('{arrow_types.VARIABLE_TENSOR}'"):
+        if not (found := _NARROW_TENSOR.match(str(dtype))):
             return column
+        # The older name of Hugging Face's type is one that it no longer registers.
+        name = f"datasets.features.{found[1]}" if found[1] else arrow_types.POLARS_TENSOR
         parameters = dtype.ext_storage(), dtype.ext_metadata()
-        return column.ext.storage().ext.to(polars.Extension(arrow_types.POLARS_TENSOR, *parameters))
+        return column.ext.storage().ext.to(polars.Extension(name, *parameters))
 
     for at, (name, dtype) in enumerate(frame.collect_schema().items()):
         if dtype.is_object():  # Polars would hand over their addresses
             raise TypeError(f"column {name!r} holds Python objects; drop it from the frame")
-        if arrow_types.VARIABLE_TENSOR in str(dtype):
+        if _NARROW_TENSOR.search(str(dtype)):
             frame = frame.with_columns(renamed(polars.nth(at), dtype))
     return frame
 

@@ -42,7 +42,9 @@ def laid_out(schema: pa.Schema, flat: Container[str]) -> tuple[Any, Callable[[An
     The tensors of the columns that are named in `flat` stay as their items and their shapes.
     """
     laid = [_of_field(field, (field.name,), flat) for field in schema]
-    noted = {one.field.name: one.feature for one in laid if one.feature}
+    noted = _with_inner_classes(schema) | {
+        one.field.name: one.feature for one in laid if one.feature
+    }
     if not noted and all(one.field.type == f.type for one, f in zip(laid, schema, strict=True)):
         return schema, lambda batch: batch
     note = json.dumps({"info": {"features": noted}, EXPORTED: True})
@@ -54,6 +56,18 @@ def laid_out(schema: pa.Schema, flat: Container[str]) -> tuple[Any, Callable[[An
         return pa.RecordBatch.from_arrays(arrays, schema=target)
 
     return target, convert
+
+
+def _with_inner_classes(schema: pa.Schema) -> dict[str, Any]:
+    """The features that Arrow columns came with, where they name labels that no spec can."""
+    note = arrow_types.mark_of(schema).get("metadata", {}).get(features.KEY)
+    noted = features.fields(features.of_note(note))
+    columns = {field.name: arrow_types.mark_of(field).get("column") for field in schema}
+    return {
+        name: noted[name]
+        for name, column in columns.items()
+        if column and column.kind == "arrow" and "ClassLabel" in str(noted.get(name))
+    }
 
 
 def _nullable(field: pa.Field) -> Any:
