@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from colsnap.codecs.chunk import offsets_of
-from colsnap.codecs.protobuf.wire import Strings
+from colsnap.codecs.protobuf.wire import Strings, allocate
 from colsnap.codecs.tensors import Array
 from colsnap.engine.storage import Location
 from colsnap.errors import FormatError, UsageError
@@ -18,22 +18,31 @@ from colsnap.formats.base import streams
 
 MAX_LINE = 256 << 20
 FIRST_BYTES = 256 << 10  # all that is read for a look at the first rows
-BLOCK_BYTES = 2 << 20
+BLOCK_BYTES = 4 << 20
 LF, CR = b"\n\r"
 
 _PACKING = re.compile(r"(-\d+-of-\d+)?(\.gz|\.zstd?)?$")
 
 
 class Block(NamedTuple):
-    """Some bytes of a file, from the start of the line with this number."""
+    """Some bytes of a file, which come after `start` others in its text as UTF-8."""
 
     file: Location
-    line: int
+    encoding: str | None
+    start: int
     data: Array
 
-    def line_at(self, offset: int) -> int:
-        """The number of the line that holds a byte."""
-        return self.line + count_lines(self.data[:offset])
+    def line_at(self, offset: int = 0) -> int:
+        """The number of the line that holds a byte.
+
+        Only messages need it, so the file is read again rather than have all its lines counted.
+        """
+        line = 1 + count_lines(self.data[:offset])
+        for block in blocks(self.file, self.encoding, everything) if self.start else ():
+            line += count_lines(block.data[: self.start - block.start])
+            if block.start + len(block.data) >= self.start:
+                break
+        return line
 
     def check(self) -> None:
         """Raise unless the bytes are UTF-8."""
@@ -63,13 +72,17 @@ def suffix_of(file: Location) -> str:
     return name[name.rfind(".") :] if "." in name else ""
 
 
+def matches(data: Array, byte: int) -> Array:
+    """`data == byte`, in memory that is used again. Fresh pages would cost five times as much."""
+    found: Array = np.equal(data, byte, out=allocate(len(data)).view(bool))
+    return found
+
+
 def count_lines(data: Array) -> int:
     """The number of line ends, each a LF, a CR, or the two together."""
-    feeds, returns = data == LF, data == CR
-    count = np.count_nonzero(feeds)
-    if returns.any():
-        count += np.count_nonzero(returns) - np.count_nonzero(returns[:-1] & feeds[1:])
-    return int(count)
+    returns = np.flatnonzero(matches(data, CR))
+    alone = data.take(returns + 1, mode="clip") != LF
+    return int(np.count_nonzero(matches(data, LF)) + np.count_nonzero(alone))
 
 
 def last_line_end(data: Array) -> int:
@@ -87,6 +100,11 @@ def last_line_end(data: Array) -> int:
 def whole_lines(block: Block, is_last: bool) -> int:
     """The `Cut` for records of one line."""
     return last_line_end(block.data)
+
+
+def everything(block: Block, is_last: bool) -> int:
+    """The `Cut` that minds no records."""
+    return len(block.data)
 
 
 def blocks(
@@ -108,21 +126,21 @@ def blocks(
         raise _undecodable(file, 1, encoding or "UTF-8")
     if skip > len(data):
         data = stream.read(skip - len(data), data)
-    line, data = 1 + count_lines(data[:skip]), data[skip:]
+    start, data = skip, data[skip:]
     while len(data) or not ended:
         if ended and data[-1] != LF:
             data = np.append(data, np.uint8(LF))
         # A CR at the very end may be half of a line end.
         usable = data[:-1] if len(data) and data[-1] == CR else data
-        if end := cut(Block(file, line, usable), ended):
-            yield Block(file, line, data[:end])
-            line, data = line + count_lines(data[:end]), data[end:]
+        if end := cut(block := Block(file, encoding, start, usable), ended):
+            yield block._replace(data=data[:end])
+            start, data = start + end, data[end:]
         elif ended:
             return
         elif len(data) > MAX_LINE:
             raise FormatError(
-                f"{place(file, line)}: the record that starts here is longer than the limit of "
-                f"{MAX_LINE >> 20} MiB"
+                f"{place(file, block.line_at())}: the record that starts here is longer than the "
+                f"limit of {MAX_LINE >> 20} MiB"
             )
         if not ended:
             more = min(max(size or BLOCK_BYTES, len(data)), MAX_LINE + 2 - len(data))
@@ -137,7 +155,7 @@ def first_block(file: Location, encoding: str | None) -> Block:
         enough = is_last or count_lines(block.data) >= 8 or len(block.data) > MAX_LINE // 16
         return last_line_end(block.data) if enough else 0
 
-    return next(blocks(file, encoding, cut), Block(file, 1, np.empty(0, np.uint8)))
+    return next(blocks(file, encoding, cut), Block(file, encoding, 0, np.empty(0, np.uint8)))
 
 
 def _is_utf8(encoding: str | None) -> bool:

@@ -80,7 +80,8 @@ def cells_of(column: pa.Array) -> Cells:
     valid = offsets[1:] != offsets[:-1]
     if not valid.all():
         offsets = np.append(offsets[:-1][valid], offsets[-1])
-    if (data[offsets[:-1]] > ord(" ")).all() and (data[offsets[1:] - 1] - ord("0") < 10).all():
+    firsts, lasts = data.take(offsets[:-1]), data.take(offsets[1:] - 1)
+    if (firsts > ord(" ")).all() and (lasts - ord("0") < 10).all():
         filled = Strings(data, offsets).to_arrow("str")  # no mark ends in a digit
     else:
         column = compute.utf8_trim_whitespace(column)
@@ -141,9 +142,10 @@ def _numbers(decimal: str, codes: bool, cells: pa.Array) -> Parsed:
             return None
     data, offsets = to_lists(cells)
     if codes:
-        first = offsets[:-1] + (data[offsets[:-1]] == ord("-"))
-        zeros = first[(offsets[1:] - first > 1) & (data.take(first, mode="clip") == ord("0"))]
-        if (data[zeros + 1] - ord("0") < 10).any():
+        first = offsets[:-1] + (data.take(offsets[:-1]) == ord("-"))
+        zeros = data.take(first, mode="clip") == ord("0")
+        digits = data.take(first + 1, mode="clip") - ord("0") < 10
+        if (zeros & digits & (offsets[1:] - first > 1)).any():
             return None
     whole = data.max() <= ord("9") and not (data == ord(".")).any()
     for dtype in ("int64", "uint64") if whole else ("float64",):

@@ -16,7 +16,7 @@ from colsnap.formats.text import blocks
 from colsnap.formats.text.csv_cells import MISSING
 
 _DELIMITERS = "\t,;|"
-_SAMPLE_ROWS = 200
+_SAMPLE_ROWS = 50
 _TITLE_ROWS = 30
 _NUMBER = re.compile(r"[-+]?\d[\d.,/:-]*([eE][-+]?\d+)?")  # or a date
 _YEAR = re.compile(r"(1[89]|20)\d\d")
@@ -101,9 +101,10 @@ def header_of(file: Location, options: TextOptions) -> Header | None:
 
 def _table(lines: list[bytes], first: int, delimiter: str, search: bool) -> _Table:
     text = map(bytes.decode, lines[first - 1 :])
-    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=delimiter not in " \t")
+    spaced = delimiter not in " \t"
+    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     rows: list[_Row] = []
-    with suppress(csv.Error):  # a cell longer than that module takes ends the sample
+    with suppress(csv.Error):  # the sample ends at a cell that is cut off, malformed or very long
         for cells in islice(reader, _SAMPLE_ROWS):
             line, cells = rows[-1].last_line + 1 if rows else first, list(map(str.strip, cells))
             rows.append(_Row(line, first - 1 + reader.line_num, cells, sum(map(bool, cells))))

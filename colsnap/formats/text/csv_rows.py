@@ -81,13 +81,13 @@ class Rows(NamedTuple):
             table = arrow_csv.read_csv(
                 # Arrow would drop a byte-order mark that happens to start the block.
                 pa.BufferReader(b"\n" + bytes(data) if data[0] == 0xEF else pa.py_buffer(data)),
+                # As one block, so that Arrow need not look for the ends of rows a second time.
                 arrow_csv.ReadOptions(
                     use_threads=False, block_size=len(data) + 2, column_names=names
                 ),
                 arrow_csv.ParseOptions(
                     delimiter=self.header.delimiter,
                     quote_char='"' if self.quoting else False,
-                    newlines_in_values=True,
                     invalid_row_handler=misfit,
                 ),
                 arrow_csv.ConvertOptions(
@@ -145,13 +145,13 @@ def rows_of(file: Location, options: TextOptions) -> Iterator[Rows]:
     if (header := header_of(file, options)) is None:
         return
     cutter, empty = _Cutter(header), True
-    size = min(max(blocks.BLOCK_BYTES, _COLUMN_BYTES * len(header.names)), 8 * blocks.BLOCK_BYTES)
+    size = min(max(blocks.BLOCK_BYTES, _COLUMN_BYTES * len(header.names)), 4 * blocks.BLOCK_BYTES)
     stream = blocks.blocks(file, options.encoding, cutter.cut, size, header.size)
     for block in stream:
         empty = False
         yield Rows(block, header, cutter.quoting is not False)
     if empty:
-        yield Rows(Block(file, 1, np.array([LF], np.uint8)), header, True)
+        yield Rows(Block(file, None, 0, np.array([LF], np.uint8)), header, True)
 
 
 class _Cutter:
@@ -172,12 +172,14 @@ class _Cutter:
         """A `Cut`."""
         data = block.data
         end = blocks.last_line_end(data)
-        if self.quoting is False or not len(quotes := np.flatnonzero(data[:end] == _QUOTE)):
+        if self.quoting is False or not len(
+            quotes := np.flatnonzero(blocks.matches(data[:end], _QUOTE))
+        ):
             return end
         opening, closing = quotes[::2], quotes[1::2]
         # Before the first byte comes the last, which ends a line.
-        neighbours = np.concatenate([data[:end][opening - 1], data[closing + 1]])
-        if self._borders[neighbours].all() and not (is_last and len(quotes) % 2):
+        neighbours = np.concatenate([data[:end].take(opening - 1), data.take(closing + 1)])
+        if self._borders.take(neighbours).all() and not (is_last and len(quotes) % 2):
             while (before := int(np.searchsorted(quotes, end))) % 2:
                 end = blocks.last_line_end(data[: quotes[before - 1]])
             self.quoting = True if before else self.quoting
@@ -193,12 +195,13 @@ class _Cutter:
         if (whole := grammar.rows.match(block.data.data)) and whole.end():
             return whole.end()
         if stray := grammar.text_after_quote.match(block.data.data):
-            line = block.line_at(stray.end() - 1)
-            opened = f", in the row that starts on line {block.line}" * (line != block.line)
+            first, line = block.line_at(), block.line_at(stray.end() - 1)
+            opened = f", in the row that starts on line {first}" * (line != first)
             raise CorruptError(
                 f"{blocks.place(block.file, line)}: text follows a closing quote{opened}; within a "
                 "quoted cell, each quote must be written twice"
             )
         if is_last:
-            raise CorruptError(f"{blocks.place(block.file, block.line)}: a quote is never closed")
+            place = blocks.place(block.file, block.line_at())
+            raise CorruptError(f"{place}: a quote is never closed")
         return 0

@@ -40,7 +40,7 @@ class Records(NamedTuple):
 
     def place(self, row: int) -> str:
         """Where one of the `lines` is, for a message."""
-        lines = enumerate(self.block.data.tobytes().splitlines(), self.block.line)
+        lines = enumerate(self.block.data.tobytes().splitlines(), self.block.line_at())
         numbers = self.origins or [number for number, line in lines if line.strip()]
         return blocks.place(self.block.file, numbers[row])
 
@@ -72,11 +72,7 @@ def records(file: Location, encoding: str | None) -> Iterator[Records]:
 
 def _is_spread(file: Location, encoding: str | None) -> bool:
     """Whether the file is one array, or objects that each take several lines."""
-
-    def start(block: Block, is_last: bool) -> int:
-        return len(block.data)
-
-    first = next(blocks.blocks(file, encoding, start), None)
+    first = next(blocks.blocks(file, encoding, blocks.everything), None)
     head = b"" if first is None else first.data.tobytes().strip()
     if not _OPENS_LINES.match(head):
         return False
@@ -98,6 +94,7 @@ class _Scanner:
         self.texts: list[str] = []
         self.origins: list[int] = []
         self.expected, self.line = "start", 1
+        self._passed = 0  # line ends in earlier blocks since `line`, where the last step began
 
     def cut(self, block: Block, is_last: bool) -> int:
         """A `Cut`."""
@@ -107,11 +104,11 @@ class _Scanner:
             if block.data[size] >= 0xC0:
                 break
         text = block._replace(data=block.data[:size]).text()
-        self.texts, self.origins, self.line = [], [], block.line
+        self.texts, self.origins = [], []
         done = counted = 0
         while (start := _SPACE.match(text, done).end()) < len(text):  # type: ignore[union-attr]
-            self.line += text.count("\n", counted, start)
-            counted = start
+            self.line += self._passed + text.count("\n", counted, start)
+            counted, self._passed = start, 0
             try:
                 done = self._step(text, start, is_last)
             except (ValueError, RecursionError) as error:
@@ -121,6 +118,7 @@ class _Scanner:
                     return size - len(text[start:].encode())
                 line = self.line + text.count("\n", start, min(at, len(text.rstrip())))
                 raise malformed(blocks.place(block.file, line), error) from None
+        self._passed += text.count("\n", counted)
         return size
 
     def _step(self, text: str, start: int, is_last: bool) -> int:

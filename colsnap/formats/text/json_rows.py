@@ -16,6 +16,7 @@ from colsnap.codecs.column import JSON
 from colsnap.codecs.protobuf import arrays
 from colsnap.codecs.protobuf.wire import Strings
 from colsnap.errors import CorruptError
+from colsnap.formats.text import blocks
 from colsnap.formats.text.json_records import Records, malformed
 
 BATCH_CELLS = 2 << 20  # a key that a row lacks takes a slot all the same
@@ -58,8 +59,8 @@ class Rows(NamedTuple):
         """A JSON column of these texts, in which a null is None."""
         valid = np.array([len(text) != 4 or bytes(text) != b"null" for text in texts])
         stored = Strings.of(texts if valid.all() else [texts[at] for at in np.flatnonzero(valid)])
-        brackets = np.flatnonzero(stored.values | 0x20 == ord("{"))  # of both kinds
-        opened = np.diff(np.searchsorted(brackets, stored.offsets))
+        brackets = (np.flatnonzero(blocks.matches(stored.values, byte)) for byte in b"[{")
+        opened = np.diff(sum(np.searchsorted(found, stored.offsets) for found in brackets))
         for row in np.flatnonzero(valid)[opened > json_text.MAX_DEPTH].tolist():
             self._replace(first=self.first + row).each(json_text.check, [bytes(texts[row])])
         return arrays.of_bytes(JSON, stored).spread(valid)

@@ -26,7 +26,7 @@ from colsnap.codecs.arrow import inward
 from colsnap.codecs.arrow.batches import one_array
 from colsnap.codecs.column import JSON
 from colsnap.engine.storage import Location
-from colsnap.errors import Error, FormatError, UsageError
+from colsnap.errors import Error, FormatError, SpecError, UsageError
 from colsnap.formats import table
 from colsnap.formats.base import streams
 from colsnap.formats.base.foreign import Foreign, Request
@@ -70,7 +70,7 @@ class _Inferred(Parser[Records, Kinds]):
 
     def parse(self, piece: Records, known: Kinds | None) -> tuple[Kinds | None, Iterator[Batch]]:
         if known and None not in known:
-            with suppress(pa.ArrowException, json_kinds.Doubt):
+            with suppress(pa.ArrowException, SpecError, json_kinds.Doubt):
                 return self._through_arrow(piece, known)
         if not (start := re.search(rb"\S", piece.block.data.data)):
             return known, iter(())
@@ -117,7 +117,7 @@ class _Inferred(Parser[Records, Kinds]):
         if any(type is None for type in fields.values()):
             raise json_kinds.Doubt
         data = piece.block.data
-        starts = np.flatnonzero(data[:-1] == blocks.LF) + 1
+        starts = np.flatnonzero(blocks.matches(data[:-1], blocks.LF)) + 1
         if data[0] != ord("{") or (data[starts] != ord("{")).any():
             raise json_kinds.Doubt
         if len(starts) * len(fields) > 4 * json_rows.BATCH_CELLS:
@@ -130,13 +130,12 @@ class _Inferred(Parser[Records, Kinds]):
         if len(parsed) != len(starts) + 1:  # Arrow does not mind where lines end
             raise json_kinds.Doubt
         parsed = one_array(parsed.to_struct_array())
-        parsed.validate(full=True)
         columns = dict(zip(known, parsed.flatten(), strict=True))
         found = self.join(known, {k: json_kinds.kind_of_array(a) for k, a in columns.items()})
         specs = {key: json_kinds.spec_of(kind) for key, kind in found.items()}
         if JSON in nest.flatten(specs).values():
             raise json_kinds.Doubt
-        return found, (self._picked(_from_array(rows, specs)) for rows in [parsed])
+        return found, iter([self._picked(_from_array(parsed, specs))])
 
     def _wanted(self, keys: list[Any], rows: Rows) -> list[Any]:
         if self.columns is not None:
