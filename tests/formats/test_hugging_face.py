@@ -131,6 +131,8 @@ def test_a_chat_set_with_mixed_content_gives_what_iterating_gives(hf, route):
 def test_audio_and_video_are_left_encoded_and_a_spec_may_keep_their_paths(hf):
     Path("a.wav").write_bytes(b"RIFF")
     files = [{"bytes": None, "path": "a.wav"}, {"bytes": b"x", "path": "b.wav"}]
+    neither = hf.Dataset.from_dict({"a": [*files, {"bytes": None, "path": None}] * 3})
+    assert convert(neither.cast_column("a", hf.Audio()))[:] == {"a": [b"RIFF", b"x", None] * 3}
     theirs = hf.Dataset.from_dict({"a": files, "v": files})
     theirs = theirs.cast_column("a", hf.Audio()).cast_column("v", hf.Video())
     ds = convert(theirs)

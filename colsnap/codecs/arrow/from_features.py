@@ -24,7 +24,7 @@ from pyarrow import types
 from colsnap.codecs import arrow_types, features, json_text, nest
 from colsnap.codecs.aliases import Spec
 from colsnap.codecs.arrow import nested
-from colsnap.codecs.arrow_arrays import from_lists, plain, to_lists, validity
+from colsnap.codecs.arrow_arrays import from_lists, from_numbers, plain, to_lists, validity
 from colsnap.codecs.arrow_types import JSON_TEXT, mark_of, storage_of
 from colsnap.codecs.column import JSON, Column
 from colsnap.errors import SpecError
@@ -166,8 +166,13 @@ class _Planner:
         self.has_files = True
 
         def contents(files: pa.Array) -> Any:
-            data = files.flatten()[files.type.get_field_index("bytes")]
-            data = self._embed(files) if data.null_count > files.null_count else data
+            parts = dict(zip(files.type.names, files.flatten(), strict=True))
+            data = parts["bytes"]
+            if data.null_count:  # a row that has no path either is None
+                absent = data.is_null().to_numpy(False) & parts["path"].is_null().to_numpy(False)
+                if data.null_count > absent.sum():
+                    mask = from_numbers(absent, "bool")
+                    data = self._embed(pa.StructArray.from_arrays(parts.values(), parts, mask=mask))
             return data.cast(pa.large_binary())
 
         def with_paths(files: pa.Array) -> Any:

@@ -51,9 +51,10 @@ def embedded(file: Location, named: list[Location], files: pa.Array) -> Any:
     """An `Embed` for the rows of a file. Anyone may have made it, so no path leads outside."""
     top = folders.top_of(named)
 
-    def contents(path: str | None) -> bytes | None:
-        if path is None:
-            return None
+    def contents(row: dict[str, Any]) -> Any:
+        if (data := row["bytes"]) is not None:
+            return data
+        path = row["path"]
         real = os.path.realpath(os.path.join(file.parent.path, path))
         inside = real.startswith(os.path.join(os.path.realpath(top.path), ""))
         if file.is_remote or not (inside and os.path.isfile(real)):
@@ -63,9 +64,7 @@ def embedded(file: Location, named: list[Location], files: pa.Array) -> Any:
             )
         return file.at(real).read()
 
-    rows = [row or {"bytes": None, "path": None} for row in files.to_pylist()]
-    found = [contents(row["path"]) if row["bytes"] is None else row["bytes"] for row in rows]
-    return pa.array(found, pa.large_binary())
+    return pa.array([row and contents(row) for row in files.to_pylist()], pa.large_binary())
 
 
 def _open(opener: Opener, file: Location, stream: IO[bytes], columns: list[Key] | None) -> Opened:
