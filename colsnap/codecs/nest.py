@@ -175,6 +175,8 @@ def match(nest: Any, value: Any, path: tuple[Key, ...] = ()) -> list[Any]:
 
 def _outline(node: Any) -> str:
     items = children(node)
+    if isinstance(column := getattr(node, "column", node), Column):  # it, or a chunk of it
+        return f"one column of {column}"
     if items is None:
         return "None" if node is None else f"a {type(node).__name__}"
     if isinstance(node, tuple) and not hasattr(node, "_fields"):

@@ -4,6 +4,7 @@ import collections
 import datetime
 import io
 import json
+import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,6 @@ from samples import listed
 
 import colsnap
 from colsnap import Column
-from colsnap.engine.catalog import manifest
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")
 
@@ -312,13 +312,7 @@ def test_class_names_survive_a_join_or_it_is_refused():
 
 
 def test_names_that_format_1_kept_in_metadata_are_the_columns():
-    note = {"info": {"features": {"x": {"_type": "ClassLabel", "names": ["cat", "dog"]}}}}
-    write("old", [0, 1], metadata={"huggingface": note})
-    file = next(Path("old/versions").glob("0*.json"))
-    stored = manifest.unseal(file.read_bytes(), file)
-    stored.pop("size", None)
-    file.chmod(0o644)
-    file.write_bytes(manifest.seal(stored | {"format": 1}))
+    shutil.copytree(Path(__file__).parent.parent / "released/labels-1", "old")
     assert colsnap.open("old").spec == {"x": PETS}
     with pytest.raises(colsnap.SpecError, match="one class throughout"):
         write("old", [0], mode="append", spec={"x": Column("int64", classes=["dog", "fox"])})
