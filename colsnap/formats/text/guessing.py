@@ -127,11 +127,13 @@ class _Reading(Generic[Piece, Known]):
         alone = (replace(self, files=[f], constants={f: self.constants[f]}) for f in self.files)
         return [Part(one.files[0], partial(_bound, one)) for one in alone]
 
-    def learn(self, map_files: Callable[[Any, Any], Iterable[Known | None]]) -> None:
-        """Read every file."""
+    def learn(self, map_files: Callable[[Any, Any], Iterable[tuple[Known | None, bool]]]) -> None:
+        """Read every file. A guess that holds is kept as it is, so that finished parts count."""
         self._settle()
-        for found in map_files(partial(_known_of, self.parser, self.known), self.files):
-            self._note(found)
+        guess, holds = self.known, True
+        for found, held in map_files(partial(_surveyed, self.parser, guess), self.files):
+            holds &= self._note(found) and held
+        self.known = guess if holds else self.known
 
     def _settle(self) -> None:
         """Read as far as it takes to know a layout."""
@@ -186,11 +188,13 @@ def _bound(reading: _Reading[Any, Any]) -> Iterator[Batch]:
     return replace(reading).batches()
 
 
-def _known_of(parser: Parser[Piece, Known], known: Known | None, file: Location) -> Known | None:
-    reading = _Reading(parser, [file], {}, {}, known)
-    for _, _, found, _ in reading._parsed([file], eager=False):
-        reading._note(found)
-    return reading.known
+def _surveyed(
+    parser: Parser[Piece, Known], guess: Known | None, file: Location
+) -> tuple[Known | None, bool]:
+    """What is known with a file, and whether the guess held all through it."""
+    reading = _Reading(parser, [file], {}, {}, guess)
+    held = [reading._note(found) for _, _, found, _ in reading._parsed([file], eager=False)]
+    return reading.known, all(held)
 
 
 def _on_threads(tasks: Iterator[Callable[[], Result]]) -> Iterator[Result]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
@@ -23,6 +24,8 @@ BATCH_CELLS = 2 << 20  # a key that a row lacks takes a slot all the same
 
 Text: TypeAlias = Any  # `bytes`, or a `msgspec.Raw` that shares its line's memory
 
+# Python parses at most 4,300 digits. Among every 64th byte, more would show as this.
+_HUGE_INTEGER = re.compile(rb"\d{64}")
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -61,6 +64,8 @@ class Rows(NamedTuple):
         stored = Strings.of(texts if valid.all() else [texts[at] for at in np.flatnonzero(valid)])
         brackets = (np.flatnonzero(blocks.matches(stored.values, byte)) for byte in b"[{")
         opened = np.diff(sum(np.searchsorted(found, stored.offsets) for found in brackets))
+        if _HUGE_INTEGER.search(stored.values[::64].tobytes()):
+            self.each(json_text.decode, list(map(bytes, texts)))
         for row in np.flatnonzero(valid)[opened > json_text.MAX_DEPTH].tolist():
             self._replace(first=self.first + row).each(json_text.check, [bytes(texts[row])])
         return arrays.of_bytes(JSON, stored).spread(valid)

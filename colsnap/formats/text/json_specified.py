@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from colsnap.codecs import nest
-from colsnap.codecs.aliases import Batch
-from colsnap.codecs.column import JSON
+from colsnap.codecs.aliases import Batch, Key
+from colsnap.codecs.column import Column
 from colsnap.codecs.forms.stage import Misfit, encode_rows
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
@@ -39,13 +39,7 @@ class Specified(Parser[Records, bool]):
         rows = rows_of(piece, not by_key).rows
         for first in range(0, len(rows), step := json_rows.BATCH_CELLS // max(1, len(wanted))):
             part = Rows(piece, first, rows[first : first + step])
-            found = {
-                key: part.json_chunk(part.texts(name))
-                if spec == replace(JSON, optional=True)
-                else _fitted(part, part.values(name), spec, name or "")
-                for key, spec in wanted.items()
-                for name in [None if key is None else str(key)]
-            }
+            found = {key: _under(part, key, spec) for key, spec in wanted.items()}
             yield nest.like(self.spec, found) if by_key else found[None]
 
     def join(self, first: bool, second: bool) -> bool:
@@ -53,6 +47,16 @@ class Specified(Parser[Records, bool]):
 
     def suits(self, before: bool, after: bool) -> bool:
         return True
+
+
+def _under(rows: Rows, key: Key | None, spec: Any) -> Any:
+    """The chunks for one top-level key, or for the whole of each row."""
+    name = None if key is None else str(key)
+    if isinstance(spec, Column) and spec.is_json:
+        chunk = rows.json_chunk(rows.texts(name))
+        if spec.optional or not chunk.column.optional:
+            return chunk
+    return _fitted(rows, rows.values(name), spec, name or "")
 
 
 def _time(value: Any, dtype: np.dtype[Any]) -> Any:

@@ -207,6 +207,7 @@ GOOD = b'{"a": 1}\n' * 40
         (GOOD.decode().encode("utf-16"), "line 1: this is not UTF-8.*encoding="),
         (GOOD + b'{"a":%b1%b}' % (b"[" * 201, b"]" * 201), "line 41: .*limit of 200"),
         (GOOD + b'{"a":' + b"[" * 100_000, "line 41: .*limit of 200"),
+        (GOOD + b'{"a": "x"}\n' * 20 + b'{"a": %b}' % (b"7" * 5000), "line 61: .*(digits|range)"),
         (b"[" * 100_000, "line 1: .*limit of 200"),
         (b"[\n" + GOOD.replace(b"\n", b",\n") + b"]", "line 42: this is not JSON"),
         (b"[\n" + GOOD + b"]", "line 3: this is not JSON"),
