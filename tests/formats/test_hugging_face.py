@@ -304,6 +304,14 @@ def test_datasets_loads_an_export_with_its_features(hf, file):
     assert listed(convert(theirs)) == listed(ds)
 
 
+def test_datasets_loads_an_export_of_embeddings_alone(hf):
+    vectors = np.random.default_rng(0).random((3, 768), "float32")
+    colsnap.export(colsnap.write("source", [{"v": v} for v in vectors]), "out.parquet")
+    theirs = load(hf, "out.parquet")
+    assert theirs.features == hf.Features(v=hf.List(hf.Value("float32"), 768))
+    assert theirs[:]["v"] == vectors.tolist()
+
+
 def test_labels_within_lists_of_dicts_keep_their_names_through_an_export(hf):
     features = hf.Features(objects=hf.List({"label": hf.ClassLabel(names=["cat", "dog"])}))
     ds = convert(hf.Dataset.from_dict({"objects": [[{"label": 1}]]}, features))
