@@ -134,7 +134,6 @@ _SOURCE_OPTIONS: list[Option] = [
     click.option(
         "--delimiter",
         metavar="CHAR",
-        type=lambda text: "\t" if text == r"\t" else text,
         help=r"Between the fields of CSV. Write a tab as \t.",
     ),
     click.option("--decimal", metavar="CHAR", help="The decimal mark of CSV."),

@@ -123,7 +123,7 @@ def _headline(facts: dict[str, Any]) -> str:
 
 
 def _described(column: colsnap.Column) -> dict[str, Any]:
-    details = ("kind", "shape", "optional", "variable_since", "optional_since")
+    details = ("kind", "shape", "optional", "classes", "variable_since", "optional_since")
     dtype = None if column.dtype is None else str(column.dtype)
     return {"type": str(column), "dtype": dtype, **{key: getattr(column, key) for key in details}}
 
@@ -147,15 +147,15 @@ def _show(spec: Spec | None, elements: Iterable[tuple[int, Any]], as_json: bool)
     from colsnap.codecs import nest
     from colsnap.show import overview
 
-    names = list(map(column_name, nest.flatten(spec)))
+    names, columns = list(map(column_name, nest.flatten(spec))), nest.flatten(spec).values()
     width = shutil.get_terminal_size((120, 0)).columns if sys.stdout.isatty() else 120
     room = min(max(width - max(map(len, names), default=0) - 36, 24), _MAX_CELL - 50)
     for index, element in elements:
         if as_json:
             say_json(overview.to_json(element))
         else:
-            leaves = zip(names, nest.match(spec, element), strict=True)
-            _table(f"element {index}", [[name, overview.brief(v, room)] for name, v in leaves])
+            leaves = zip(names, columns, nest.match(spec, element), strict=True)
+            _table(f"element {index}", [[n, overview.brief_as(c, v, room)] for n, c, v in leaves])
 
 
 @command("head train", "head train.tfrecord -n 2", "head train -c label --json")

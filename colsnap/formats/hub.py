@@ -35,6 +35,7 @@ def open_folder(folder: Location, request: Request) -> Foreign | None:
         wanted = splits.choose(patterns, request.split, folder)
         base = config.get("data_dir") or "."
         files = [f for name in wanted for p in patterns[name] for f in _files(folder, base, p)]
+        stated: Any = {to: _name(config[key]) for key, to in _TEXT_OPTIONS.items() if key in config}
         counts = _counts(about, config.get("config_name", "default"))
     if any(media.kind_of(file.name) for file in files):
         return None
@@ -43,7 +44,6 @@ def open_folder(folder: Location, request: Request) -> Foreign | None:
             f"{card} sets {unknown[0]!r}, which only its own library applies; "
             "load it with that and convert the result, or name the files"
         )
-    stated = {option: config[key] for key, option in _TEXT_OPTIONS.items() if key in config}
     given = {key: value for key, value in request.text._asdict().items() if value is not None}
     options = request.text._replace(**stated | given)
     found = recognise.read_files(replace(request, files=list(dict.fromkeys(files)), text=options))
@@ -55,6 +55,12 @@ def open_folder(folder: Location, request: Request) -> Foreign | None:
     return replace(found, count=count)
 
 
+def _name(value: Any) -> str:
+    if isinstance(value, list | dict):  # whose aliases could spell out gigabytes
+        raise TypeError("a name is a list or a dict")
+    return str(value)
+
+
 def _listed(value: Any) -> list[Any]:
     return [] if value is None else value if isinstance(value, list) else [value]
 
@@ -62,7 +68,7 @@ def _listed(value: Any) -> list[Any]:
 def _config(folder: Location, configs: list[Any]) -> Any:
     defaults = [c for c in configs if c.get("default") or c.get("config_name") == "default"]
     if len(configs) > 1 and not defaults:
-        names = [str(config.get("config_name")) for config in configs]
+        names = [_name(config.get("config_name")) for config in configs]
         raise UsageError(f"{folder} holds the subsets {names!s:.400}; name the files of one")
     return next(iter(defaults or configs), {})
 
@@ -74,16 +80,19 @@ def _patterns(config: Any) -> dict[str, list[str]]:
         split, paths = (
             ("train", entry) if isinstance(entry, str) else (entry["split"], entry["path"])
         )
-        found.setdefault(str(split), []).extend(_listed(paths))
+        found.setdefault(_name(split), []).extend(_listed(paths))
     return found
 
 
 def _files(folder: Location, base: str, pattern: str) -> list[Location]:
     names = [name for name in [*base.split("/"), *pattern.split("/")] if name not in ("", ".")]
+    outside = FormatError(f"{folder / _CARD}: {pattern!r:.200} leads outside {folder}")
     if ".." in names or base.startswith("/") or pattern.startswith("/") or "://" in pattern:
-        raise FormatError(f"{folder / _CARD}: {pattern!r:.200} leads outside {folder}")
+        raise outside
     matches = folders.expand(place := folder / "/".join(names))
     files = [m for m in matches if not folders.is_paper(m.name) and not m.is_folder()]
+    if any(folders.links_out(folder, file) for file in files):
+        raise outside
     if matches != [place]:
         splits.check_shards(files, place.name)
     if not files:
@@ -93,7 +102,7 @@ def _files(folder: Location, base: str, pattern: str) -> list[Location]:
 
 def _counts(about: Any, config: str) -> dict[str, int]:
     return {
-        str(split["name"]): int(split["num_examples"])
+        _name(split["name"]): int(split["num_examples"])
         for info in _listed(about.get("dataset_info"))
         if info.get("config_name", "default") == config
         for split in _listed(info.get("splits"))

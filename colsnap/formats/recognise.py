@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from itertools import chain
 from typing import Any, Protocol, TypeAlias, cast
 
@@ -98,8 +99,7 @@ def check_options(request: Request, title: str, allowed: Sequence[str] = ()) -> 
 def _open_paths(request: Request) -> Foreign:
     matches = [folders.expand(path) for path in request.named]
     places = list(chain.from_iterable(matches))
-    # A pattern may match a million pictures, and a look at each costs a request in a bucket.
-    inner = [place for place in places if not media.kind_of(place.name) and place.is_folder()]
+    inner = folders.folders_among(places)
     held = {folder: _open_folder(folder, request) for folder in inner}
     for folder, found in held.items():
         if isinstance(found, Foreign):
@@ -190,17 +190,20 @@ def _format_of(files: list[Location], name: str | None) -> Format:
     chosen = None if name is None else table.named()[name]
     if chosen and chosen not in formats:
         raise UsageError(f"format {name!r} is that of a folder, and {files[0]} is a file")
-    found: dict[Format, Location] = {}
-    empty = []
-    for file in files:
-        head = file.read(0, _HEAD)
-        folders.refuse_pointer(file, head)
-        if format := (chosen if head else None) or _recognised(file, head):
-            found.setdefault(format, file)
-        elif not len(streams.open_compressed(file, head).read(1)):
-            empty.append(file)
-        else:
+
+    def look(file: Location, likely: Format | None = None) -> Format | None:
+        """None for an empty file."""
+        folders.refuse_pointer(file, head := file.read(0, _HEAD))
+        if format := head and (chosen or _recognised(file, head, likely)):
+            return format
+        if len(streams.open_compressed(file, head).read(1)):
             raise _unknown(file, len(files) > 1)
+        return None
+
+    first = look(files[0])
+    seen = [first, *folders.each(partial(look, likely=first), files[1:])]
+    empty = [file for file, format in zip(files, seen, strict=True) if not format]
+    found = {format: files[seen.index(format)] for format in dict.fromkeys(seen) if format}
     if len(found) > 1:
         mix = " and ".join(f"{file} is {format.title}" for format, file in found.items())
         raise FormatError(
@@ -209,13 +212,21 @@ def _format_of(files: list[Location], name: str | None) -> Format:
         )
     format = chosen or next(iter(found), None) or table.by_suffix(files[0].name) or formats[0]
     for file in empty:
-        for claimed in (format, chosen or table.by_suffix(file.name) or format):
+        for claimed in (
+            format,
+            chosen or table.by_suffix(file.name) or _recognised(file, b"") or format,
+        ):
             if not claimed.may_be_empty:
                 raise CorruptError(f"{file} is empty, which no {claimed.title} file is")
     return format
 
 
 def _unknown(file: Location, among_others: bool) -> FormatError:
+    if kind := media.kind_of(file.name):
+        return FormatError(
+            f"{file} is one of the {kind} files that lie among data files; choose either with a "
+            "pattern, or with format= (--format)"
+        )
     claimed = table.by_suffix(file.name)
     doubt = f", or is a {claimed.title} file that is damaged at offset 0" if claimed else ""
     cure = "Choose the data files with a pattern, or name" if among_others else "Name"
@@ -230,9 +241,10 @@ def format_of_file(file: Location) -> Format | None:
     return _recognised(file, file.read(0, _HEAD))
 
 
-def _recognised(file: Location, head: bytes) -> Format | None:
-    damage = None
-    for format in table.readers("files") if head else ():
+def _recognised(file: Location, head: bytes, likely: Format | None = None) -> Format | None:
+    damage, formats = None, table.readers("files")
+    # Each wrong guess costs requests in a bucket. Text has only a name to show, so it stays last.
+    for format in [likely, *formats] if likely and not likely.text_options else formats:
         try:
             magic = format.magic
             if head.startswith(magic) if magic else format.module.recognises(file, head):

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from typing import IO, Any, Self, TypeAlias
 
 from colsnap.codecs import json_text
@@ -34,7 +34,6 @@ _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
 _USUAL_HEADER = re.compile(rb"(?s)(.{100}).{24}([0-7]{11})\0.{12}([0-7]{6})\0 ([0x]).{188}\0.{166}")
 _ABOUT_THE_TAR = re.compile(r"__[^/]*__($|/)")
 _OTHER_COMPRESSIONS: dict[bytes, Any] = {b"BZh": bz2, b"\xfd7z": lzma}
-_FIRST_SAMPLES = 64
 _REMEMBERED_KEYS = 100_000
 _HINT = "a WebDataset has the files of one key side by side, as `tar --sort=name` puts them"
 
@@ -116,7 +115,7 @@ def read(request: Request) -> Foreign:
             raise SpecError("the spec of a WebDataset must be a dict with a column for each suffix")
         batches, parts = partial(_specified, files, spec), each_file(_specified, files, spec)
         return Foreign(title, batches, spec, parts=parts)
-    seen = _suffixes_in(files, _FIRST_SAMPLES)
+    seen = _note({KEY: None}, next(_groups(files), []))
     if any(column not in (KEY, *seen) for column in request.columns or ()):
         seen.update(_suffixes_in(files))
 
@@ -139,6 +138,8 @@ def _members(file: Location, with_data: bool) -> Iterator[tuple[str, str, bytes]
         found = skipped = False
         while member := tar.next():
             tar.members.clear()  # or it would keep every header
+            if member.size < 0:  # tarfile would go round in a circle
+                raise tarfile.ReadError(f"{member.name!r} has a size below zero")
             if not (match := _NAME.fullmatch(name := member.name)) or _ABOUT_THE_TAR.match(name):
                 skipped |= member.isreg()
                 continue
@@ -149,7 +150,7 @@ def _members(file: Location, with_data: bool) -> Iterator[tuple[str, str, bytes]
                 )
             if not member.isreg():
                 continue
-            if not 0 <= member.size <= most:
+            if member.size > most:
                 raise CorruptError(
                     f"{file} is cut short, or {name!r} with its {member.size:,} bytes is past the "
                     "limit of 4 GiB"
@@ -192,13 +193,13 @@ def _note(seen: _Suffixes, samples: Iterable[_Sample]) -> _Suffixes:
         if len(seen) > MAX_SUFFIXES:
             raise FormatError(
                 f"the files have over {MAX_SUFFIXES:,} different suffixes, as in "
-                f"{'.'.join([sample[KEY], *sample][:: len(sample)])!r}; a key ends at its first dot"
+                f"{sample[KEY] + '.' + [*sample][-1]!r}; a key ends at its first dot"
             )
     return seen
 
 
-def _suffixes_in(files: Sequence[Location], most: int | None = None) -> _Suffixes:
-    return _note({KEY: None}, islice(_samples(files, False), most))
+def _suffixes_in(files: Sequence[Location]) -> _Suffixes:
+    return _note({KEY: None}, _samples(files, False))
 
 
 def _groups(files: Sequence[Location]) -> Iterator[list[_Sample]]:

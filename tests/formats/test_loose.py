@@ -109,6 +109,16 @@ def test_other_files_among_them(caplog):
     assert [e["file"] for e in converted("in", format="files")][2:] == [b"3.wav", b"notes.txt"]
 
 
+def test_figures_beside_tables_and_captions_beside_pictures():
+    files("1.png", "2.png"), put("in/rows.csv", "n\n1\n")
+    refused("in", FormatError, "image files that lie among data files")
+    Path("in/rows.csv").rename("in/train.csv")
+    files("README.md", *(f"figures/{n}.png" for n in range(9)))
+    assert converted("in") == [{"n": 1}]
+    Path("in/README.md").unlink(), files("1.json", "1.txt", "2.json", "2.txt")
+    assert len(labelled()) == 11
+
+
 def test_folders_of_data_files_are_no_classes():
     parquet("in/en/a", {"n": [1]}), parquet("in/fr/a", {"n": [1]})
     refused("in", FormatError, "holds the folder 'en'")

@@ -56,6 +56,8 @@ def test_any_change_to_the_sizes_or_offsets_is_found():
     refused("a.idx", colsnap.FormatError, "multimodal")
     put("a.idx", index), put("a.bin", b"12345678")
     refused("a.bin", colsnap.CorruptError, "has 8 bytes, but its index expects 10")
+    put("a.bin", b"")
+    refused("a.bin", colsnap.CorruptError, "is empty")
     Path("a.bin").unlink()
     refused("a.idx", colsnap.NotFoundError, r"a\.bin")
 

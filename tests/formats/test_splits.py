@@ -79,6 +79,12 @@ def test_words_that_are_no_splits():
     refused(colsnap.open("ds").to_arrow(), UsageError, "has no splits", split="test")
 
 
+def test_partitions_are_columns_and_can_choose():
+    numbered("split=train/kind=unit_test/0.parquet", "split=test/kind=a/0.parquet")
+    assert [e["split"] for e in converted("in")] == ["test", "train"]
+    assert numbers(split="train") == [0]
+
+
 def test_the_commands_take_a_split():
     numbered("train.parquet", "test.parquet")
     for command in ["info"], ["head"], ["preview", "-o", "-"], ["convert", "out"]:
@@ -159,6 +165,9 @@ def test_a_readme_that_lists_files_and_counts():
     assert (numbers(split="train"), numbers(split="holdout")) == ([0, 1], [2])
     put("in/README.md", CARD.format(path="../in/c.parquet", count=3))
     refused("in", CorruptError, "states 3 elements, but the files have 2", split="train")
+    refused("in", FormatError, "leads outside", split="holdout")
+    parquet("secret.parquet", {"n": [9]}), Path("in/link").symlink_to("../secret.parquet")
+    put("in/README.md", CARD.format(path="link", count=2))
     refused("in", FormatError, "leads outside", split="holdout")
     put("in/README.md", CARD.format(path="[", count=3))
     refused("in", CorruptError, "README.md' is damaged")

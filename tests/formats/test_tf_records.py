@@ -187,7 +187,7 @@ def test_lists_patterns_and_folders_give_the_same(tmp_path):
         ds = colsnap.convert(source, tmp_path / "ds", mode="overwrite")
         assert ds[:]["a"].tolist() == [0, 1, 2]
     (folder / "notes.txt").write_text("These are not records.")
-    with pytest.raises(colsnap.FormatError, match=r"notes\.txt' is of an unknown format"):
+    with pytest.raises(colsnap.FormatError, match=r"notes\.txt' is text and"):
         colsnap.convert(folder, tmp_path / "other")
 
 
@@ -282,3 +282,12 @@ def test_a_damaged_block_is_never_skipped(second, tmp_path):
     (tmp_path / "in").write_bytes(block(b"x") + second)
     with pytest.raises(colsnap.Error, match=f"in' at offset {len(block(b'x'))}: "):
         colsnap.convert(tmp_path / "in", tmp_path / "ds")
+
+
+@pytest.mark.parametrize("format", ["tfrecord", "tf-v2"])
+def test_a_spec_gives_columns_their_meaning_back(tmp_path, format):
+    spec = {"i": Column("image"), "j": Column("json"), "n": Column("int64", classes=["a", "b"])}
+    rows = [{"i": b"file", "j": {"a": [1, "b"]}, "n": 1}, {"i": b"", "j": "text", "n": 0}]
+    colsnap.export(colsnap.write(tmp_path / "ds", rows, spec=spec), tmp_path / "out", format)
+    back = colsnap.convert(tmp_path / "out", tmp_path / "back", spec=spec)
+    assert (back.spec, list(back)) == (spec, rows)

@@ -60,7 +60,6 @@ def test_a_spec_decodes_text_and_numbers():
 
 @pytest.mark.parametrize("workers", [None, 0])
 def test_a_suffix_that_comes_late(workers, monkeypatch):
-    monkeypatch.setattr(webdataset, "_FIRST_SAMPLES", 1)
     monkeypatch.setattr(webdataset, "BATCH_BYTES", 1)
     put("in/0.tar", tar("a.jpg", "._a.jpg")), put("in/1.tar", tar()), put("in/2.tar", tar("b.wav"))
     assert converted("in", workers=workers) == [

@@ -5,26 +5,31 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import takewhile
-from typing import Any
+from itertools import compress, takewhile
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from colsnap.engine.storage import Location
+from colsnap.engine.storage import Location, locate
 from colsnap.errors import CorruptError, Error, FormatError, NotFoundError, SpecError
 from colsnap.formats.base import media, splits
 
+T = TypeVar("T")
+
 UPLOAD_RECORD = ".colsnap-upload.json"  # lies in an export's folder until its upload has ended
 
+_REQUESTS = 32
 _PARTITION = re.compile(r"([^=]+)=(.*)")
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # so that a code such as 007 stays text
 _PAPERS = re.compile(
     r"(?i)(readme|licen[cs]e|copying|citation|changelog)(\.(md|txt|rst|cff|bib))?"
-    r"|dataset_infos?\.json|.*\.labels\.txt|.*\.image\.json"
+    r"|(config|dataset_infos?)\.json|.*\.labels\.txt|.*\.image\.json"
 )
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_HUB_CACHE = re.compile(r"(.*/datasets--[^/]+)/snapshots/.*", re.DOTALL)
 _LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 
 
@@ -71,6 +76,23 @@ def expand(place: Location) -> list[Location]:
     return sorted(found.values(), key=_order)
 
 
+def each(look: Callable[[Location], T], places: Sequence[Location]) -> list[T]:
+    """The result of a look at each place. In a bucket, many are waited for at once."""
+    if len(places) < 2 or not places[0].is_remote:
+        return list(map(look, places))
+    pool = ThreadPoolExecutor(_REQUESTS)
+    try:
+        return list(pool.map(look, places))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def folders_among(places: Sequence[Location]) -> list[Location]:
+    """Those that are folders. A million pictures are known by their names to be none."""
+    doubtful = [place for place in places if not media.kind_of(place.name)]
+    return list(compress(doubtful, each(lambda place: place.is_folder(), doubtful)))
+
+
 def top_of(named: Sequence[Location]) -> Location:
     """The deepest folder that holds all that these paths and patterns name."""
     tops = [top if top.is_folder() else top.parent for top in map(_existing, named)]
@@ -93,12 +115,22 @@ def is_paper(name: str) -> bool:
 @contextmanager
 def trusting(file: Location, *more: type[Exception]) -> Iterator[None]:
     """For code that takes a file that describes data as sound: what goes wrong is damage to it."""
+    caught = (ValueError, TypeError, LookupError, AttributeError, RecursionError, *more)
     try:
         yield
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, *more) as error:
+    except caught as error:
         if isinstance(error, Error) and not isinstance(error, SpecError):
             raise
         raise CorruptError(f"{file} is damaged: {error!r:.300}") from None
+
+
+def links_out(top: Location, file: Location) -> bool:
+    """Whether a link makes a file below `top` one that lies elsewhere.
+
+    Hugging Face's cache keeps each snapshot as links to the `blobs` beside it, and those count.
+    """
+    homes = (f"{top.path.rstrip('/')}/", _HUB_CACHE.sub(r"\1/blobs", top.path) + "/")
+    return not top.is_remote and not locate(file.path).path.startswith(homes)
 
 
 def refuse_pointer(file: Location, start: bytes) -> None:
@@ -137,7 +169,7 @@ def _files_in(folder: Location) -> list[Location]:
     entries = sorted((folder / name for name in kept), key=_order)
     if "README.md" in names:  # a repository, with its figures and scripts
         entries = [entry for entry in entries if not _is_trimming(entry)]
-    inner = {entry.name for entry in entries if entry.is_folder()}
+    inner = {entry.name for entry in folders_among(entries)}
     # Any other folders may be alternatives, such as the subsets of a hub repository.
     others = sorted(name for name in inner if not _PARTITION.fullmatch(name))
     if others and len(entries) > 1 and not any(map(splits.words_in, others)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from colsnap.codecs.aliases import Batch, Key, Spec
 from colsnap.codecs.column import UNTYPED, Column
 from colsnap.codecs.forms.fit import fit
 from colsnap.engine.storage import Location
-from colsnap.engine.write.intake import speaks_arrow
+from colsnap.engine.write.intake import as_rows, speaks_arrow
 from colsnap.errors import SpecError
 
 T = TypeVar("T")
@@ -113,14 +114,25 @@ def _selected(batches: Callable[[], Iterator[Batch]], columns: list[Any]) -> Ite
 
 def chunks_of(batch: Batch, spec: Spec | None, so_far: Spec | None = None, first: int = 0) -> Any:
     """One of a `Foreign`'s batches as a nest of chunks, given its `spec` and the one `so_far`."""
+    enforced = spec is not None
     if speaks_arrow(batch):
         from colsnap.codecs.arrow import batches as arrow_batches
         from colsnap.codecs.arrow import inward as arrow_in
 
-        return arrow_in.chunks_of(next(arrow_batches.open_stream(batch)[1]), so_far, False)
-    spec = nest.map_leaves(lambda _: UNTYPED, batch) if spec is None else spec
+        schema, stream, _ = arrow_batches.open_stream(batch, spec)
+        whole = next(arrow_batches.resized(schema, stream, sys.maxsize))
+        batch = arrow_in.chunks_of(whole, spec if enforced else so_far, enforced)
+        if not enforced:
+            return batch
+    if spec is None:
+        spec = nest.map_leaves(lambda _: UNTYPED, batch)
+    else:
+        batch = nest.filled_batch(spec, batch)
     pairs = zip(nest.flatten(spec).items(), nest.match(spec, batch), strict=True)
-    chunks = [fit(name, leaf, column, first, False) for (name, column), leaf in pairs]
+    chunks = [
+        fit(name, as_rows(name, leaf, column, enforced), column, first, False)
+        for (name, column), leaf in pairs
+    ]
     return nest.unflatten(spec, chunks)
 
 

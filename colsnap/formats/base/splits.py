@@ -20,9 +20,10 @@ _MEANINGS = {
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
 _WORD = re.compile(rf"(?<![^-._ 0-9/])(?:{'|'.join(_MEANINGS)})(?![^-._ 0-9/])")
-_TFDS_NAME = re.compile(r"\w+-([\w-]+)\.[a-z_]+-\d{5,}-of-\d{5,}")
+_TFDS_NAME = re.compile(r"\w+-([a-z][\w-]*)\.[a-z_]+-\d{5,}-of-\d{5,}")
 _HUB_NAME = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-\d{5}.*")
 _SHARD = re.compile(r"(.*?)(?<!\d)(\d{1,9})(-of-|_of_)(\d{1,9})(?!\d)(-[0-9a-f]{8,})?(.*)", re.S)
+_PARTITION = re.compile(r"(?<![^/])([^/=]+)=([^/]*)/")
 _SHOWN = 20
 
 
@@ -57,6 +58,7 @@ def words_in(path: str) -> list[str]:
 
 def of_paths(paths: Sequence[str]) -> list[str]:
     """The split of each data file, by its path within the source. Empty if they name none."""
+    paths = [_PARTITION.sub("", path) for path in paths]  # those become columns
     words = list(map(words_in, paths))
     stated = list(map(_stated, paths))
     if all(stated) and not any(words_in(path.rpartition("/")[0]) for path in paths):
@@ -89,6 +91,11 @@ def pick(
 ) -> list[Location]:
     """The files of the wanted split, given their paths within the source."""
     names = of_paths(paths)
+    if (
+        split is not None and not names
+    ):  # a partition `split=train` mixes nothing up, but can choose
+        stated = [dict(_PARTITION.findall(path)).get("split", "") for path in paths]
+        names = stated if all(stated) else []
     wanted = set(choose(names, split, source))
     return [f for f, name in zip(files, names, strict=True) if name in wanted] if names else files
 

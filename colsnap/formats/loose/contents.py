@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError
 from colsnap.formats.base import folders
 from colsnap.formats.base.streams import BATCH_BYTES
 
-_REQUESTS = 32  # to a bucket at once
-_IN_FLIGHT = 64 << 20
-_PART_FILES = range(16, 10_000)
-_PARTS = 64
+_MOST_FILES, _IN_FLIGHT = 256, 64 << 20  # that come from a bucket together
+_PARTS, _LEAST_FILES = 64, 16  # for `workers`
 
 
 def in_batches(files: Sequence[Location], dtype: str) -> Iterator[list[bytes]]:
@@ -43,16 +40,15 @@ def each(files: Sequence[Location]) -> Iterator[bytes]:
         yield from (file.read() for file in files)
         return
     done, largest = 0, 1
-    with ThreadPoolExecutor(_REQUESTS) as pool:
-        while done < len(files):
-            count = max(1, min(8 * done, 8 * _REQUESTS, _IN_FLIGHT // largest))
-            for data in pool.map(lambda file: file.read(), files[done : done + count]):
-                largest = max(largest, len(data))
-                yield data
-            done += count
+    while done < len(files):
+        count = max(1, min(8 * done, _MOST_FILES, _IN_FLIGHT // largest))
+        for data in folders.each(lambda file: file.read(), files[done : done + count]):
+            largest = max(largest, len(data))
+            yield data
+        done += count
 
 
 def runs(count: int) -> list[range]:
     """The elements of each part, for `workers`."""
-    step = min(max(-(-count // _PARTS), _PART_FILES.start), _PART_FILES.stop)
+    step = max(-(-count // _PARTS), _LEAST_FILES)
     return [range(start, min(start + step, count)) for start in range(0, count, step)]

@@ -18,10 +18,10 @@ from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import Column
 from colsnap.codecs.forms import rows
 from colsnap.codecs.forms.fit import fit
-from colsnap.engine.storage import Location, locate
+from colsnap.engine.storage import Location
 from colsnap.errors import FormatError, SpecError
 from colsnap.formats import recognise
-from colsnap.formats.base import media
+from colsnap.formats.base import folders, media
 from colsnap.formats.base.foreign import Foreign, Part, Request, chunks_of, settled
 from colsnap.formats.base.streams import BATCH_BYTES
 from colsnap.formats.loose import contents
@@ -30,7 +30,6 @@ from colsnap.formats.loose.layout import Layout
 NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 _FILE_KEY = re.compile(r"(?:(.+)_)?file_name(s?)", re.DOTALL)
-_HUB_CACHE = re.compile(r"(.*/datasets--[^/]+)/snapshots/.*", re.DOTALL)
 _ROWS = 1024  # whose names are looked at together
 
 
@@ -145,18 +144,10 @@ class _Reader:
             raise FormatError(f"{where}: expected the name of a file, found {name!r:.80}")
         spelled = name.replace("\\", "/")  # as written on Windows
         path = posixpath.normpath(posixpath.join(posixpath.dirname(self.table), spelled))
-        if f"{path}/".startswith(("/", "../")) or "://" in name or self._links_out(path):
+        is_outside = f"{path}/".startswith(("/", "../")) or "://" in name
+        if is_outside or folders.links_out(self.top, self.top / path):
             raise FormatError(f"{where}: {name!r:.200} leads outside {self.top}")
         return path
-
-    def _links_out(self, path: str) -> bool:
-        """Hugging Face's cache keeps a snapshot as links to the `blobs` beside it."""
-        if self.top.is_remote:
-            return False
-        blobs = _HUB_CACHE.sub(r"\1/blobs", self.top.path)
-        return not locate((self.top / path).path).path.startswith(
-            (f"{self.top.path.rstrip('/')}/", f"{blobs}/")
-        )
 
     def _with_files(
         self, table: dict[Any, Any], named: dict[str, list[list[str]]]

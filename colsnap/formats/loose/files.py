@@ -14,11 +14,12 @@ from colsnap.codecs.column import Column
 from colsnap.engine.storage import Location
 from colsnap.errors import FormatError
 from colsnap.formats import recognise, table
-from colsnap.formats.base import media
+from colsnap.formats.base import media, splits
 from colsnap.formats.base.foreign import Foreign, Part, Request
 from colsnap.formats.loose import contents, described, layout
 
 _log = logging.getLogger("colsnap")
+_FILES_PER_TABLE = 4
 
 
 def open_tree(top: Location, paths: list[str], request: Request) -> Foreign | None:
@@ -65,24 +66,32 @@ def _described_kind(kinds: Counter[str | None]) -> str:
 
 def _kind(top: Location, paths: list[str], kinds: Counter[str | None]) -> str | None:
     """What the files are, which also names their column. None if they are not for this module."""
-    rest = {path.rpartition(".")[2]: path for path in paths if not media.kind_of(path)}
-    claims = [table.by_suffix(path) for path in rest.values()]
-    found = sorted(kind for kind in kinds if kind)
-    # Captions and lists of labels may lie beside pictures, and a picture beside Parquet files.
-    if any(claim and not claim.text_options for claim in claims):
-        return None
-    if found and 3 * (len(paths) - kinds[None]) >= len(paths):
+    rest = [path for path in paths if not media.kind_of(path)]
+    if len(rest) < len(paths) and _media_prevail(top, paths, rest):
+        found = sorted(kind for kind in kinds if kind)
         if len(found) > 1:
             raise FormatError(
                 f"{top} holds {' and '.join(found)} files; choose with format= (--format), which "
                 f"may be {', '.join(map(repr, found))}, or 'files' for all"
             )
         return found[0]
-    if not paths or any(claim and "text" not in claim.names for claim in claims):
+    if not paths or not layout.has_classes(paths) or layout.Layout(-1).mark(paths[0]):
         return None
-    if not layout.has_classes(paths) or any(map(layout.Layout(-1).mark, paths[:1] + paths[-1:])):
+    samples = {path.rpartition(".")[2]: path for path in rest}.values()  # one of each suffix
+    if any(claim and "text" not in claim.names for claim in map(table.by_suffix, samples)):
         return None
-    return None if any(_is_binary_data(top / path) for path in islice(rest.values(), 8)) else "file"
+    return None if any(_is_binary_data(top / path) for path in islice(samples, 8)) else "file"
+
+
+def _media_prevail(top: Location, paths: list[str], rest: list[str]) -> bool:
+    """Captions and lists of labels may lie beside pictures, and figures beside tables."""
+    stems = {path.rpartition(".")[0] for path in paths if media.kind_of(path)} if rest else set()
+    alone = [path for path in rest if path.rpartition(".")[0] not in stems]
+    tables = [p for p in alone if (claim := table.by_suffix(p)) and "text" not in claim.names]
+    is_named = any(path.startswith("data/") or splits.words_in(path) for path in tables)
+    if is_named and (top / "README.md").exists():
+        return False
+    return len(paths) - len(rest) >= max(len(alone), _FILES_PER_TABLE * len(tables))
 
 
 def _is_binary_data(file: Location) -> bool:

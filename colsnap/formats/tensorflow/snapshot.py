@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from colsnap.codecs import nest
 from colsnap.codecs.aliases import Spec
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import UNTYPED, Column
+from colsnap.codecs.forms import meaning
 from colsnap.codecs.protobuf.wire import Spans, Strings
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError, SpecError
@@ -62,6 +64,15 @@ def _stored_spec(layout: Layout) -> Any:
         raise CorruptError(f"the element spec in {layout.folder} is damaged: {error}") from None
 
 
+def _as_specified(chunk: Chunk, column: Column) -> Chunk:
+    """Rows with the meaning that the user's spec gives them. TensorFlow stores text as bytes."""
+    if column.stored_as == "str" and chunk.column.stored_as == "bytes":
+        assert chunk.offsets is not None
+        if Strings(chunk.values, chunk.offsets).is_text():
+            chunk = replace(chunk, column=replace(chunk.column, dtype="str"))
+    return meaning.restored(chunk, column)
+
+
 class _Reader:
     """Reads a snapshot whose elements are `width` tensors each."""
 
@@ -85,9 +96,10 @@ class _Reader:
         """Batches nested as `spec`. If that has one tensor too few, the first is the position."""
         columns, order = list(nest.flatten(spec).values()), tf_spec.component_order(spec)
         skip, build = self.width - len(order), nest.builder(spec)
-        wanted = [*[UNTYPED] * skip, *(columns[place] for place in order)]
+        wanted = [*[UNTYPED] * skip, *(columns[place].bare for place in order)]
         for chunks in self._batches(wanted, _Positions(self.layout) if skip else None):
-            found, nones = dict(zip(order, chunks[skip:], strict=True)), [None] * len(chunks[0])
+            pairs, nones = zip(order, chunks[skip:], strict=True), [None] * len(chunks[0])
+            found = {place: _as_specified(chunk, columns[place]) for place, chunk in pairs}
             yield build(found.get(place, nones) for place in range(len(columns)))
 
     def tuples(self, may_hold_positions: bool) -> Iterator[Any]:

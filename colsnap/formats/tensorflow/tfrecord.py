@@ -14,6 +14,7 @@ from colsnap.codecs import nest
 from colsnap.codecs.aliases import Spec
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import NONE, Column, numpy_dtype
+from colsnap.codecs.forms import meaning
 from colsnap.codecs.protobuf import arrays
 from colsnap.codecs.protobuf.arrays import Arrays
 from colsnap.codecs.protobuf.wire import Spans, Strings
@@ -195,7 +196,8 @@ def chunks_of(
     held, made = found or features.parse(examples), {}
     for key, column in columns.items():
         try:
-            made[key] = _chunk(held.get(key), column, len(examples), enforced)
+            chunk = _chunk(held.get(key), column.bare, len(examples), enforced)
+            made[key] = meaning.restored(chunk, column)
         except SpecError as error:
             raise SpecError(f"feature {key.name!r}: expected {column}, found {error}") from None
     return made
