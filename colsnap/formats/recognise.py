@@ -107,6 +107,8 @@ def _open_paths(request: Request) -> Foreign:
                 raise UsageError(f"{folder} ({found.kind}) must be converted on its own")
             return replace(found, places=[*found.places, folder])
     if not any(held.values()) and (found := _open_tree(request, places, set(inner))):
+        if isinstance(request.spec, dict):  # which picks columns, as it does for other formats
+            found = selected(found, list(request.spec))
         return replace(found, places=places)
 
     def files_of(place: Location) -> list[Location]:

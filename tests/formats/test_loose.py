@@ -124,6 +124,13 @@ def test_folders_of_data_files_are_no_classes():
     refused("in", FormatError, "holds the folder 'en'")
 
 
+def test_a_spec_picks_columns_and_a_name_must_be_text():
+    files("cat/1.png", "dog/1.png")
+    assert converted("in", spec={"label": "uint8"}) == [{"label": 0}, {"label": 1}]
+    put(os.fsdecode(b"in/cat/\xff.png"), "x")
+    refused("in", FormatError, "is not UTF-8")
+
+
 def test_links():
     files("cat/1.png"), put("elsewhere/2.png", "2")
     os.symlink("../elsewhere", "in/dog"), os.symlink("..", "in/cat/loop")

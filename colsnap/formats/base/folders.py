@@ -30,6 +30,7 @@ _PAPERS = re.compile(
 )
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _HUB_CACHE = re.compile(r"(.*/datasets--[^/]+)/snapshots/.*", re.DOTALL)
+_MISREADINGS = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 _LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 
 
@@ -115,7 +116,7 @@ def is_paper(name: str) -> bool:
 @contextmanager
 def trusting(file: Location, *more: type[Exception]) -> Iterator[None]:
     """For code that takes a file that describes data as sound: what goes wrong is damage to it."""
-    caught = (ValueError, TypeError, LookupError, AttributeError, RecursionError, *more)
+    caught: tuple[type[Exception], ...] = (*_MISREADINGS, *more)
     try:
         yield
     except caught as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,6 +21,7 @@ from colsnap.formats.loose import contents, described, layout
 
 _log = logging.getLogger("colsnap")
 _FILES_PER_TABLE = 4
+_NO_TEXT = re.compile("[\\udc80-\\udcff]")  # how Python spells such bytes in a name
 
 
 def open_tree(top: Location, paths: list[str], request: Request) -> Foreign | None:
@@ -103,6 +105,8 @@ def _by_class(
     top: Location, every: list[str], chosen: layout.Layout, kind: str, request: Request
 ) -> Foreign:
     paths = list(filter(chosen.takes, every))
+    if odd := next((p for p in paths if not p.isascii() and _NO_TEXT.search(p)), None):
+        raise FormatError(f"the name of {top / odd} is not UTF-8, so it can be no path; rename it")
     classes = layout.classes_of(every, chosen)
     names = sorted(set(classes.values()))
     numbers = {name: number for number, name in enumerate(names)}
