@@ -100,6 +100,8 @@ def read(
     same: dict[str, tuple[Seen, Array]] = {}
     for name in readers if known is None else known:
         reader = readers[name]
+        if found.keys() - {"date_format"} and name not in map(RIVALS.get, found):
+            break  # what is a number is no date, and so on
         if name in same:
             found[name] = same[name]
         elif (known or reader(filled[:_PROBE])) and (parsed := reader(filled)):

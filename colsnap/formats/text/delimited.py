@@ -147,10 +147,13 @@ class _Csv(Parser[Rows, _Known]):
         """The wanted columns by name. One with neither a name nor a value is none."""
         columns, numbers = piece.columns()
         names, found = piece.header.names, {}
+        taken = set(names)
         for at, (name, column) in enumerate(zip(names, columns, strict=True), 1):
-            if name or to_lists(column)[0].tobytes().strip():
-                while not name or (name in names and name != names[at - 1]):
-                    name = f"{name}_" if name else f"column_{at}"
+            if not name and to_lists(column)[0].tobytes().strip():
+                name = f"column_{at}"
+                while name in taken:
+                    name += "_"
+            if name:
                 found[name] = column
         if self.spec is None and self.columns is None:
             return found, numbers

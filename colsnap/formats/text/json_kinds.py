@@ -21,7 +21,7 @@ from colsnap.codecs.chunk import offsets_of
 from colsnap.codecs.column import EMPTY, JSON, NONE, Column
 from colsnap.codecs.protobuf.wire import Strings
 from colsnap.codecs.tensors import Array
-from colsnap.formats.text.seen import EXACT, Seen, number_dtype, seen_in
+from colsnap.formats.text.seen import Seen, number_dtype, seen_in
 
 _MAX_LEVELS = 8  # values that are nested deeper, or objects with more keys, are kept as JSON
 _MAX_FIELDS = 256
@@ -45,10 +45,6 @@ class Kind(NamedTuple):
 
 
 IRREGULAR, ABSENT = Kind(Seen.IRREGULAR), Kind(Seen.NULL)
-
-
-class Doubt(Exception):
-    """An Arrow array does not tell what its JSON text was."""
 
 
 def join(first: Kind, second: Kind) -> Kind:
@@ -113,35 +109,6 @@ def _integers(values: list[int], seen: Seen) -> Kind:
         except OverflowError:
             continue
     return IRREGULAR
-
-
-def kind_of_array(array: pa.Array, in_list: bool = False, exact: bool = False) -> Kind:
-    """The kind of values that Arrow parsed, as far as it adds to the kind that gave their type.
-
-    Raises `Doubt` where a null may have been an absent key, or a float an integer that matters.
-    """
-    type, seen = array.type, Seen.NULL if array.null_count else Seen.NOTHING
-    array = array.drop_null() if array.null_count else array
-    if not len(array):
-        return Kind(seen)
-    if types.is_integer(type):
-        return Kind(seen | seen_in(arrow_arrays.to_numbers(array, str(type))))
-    if types.is_floating(type):
-        numbers = arrow_arrays.to_numbers(array, "float64")
-        if np.abs(numbers).max() >= EXACT or (exact and (numbers == np.rint(numbers)).any()):
-            raise Doubt
-    elif types.is_list(type):
-        items, offsets = arrow_arrays.to_lists(array)
-        sizes = np.diff(offsets)
-        size = int(sizes[0]) if (sizes == sizes[0]).all() else None
-        return Kind(seen | Seen.LIST, kind_of_array(items, True, exact), size)
-    elif types.is_struct(type):
-        children = dict(zip(type.names, array.flatten(), strict=True))
-        if any(child.null_count for child in children.values()):
-            raise Doubt
-        fields = {key: kind_of_array(child, in_list, in_list) for key, child in children.items()}
-        return Kind(seen | Seen.OBJECT, fields=fields)
-    return Kind(seen)
 
 
 def type_of(kind: Kind, exact: bool = False) -> pa.DataType | None:

@@ -1,9 +1,7 @@
 """JSON Lines, and JSON arrays.
 
-Arrow's parser is quick and runs on every core, but it fills absent keys with nulls and turns
-integers into floats. So it gets only the blocks whose types are known already, and its result
-counts only if neither can have happened unnoticed. Any other block is split into the text of each
-top-level value, which a JSON column stores as it is and any other column has parsed.
+A block whose types are known already goes through `json_arrow`. Any other is split into the text of
+each top-level value, which a JSON column stores as it is and any other column has parsed.
 """
 
 from __future__ import annotations
@@ -11,26 +9,22 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, TypeAlias
 
-import numpy as np
 import pyarrow as pa
-from pyarrow import json as arrow_json
 
 from colsnap.codecs import json_text, nest
 from colsnap.codecs.aliases import Batch
 from colsnap.codecs.arrow import inward
-from colsnap.codecs.arrow.batches import one_array
 from colsnap.codecs.column import JSON
 from colsnap.engine.storage import Location
 from colsnap.errors import Error, FormatError, SpecError, UsageError
 from colsnap.formats import table
 from colsnap.formats.base import streams
 from colsnap.formats.base.foreign import Foreign, Request
-from colsnap.formats.text import blocks, json_kinds, json_records, json_rows
+from colsnap.formats.text import blocks, json_arrow, json_kinds, json_records, json_rows
 from colsnap.formats.text.guessing import Parser, open_text
 from colsnap.formats.text.json_export import target
 from colsnap.formats.text.json_kinds import ABSENT, IRREGULAR, Kind
@@ -41,6 +35,7 @@ from colsnap.formats.text.json_specified import Specified
 __all__ = ["read", "recognises", "target"]
 
 MAX_KEYS = 10_000
+_FEW_KEYS = 256
 
 Kinds: TypeAlias = "dict[str | None, Kind]"
 """The kind of each top-level key's values. Where rows are no objects, the one key is None."""
@@ -70,7 +65,7 @@ class _Inferred(Parser[Records, Kinds]):
 
     def parse(self, piece: Records, known: Kinds | None) -> tuple[Kinds | None, Iterator[Batch]]:
         if known and None not in known:
-            with suppress(pa.ArrowException, SpecError, json_kinds.Doubt):
+            with suppress(pa.ArrowException, SpecError, json_arrow.Doubt):
                 return self._through_arrow(piece, known)
         if not (start := re.search(rb"\S", piece.block.data.data)):
             return known, iter(())
@@ -79,7 +74,7 @@ class _Inferred(Parser[Records, Kinds]):
         if whole and True in (objects := [bytes(t[:1]) == b"{" for t in rows.texts(None)]):
             raise stray(piece, objects.index(True))
         keys = list(dict.fromkeys(chain(known or (), chain.from_iterable(rows.rows))))
-        keys = keys if whole else self._wanted(keys, rows)
+        keys = keys if whole else self._wanted(keys, known or {}, rows)
         step = json_rows.BATCH_CELLS // max(1, len(keys))
 
         @lru_cache(len(keys))  # all are parsed once, unless there are several steps
@@ -113,35 +108,19 @@ class _Inferred(Parser[Records, Kinds]):
         return known, batches(known or {})
 
     def _through_arrow(self, piece: Records, known: Kinds) -> tuple[Kinds, Iterator[Batch]]:
-        fields = {key: json_kinds.type_of(kind) for key, kind in known.items()}
-        if any(type is None for type in fields.values()):
-            raise json_kinds.Doubt
-        data = piece.block.data
-        starts = np.flatnonzero(blocks.matches(data[:-1], blocks.LF)) + 1
-        if data[0] != ord("{") or (data[starts] != ord("{")).any():
-            raise json_kinds.Doubt
-        if len(starts) * len(fields) > 4 * json_rows.BATCH_CELLS:
-            raise json_kinds.Doubt
-        parsed = arrow_json.read_json(
-            pa.BufferReader(pa.py_buffer(data)),
-            arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            arrow_json.ParseOptions(pa.schema(fields), unexpected_field_behavior="error"),
-        )
-        if len(parsed) != len(starts) + 1:  # Arrow does not mind where lines end
-            raise json_kinds.Doubt
-        parsed = one_array(parsed.to_struct_array())
-        columns = dict(zip(known, parsed.flatten(), strict=True))
-        found = self.join(known, {k: json_kinds.kind_of_array(a) for k, a in columns.items()})
+        parsed, added = json_arrow.parse(piece.block.data, known)
+        found = self.join(known, added)
         specs = {key: json_kinds.spec_of(kind) for key, kind in found.items()}
         if JSON in nest.flatten(specs).values():
-            raise json_kinds.Doubt
-        return found, iter([self._picked(_from_array(parsed, specs))])
+            raise json_arrow.Doubt
+        return found, map(self._picked, [_from_array(parsed, specs)])
 
-    def _wanted(self, keys: list[Any], rows: Rows) -> list[Any]:
-        if self.columns is not None:
+    def _wanted(self, keys: list[Any], known: Kinds, rows: Rows) -> list[Any]:
+        """The keys to follow. Arrow must know them all, so a few are kept though not wanted."""
+        if self.columns is not None and len(keys) > _FEW_KEYS:
             tops = {name[0] if isinstance(name, tuple) else name for name in self.columns}
             paths = [f"{name}/" for name in tops]
-            return [k for k in keys if any(path.startswith(f"{k}/") for path in paths)]
+            return [k for k in keys if k in known or any(p.startswith(f"{k}/") for p in paths)]
         if len(keys) > MAX_KEYS or not json_kinds.is_unicode(keys):
             many = f"there are more than {MAX_KEYS:,} top-level keys"
             raise FormatError(
@@ -174,19 +153,13 @@ class _Inferred(Parser[Records, Kinds]):
             return None if known else lambda files: FormatError(f"no row of {files[0]} has a key")
         try:
             self._spec(known)
-        except UsageError:
-            return self._no_such_column
+        except UsageError as error:
+            return partial(_in_files, str(error))
         return None
 
-    def _no_such_column(self, files: Sequence[Location]) -> Error:
-        """The error for a wrong name, which lists the columns of the first rows."""
-        every = replace(self, columns=None)
-        first = next(piece for file in files for piece in self.pieces(file) if piece.lines())
-        names = list(nest.flatten(every._spec(every.parse(first, None)[0] or {})))
-        return UsageError(
-            f"not all of {self.columns} are columns of {files[0]}; those of its first rows are "
-            f"{names[:50]}"
-        )
+
+def _in_files(problem: str, files: Sequence[Location]) -> Error:
+    return UsageError(f"{files[0]}: {problem}")
 
 
 def _is_json(kind: Kind) -> bool:
