@@ -21,7 +21,7 @@ from colsnap.codecs.arrow.batches import one_array
 from colsnap.codecs.arrow_arrays import from_numbers, to_lists, to_numbers
 from colsnap.codecs.tensors import Array
 from colsnap.engine.storage import Location
-from colsnap.errors import CorruptError
+from colsnap.errors import CorruptError, FormatError
 from colsnap.formats.base.foreign import TextOptions
 from colsnap.formats.text import blocks
 from colsnap.formats.text.blocks import CR, LF, Block
@@ -144,14 +144,27 @@ def rows_of(file: Location, options: TextOptions) -> Iterator[Rows]:
     """A file's rows. One that has a header gives at least one block, if only of a blank line."""
     if (header := header_of(file, options)) is None:
         return
-    cutter, empty = _Cutter(header), True
+    cutter, block = _Cutter(header), None
     size = min(max(blocks.BLOCK_BYTES, _COLUMN_BYTES * len(header.names)), 4 * blocks.BLOCK_BYTES)
-    stream = blocks.blocks(file, options.encoding, cutter.cut, size, header.size)
-    for block in stream:
-        empty = False
+    for block in blocks.blocks(file, options.encoding, cutter.cut, size, header.size):
         yield Rows(block, header, cutter.quoting is not False)
-    if empty:
+    if block is None:
         yield Rows(Block(file, None, 0, np.array([LF], np.uint8)), header, True)
+    elif options.header_row is None:
+        _refuse_totals(block, header.delimiter)
+
+
+def _refuse_totals(last: Block, delimiter: str) -> None:
+    """Raise if a file ends as a spreadsheet does, with sums that would pass for one more row."""
+    tail = last.data[-4096:].tobytes()
+    mark = re.escape(delimiter.encode())
+    totals = rb'(?i)(?<![^\r\n])"?(grand )?totals?:?"? *%b[^a-z\r\n]*\s*\Z' % mark
+    if (found := re.search(totals, tail)) and re.search(rb"\d", found[0]):
+        line = last.line_at(len(last.data) - len(tail) + found.start())
+        raise FormatError(
+            f"{blocks.place(last.file, line)}: this looks like a row of totals; remove it, or give "
+            "the header's line as header_row= (--header-row) and all below is data"
+        )
 
 
 class _Cutter:

@@ -207,6 +207,7 @@ def test_a_single_column_keeps_its_quoted_blanks():
         ("a,b\n20200314,1\n", {"date_format": "%Y%m%d"}, [{"a": date(2020, 3, 14), "b": 1}]),
         ('a,b\n"1,234",1\n', {"columns": ["b"]}, [{"b": 1}]),
         ("a;b\n1.234;2.5\n", {}, [{"a": 1.234, "b": 2.5}]),
+        ("a,b\ntotal,1\n", {"header_row": 1}, [{"a": "total", "b": 1}]),
         ("a,b\n", {}, []),
     ],
 )
@@ -233,6 +234,7 @@ GOOD = "a,b\n" + '1,"x\ny"\n\n' * 20
         ("a,b\nkg,m\n1,2\n3,4\n", "line 2: this looks like more of the header.*header_row="),
         ("text\nhi, you\nso, long\n", "line 2: this may be the header.*header_row="),
         ("From,x,,\nBy,y,,\n,,,\n" + CLEAN, "line 4: this may be the header.*header_row="),
+        (GOOD + "Total,20\n", "line 62: this looks like a row of totals.*header_row="),
         ("a;b, c\nx;1,5\n", "line 1: both ',' and ';'.*delimiter="),
         ("\n", "there are no rows"),
     ],
