@@ -85,7 +85,8 @@ class Shard(ShardFile):
     Attributes:
         data: the mapped file, or None. No byte of it is to be used before its `check`.
         seen: for each block of a mapped shard, whether it needs no check.
-        clean: whether no block does.
+        clean: whether no block does, and reads need no advice either.
+        fleeting: whether its data outgrows memory, so that a block once read may be gone again.
     """
 
     def __init__(
@@ -95,9 +96,11 @@ class Shard(ShardFile):
         columns: dict[str, Column],
         mapped: bool,
         advice: DiskAdvice | None = None,
+        fleeting: bool = False,
     ) -> None:
         super().__init__(file, entry, columns)
         self.clean, self._advice = False, advice or DiskAdvice()
+        self.fleeting = fleeting
         self.data = file.map(self.spans) if mapped else None
         self.address = 0 if self.data is None else memory.address_of(self.data)
         if self.data is None:
@@ -105,13 +108,14 @@ class Shard(ShardFile):
         if len(self.data) != entry.size:
             raise self.damaged("has just changed in size")
         self._view = self.data.data
+        self._reached: dict[int, int] = {}  # for each part's first block, the last that was read
         self._sums = self._view[self.sums_offset : self.sums_offset + 8 * self.blocks].cast("Q")
         self.seen = bytearray(b"\1") * self.blocks  # other columns' blocks are never read
         for part in self.all_parts:
             self.seen[part.first_block : part.first_block + part.blocks] = bytes(part.blocks)
         self._flags = np.frombuffer(self.seen, np.uint8)
         self.seen_address, unseen = memory.address_of(self._flags), self._unseen()
-        self._sweep_at = unseen // 2 if unseen * _SWEPT_ROWS <= self.rows else 0
+        self._sweep_at = unseen // 2 if unseen * _SWEPT_ROWS <= self.rows and not fleeting else 0
         self._note_checked()
 
     def read(self, part: Part, start: int, stop: int) -> Array:
@@ -130,24 +134,43 @@ class Shard(ShardFile):
         data = buffer[skipped : skipped + stop - start]
         return data.copy() if stop - start < part.block else data  # or a short row pins its blocks
 
-    def check(self, part: Part, start: int, stop: int) -> None:
-        """Check the blocks under some bytes of a mapped part, unless that has been done."""
+    def check(self, part: Part, start: int, stop: int, cold: bool = False) -> None:
+        """Check the blocks under some bytes of a mapped part, unless that has been done.
+
+        `cold` says that the caller has asked `is_cold`, and need not have it asked again.
+        """
         seen, block, first = self.seen, part.block, part.first_block
-        last = first + (stop - 1) // block + 1
-        number = seen.find(0, first + start // block, last)
-        if number < 0 or start == stop:
+        number, last = first + start // block, first + (stop - 1) // block + 1
+        if start == stop:
             return
+        if self.fleeting:
+            follows = 0 <= number - self._reached.get(first, -2) <= 1
+            self._reached[first] = last - 1
+            if not follows:
+                self._foresee(part, number, last, cold)
+        if (number := seen.find(0, number, last)) < 0:
+            return
+        # Where the block before was just read, the kernel's own read-ahead does better.
+        if not self.fleeting and not (number > first and seen[number - 1]):
+            self._foresee(part, number, last, cold)
         at = part.offset + (number - first) * block
         end = min(part.offset + part.size, at + (last - number) * block)
-        # Where the block before was just read, the kernel's own read-ahead does better.
-        follows = number > first and seen[number - 1]
-        if last - number < _SCAN_BLOCKS and not follows and self._advice.is_cold():
-            self._advice.announce(self.address + at, end - at)
-            self._advice.announce(self.address + self.sums_offset + 8 * number, 8 * (last - number))
         blocks, expected = _cut(self._view[at:end], block), self._sums[number:last].tolist()
         compare(blocks, expected, lambda n: (self, part, number - first + n))
         seen[number:last] = b"\1" * (last - number)
         self._note_checked()
+
+    def _foresee(self, part: Part, number: int, last: int, cold: bool) -> None:
+        """Announce a few blocks and their checksums, if reads have been going to the disk."""
+        if last - number < _SCAN_BLOCKS and (cold or self._advice.is_cold()):
+            skipped = (number - part.first_block) * part.block
+            size = min(part.size - skipped, (last - number) * part.block)
+            self._advice.announce(self.address + part.offset + skipped, size)
+            self._advice.announce(self.address + self.sums_offset + 8 * number, 8 * (last - number))
+
+    def is_cold(self) -> bool:
+        """Whether the next read should be announced."""
+        return self._advice.is_cold()
 
     def mark(self, keys: Array) -> None:
         """Take in that blocks have been checked, given the addresses of their flags in `seen`."""
@@ -156,7 +179,7 @@ class Shard(ShardFile):
 
     def _note_checked(self) -> None:
         """Take in that more blocks are marked as seen."""
-        self.clean = 0 not in self.seen
+        self.clean = not self.fleeting and 0 not in self.seen
 
     def _unseen(self) -> int:
         return len(self.seen) - int(np.count_nonzero(self._flags))

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import chain
+import weakref
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain, starmap
 
 import numpy as np
 
 from colsnap.codecs.chunk import end_to_end
 from colsnap.codecs.forms.rows import merge_items
 from colsnap.codecs.tensors import Array
-from colsnap.engine.read.scanning import download
+from colsnap.engine.read.ahead import Ahead, Need, in_turn
+from colsnap.engine.read.gather import Gather
+from colsnap.engine.read.inside import Row, find_row, read_exactly
+from colsnap.engine.read.ranges import Request
+from colsnap.engine.read.scanning import Wanted, download
 from colsnap.engine.read.segment import Segment
 from colsnap.engine.read.table import Table
+from colsnap.engine.storage import Span
 from colsnap.index.runs import Runs, group
 
 
@@ -26,7 +35,7 @@ class Items:
     def __init__(self, table: Table, name: str) -> None:
         groups, self._name, self._column = table.shards.groups, name, table.columns[name]
         self._table = Table(groups, {name: self._column})
-        self._shards = self._table.shards
+        self._shards, self._ahead = self._table.shards, Ahead[Array]()
         counts = (one.group.item_counts(name, one.columns[name]) for one in groups)
         self.runs = Runs(list(chain.from_iterable(counts)))
 
@@ -46,35 +55,158 @@ class Items:
         for shard, start, size in zip(*(part.tolist() for part in pieces), strict=True):
             yield self._segment(shard), start, start + size
 
-    def announce(self, starts: Array, sizes: Array, *, wait: bool = False) -> None:
-        """Have the disk, or the bucket, start on ranges of items."""
+    def is_cold(self) -> bool:
+        """Whether reads have lately been waiting for the disk, or may wait for a bucket."""
+        return self._table.is_cold()
+
+    def _wanted(self, starts: Array, sizes: Array) -> Wanted:
         order = starts.argsort()
         starts, stops = starts[order], np.maximum.accumulate((starts + sizes)[order])
         apart = np.flatnonzero(starts[1:] > stops[:-1])
         starts, stops = starts[np.append(0, apart + 1)], stops[np.append(apart, -1)]
         pieces = self.runs.split(starts, stops - starts)
         self._shards.expect(set(pieces[0].tolist()))
-        wanted = [(one.shard, one.item_spans(a, b)) for one, a, b in self._pieces(*pieces)]
-        download(wanted, wait=wait)
+        return [(one.shard, _spans(one, a, b)) for one, a, b in self._pieces(*pieces)]
+
+    def announce(self, starts: Array, sizes: Array, need: Need) -> None:
+        """Have the disk, or the bucket, start on ranges of items."""
+        name = starts.item(0), starts.item(-1)
+        if need == "now":
+            self._table.scanner.wait(name)
+        elif need == "later" or self._shards.remote:
+            self._table.scanner.load(name, self._wanted(starts, sizes))
+        else:
+            self._ahead.keep(np.append(starts, sizes), self._begin(starts, sizes))
+
+    def gather(self, starts: Array, sizes: Array) -> Array:
+        """A copy of some ranges of items, none of them empty, end to end."""
+        begun = self._ahead.claim(np.append(starts, sizes)) if self._ahead else None
+        return (begun or self._begin(starts, sizes))()
+
+    def _begin(self, starts: Array, sizes: Array) -> Callable[[], Array]:
+        shards, local, counts = self.runs.split(starts, sizes)
+        requests = self._table.requests(shards, starts, self.runs.total, sizes.item(0))
+        own = weakref.proxy(self)  # what is begun may be kept in `self`, which would make a cycle
+
+        def begin(gather: Gather, request: Request, some: Array | slice) -> Callable[[], Array]:
+            if finish := gather.items(request, local[some], counts[some]):
+                return finish
+            if not gather.mapped and request.source.remote:
+                download(own._wanted(starts, sizes), wait=True)
+            elif request.advice or request.residence:
+                own._advise(own.runs.starts[shards[some]] + local[some], counts[some])
+            return lambda: own._decoded(shards[some], local[some], counts[some])
+
+        finish = in_turn(starmap(begin, requests))
+        return lambda: merge_items(finish(), [some for _, _, some in requests], counts)
+
+    def _advise(self, starts: Array, sizes: Array) -> None:
         mapped = [
             (shard.address + offset, size)
-            for shard, spans in wanted
+            for shard, spans in self._wanted(starts, sizes)
             for offset, size in spans
             if shard.data is not None
         ]
         if mapped:
             self._shards.advice.announce_all(*np.array(mapped).T)
 
-    def gather(self, starts: Array, sizes: Array) -> Array:
-        """A copy of some ranges of items, none of them empty, end to end."""
-        shards, local, counts = self.runs.split(starts, sizes)
-        requests, flats = self._table.requests(shards), []
-        for gather, request, own in requests:
-            if (flat := gather.items(request, local[own], counts[own])) is None:
-                if self._shards.remote and not gather.mapped:
-                    self.announce(starts, sizes, wait=True)
-                pieces = self._pieces(shards[own], local[own], counts[own])
-                rows = [segment.items_from_rows(a, b) for segment, a, b in pieces]
-                flat = end_to_end(rows, self._column.item_dtype)
-            flats.append(flat)
-        return merge_items(flats, [own for _, _, own in requests], counts)
+    def _decoded(self, *pieces: Array) -> Array:
+        rows = [_from_frames(*piece) for piece in self._pieces(*pieces)]
+        return end_to_end(rows, self._column.item_dtype)
+
+    def read_exactly(self, starts: Array, sizes: Array) -> Array:
+        """`gather`, slower for many ranges, but with nothing read ahead."""
+        pieces = self._pieces(*self.runs.split(starts, sizes))
+        return end_to_end([_exactly(*piece) for piece in pieces], self._column.item_dtype)
+
+
+def _may_be_cut(segment: Segment, first: int, last: int) -> bool:
+    """Whether some rows are large enough for that. Others are quicker to read whole."""
+    if not (cut := segment.layout.cut):
+        return False
+    bounds = segment.item_bounds(np.array([first, last - 1]))
+    return bool((bounds.item(-1) - bounds.item(0)) * segment.layout.dtype.itemsize > cut.over)
+
+
+def _spans(segment: Segment, start: int, stop: int) -> list[Span]:
+    """Where the blocks lie that hold some items."""
+    layout, unit = segment.layout, segment.layout.dtype.itemsize
+    if not layout.codec:
+        return segment.blocks_under(start * unit, stop * unit)
+    first, last = segment.rows_under(start, stop)
+    if not _may_be_cut(segment, first, last):
+        return segment.spans(first, last)
+    bounds: list[int] = []
+    with _blaming(segment):
+        for row, a, b in _ends(segment, first, last, start, stop):
+            if row.is_cut(segment):
+                (positions,) = row.positions(segment, [(a * unit, b * unit)])
+                bounds += positions.item(0), positions.item(-1)
+            elif row.stop - row.start == row.size:
+                bounds += row.start + a * unit, row.start + b * unit
+            else:
+                bounds += row.start, row.stop
+    return segment.blocks_under(bounds[0], bounds[-1])
+
+
+def _from_frames(segment: Segment, start: int, stop: int) -> Array:
+    """Some items of a compressed segment."""
+    first, last = segment.rows_under(start, stop)
+    if _may_be_cut(segment, first, last):
+        return _from_rows(segment, first, last, start, stop)
+    skipped = start - segment.item_bounds(np.array([first])).item(0)
+    items: Array = segment.chunk(first, last).values[skipped : skipped + stop - start]
+    return items
+
+
+def _exactly(segment: Segment, start: int, stop: int) -> Array:
+    unit, rows = segment.layout.dtype.itemsize, range(segment.shard.rows + 1)
+    with _blaming(segment):
+        if not segment.layout.codec:
+            wanted = (segment.parts["values"], start * unit, stop * unit)
+            return segment.as_items(read_exactly(segment.shard, [wanted])[0])
+        item_at = partial(_item_at, segment)
+        first = bisect_right(rows, start, key=item_at) - 1
+        reach = 1  # the last row is near the first, and so is its place in the index
+        while first + reach < len(rows) and item_at(first + reach) < stop:
+            reach *= 2
+        last = bisect_right(rows, stop - 1, first, min(len(rows), first + reach), key=item_at)
+        if first < 0 or last == len(rows):
+            raise ValueError("it has fewer items than the manifest says")
+    return _from_rows(segment, first, last, start, stop)
+
+
+def _item_at(segment: Segment, row: int) -> int:
+    """How many items come before a row."""
+    if (width := segment.column.row_items) is not None:
+        return row * width
+    (offset,) = read_exactly(segment.shard, [(segment.parts["offsets"], 8 * row, 8 * row + 8)])
+    return int(offset.view(np.int64).item())
+
+
+def _ends(
+    segment: Segment, first: int, last: int, start: int, stop: int
+) -> Iterator[tuple[Row, int, int]]:
+    """The first and the last of the rows under some items, each with the range of its own."""
+    for number in sorted({first, last - 1}):
+        row, before = find_row(segment, number), _item_at(segment, number)
+        assert row is not None
+        yield row, max(0, start - before), min(row.shape[0], stop - before)
+
+
+def _from_rows(segment: Segment, first: int, last: int, start: int, stop: int) -> Array:
+    """Some items, with no more read of the rows at either end than those need."""
+    with _blaming(segment):
+        ends = _ends(segment, first, last, start, stop)
+        found = [row.items(segment, [(a, b)])[0] for row, a, b in ends]
+    if last - first > 2:
+        found.insert(1, segment.chunk(first + 1, last - 1).values)
+    return found[0] if len(found) == 1 else end_to_end(found, segment.column.item_dtype)
+
+
+@contextmanager
+def _blaming(segment: Segment) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise segment.impossible(error) from None

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import struct
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from colsnap.codecs.aliases import ColumnBatch
 from colsnap.codecs.chunk import Chunk, end_to_end, split
-from colsnap.codecs.compression import Decompressor
+from colsnap.codecs.compression import CutDecompressor, Decompressor, decompressor
 from colsnap.codecs.forms.paged import Paged
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read.checked import Shard
@@ -20,7 +19,6 @@ from colsnap.lazy import cached_property
 
 _PAIR: Any = struct.Struct("<2q")
 _MAX_KEPT_PAGES = 1 << 16
-_decompressor = lru_cache(maxsize=1024)(Decompressor)
 
 
 def impossible(source: object, name: str, error: Exception) -> Exception:
@@ -40,6 +38,7 @@ class Segment:
         self.shard, self.name, self._kept_pages = shard, name, kept_pages
         self.layout, self.parts = shard.layouts[name], shard.parts[name]
         self.column, self.form = self.layout.column, self.layout.form
+        self.last_found: tuple[int, Any] = (-1, None)  # a row's number, and what `find_row` gave
 
     def impossible(self, error: Exception) -> Exception:
         """The error to raise for a ValueError from this segment's content."""
@@ -61,10 +60,11 @@ class Segment:
         return self.items.reshape((self.shard.rows, *self.column.dims))
 
     @cached_property
-    def decompressor(self) -> Decompressor:
+    def decompressor(self) -> Decompressor | CutDecompressor:
         """What decodes the segment's frames. Segments with the same dictionary share one."""
         part = self.parts["dictionary"]
-        return _decompressor(self.layout.codec or "", self.shard.read(part, 0, part.size).tobytes())
+        dictionary = self.shard.read(part, 0, part.size).tobytes()
+        return decompressor(self.layout.codec or "", dictionary, self.layout.cut)
 
     def _index(self, role: str, start: int, stop: int) -> Array:
         index = self.shard.read(self.parts[role], 8 * start, 8 * stop + 8).view(np.int64)
@@ -147,12 +147,12 @@ class Segment:
         except ValueError as error:
             raise self.impossible(error) from None
 
-    def paged_row(self, row: int, page: Any = None) -> Any:
+    def paged_row(self, row: int, page: Any = None, fetched: bool = False) -> Any:
         """A row of the paged form, from the bytes of its `page` if the caller has read those."""
         number, within = divmod(row, 1 << self.layout.page_shift)
         if (found := self._kept_pages.get(key := (self.shard.address, self.name, number))) is None:
             # Only pages that lie in a mapping are free to keep, or outlive the caller's buffer.
-            in_place = self.items is not None
+            in_place = self.items is not None and not fetched
             found = self._page(self.entry(number) if in_place or page is None else page, number)
             if in_place:
                 if len(self._kept_pages) >= _MAX_KEPT_PAGES:
@@ -174,20 +174,27 @@ class Segment:
             for number, page in enumerate(split(data, offsets), start >> shift)
         ]
 
+    def index_spans(self, start: int, stop: int) -> list[Span]:
+        """Where the offset indexes of some rows lie."""
+        first, last = start >> self.layout.page_shift, self.layout.entries(stop) + 1
+        indexes = (self.parts.get(role) for role in ("offsets", "frames"))
+        return [(part.offset + 8 * first, 8 * (last - first)) for part in indexes if part]
+
     def spans(self, start: int, stop: int) -> list[Span]:
         """Where the blocks lie that hold the values of some rows."""
         layout = self.layout
         if not layout.codec and layout.row_bytes is not None:
-            return self._blocks_under(start * layout.row_bytes, stop * layout.row_bytes)
+            return self.blocks_under(start * layout.row_bytes, stop * layout.row_bytes)
         index = self.parts["frames" if layout.codec else "offsets"]
         size = 1 if layout.codec else layout.dtype.itemsize
         first, last = (
             self.shard.read(index, 8 * at, 8 * at + 8).view(np.int64).item() * size
             for at in (start >> layout.page_shift, layout.entries(stop))
         )
-        return self._blocks_under(first, last)
+        return self.blocks_under(first, last)
 
-    def _blocks_under(self, start: int, stop: int) -> list[Span]:
+    def blocks_under(self, start: int, stop: int) -> list[Span]:
+        """Where the blocks lie that hold some bytes of the values."""
         part = self.parts["values"]
         start, stop = max(0, start - start % part.block), min(part.size, stop + -stop % part.block)
         return [(part.offset + start, stop - start)] if start < stop else []
@@ -206,27 +213,14 @@ class Segment:
         bounds, width = rows[:, None] + np.arange(2), self.column.row_items
         return self._offsets.take(bounds) if width is None else bounds * width
 
-    def _rows_under(self, start: int, stop: int) -> tuple[int, int]:
+    def rows_under(self, start: int, stop: int) -> tuple[int, int]:
+        """The range of rows that hold some items."""
         if width := self.column.row_items:
             return start // width, -(-stop // width)
         first, last = self._offsets.searchsorted((start + 1, stop)).tolist()
         if not 0 < first <= last <= self.shard.rows:
             raise self.impossible(ValueError("it has fewer items than the manifest says"))
         return first - 1, last
-
-    def item_spans(self, start: int, stop: int) -> list[Span]:
-        """`spans`, for some items."""
-        if self.layout.codec:
-            return self.spans(*self._rows_under(start, stop))
-        size = self.layout.dtype.itemsize
-        return self._blocks_under(start * size, stop * size)
-
-    def items_from_rows(self, start: int, stop: int) -> Array:
-        """Some items, cut from the whole rows that hold them, as compression needs."""
-        first, last = self._rows_under(start, stop)
-        skipped = start - self.item_bounds(np.array([first])).item(0)
-        items: Array = self.chunk(first, last).values[skipped : skipped + stop - start]
-        return items
 
 
 def _check_shapes(chunk: Chunk) -> None:

@@ -18,9 +18,10 @@ from colsnap.engine.catalog.manifest import Group
 from colsnap.engine.read.checked import Shard
 from colsnap.engine.read.paging import DiskAdvice
 from colsnap.engine.read.segment import Segment
-from colsnap.engine.storage import Location
+from colsnap.engine.storage import Location, allowance
 from colsnap.index.runs import Runs
 
+_MAX_KEPT_PATHS = 1 << 13
 _MAX_UNMAPPED_SEGMENTS = 1 << 15  # whose footers are kept though their shards are not mapped
 
 
@@ -64,8 +65,11 @@ class GroupShards:
             shard = found.shard
             if not (self.root.is_remote and self._mmap and shard.file.map(shard.spans) is not None):
                 return found  # otherwise it has all been downloaded since, and is opened anew
-        entry = self.group.entry(number)
-        shard = Shard(self.file(number), entry, self.columns, self._mmap, self.advice)
+        entry, fleeting = (
+            self.group.entry(number),
+            allowance.exceeds(self.size / allowance.OVERFULL),
+        )
+        shard = Shard(self.file(number), entry, self.columns, self._mmap, self.advice, fleeting)
         found = OpenShard(shard, {name: Segment(shard, name, self._pages) for name in self.columns})
         if shard.data is not None:
             return self._mapped.setdefault(number, found)
@@ -80,12 +84,15 @@ class Shards:
 
     Attributes:
         runs: which elements each shard has.
+        size: the bytes that the columns take.
     """
 
     def __init__(self, groups: Sequence[GroupShards]) -> None:
         self.groups, self.remote, self.advice = groups, groups[0].root.is_remote, groups[0].advice
         rows = [one.group.shards["rows"] for one in groups]
         self.runs = Runs(rows[0] if len(rows) == 1 else list(chain.from_iterable(rows)))
+        self.size = sum(one.size for one in groups)
+        self._files: dict[int, Location] = {}
         self._firsts = list(accumulate(map(len, rows), initial=0))
 
     def __len__(self) -> int:
@@ -97,7 +104,11 @@ class Shards:
 
     def file(self, number: int) -> Location:
         """Where a shard is."""
-        return GroupShards.file(*self._owner(number))
+        if (file := self._files.get(number)) is None:
+            file = GroupShards.file(*self._owner(number))
+            if len(self._files) < _MAX_KEPT_PATHS:
+                self._files[number] = file
+        return file
 
     def open(self, number: int) -> OpenShard:
         """One shard."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -12,11 +13,19 @@ from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.forms import fit
 from colsnap.codecs.tensors import Array
 from colsnap.engine.catalog import versions
+from colsnap.engine.read import inside
+from colsnap.engine.read.ahead import Need
+from colsnap.engine.read.elements import OneRowBatches
 from colsnap.engine.read.items import Items
+from colsnap.engine.read.leaves import Bounds, Leaf, Loaded, Ranged
+from colsnap.engine.read.lengths import lengths_in
+from colsnap.engine.read.segment import Segment
 from colsnap.engine.read.source import Source
 from colsnap.engine.read.table import Table
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, Error, NotFoundError
+from colsnap.index.picks import Picks
+from colsnap.lazy import cached_property
 
 T = TypeVar("T")
 
@@ -91,17 +100,56 @@ class Stored(Source):
             start = end
 
     def is_cold(self) -> bool:
-        return self.tables[0].is_cold()
+        return any(map(Table.is_cold, self.tables))
 
-    def announce(self, indices: Array) -> None:
+    def announce(self, indices: Array, need: Need) -> None:
         with suppress(Error):  # the read that follows will report it
             for table in self.tables:
-                table.announce(indices)
+                table.announce(indices, need)
+
+    @cached_property
+    def _places(self) -> dict[str, tuple[int, str]]:
+        places = [[(at, name) for name in table.columns] for at, table in enumerate(self.tables)]
+        return dict(zip(self.columns, self.in_order(places), strict=True))
+
+    def _home(self, name: str) -> tuple[Table, str]:
+        """The table that has a column, and what that calls it."""
+        at, stored = self._places[name]
+        return self.tables[at], stored
 
     def items(self, name: str) -> Items:
         """A one-dimensional column of numbers as one sequence. Use it inside `attempt`."""
         if (items := self._items.get(name)) is None:
-            stored = self.stored_names[list(self.columns).index(name)]
-            table = next(table for table in self.tables if stored in table.columns)
-            items = self._items.setdefault(name, Items(table, stored))
+            items = self._items.setdefault(name, Items(*self._home(name)))
         return items
+
+    def leaf(self, index: int, name: str) -> Leaf:
+        leaf: Leaf = self.attempt(self._on_row, index, name, self._leaf, index, name)
+        return leaf
+
+    def _on_row(self, index: int, name: str, read: Callable[..., T], *args: Any) -> T:
+        """`read(segment, row, *args)`. An attempt that failed may have replaced the segment."""
+        table, stored = self._home(name)
+        number = bisect_right(table.runs.ends.data, index)
+        segment = table.shards.open(number).segments[stored]
+        try:
+            return read(segment, index - table.runs.starts.item(number), *args)
+        except ValueError as error:
+            raise segment.impossible(error) from None
+
+    def _leaf(self, segment: Segment, number: int, index: int, name: str) -> Leaf:
+        own, column = segment.column, self.columns[name]
+        if own.stored_as in ("untyped", "arrow"):
+            return Loaded(OneRowBatches(segment, column, True)[number], column)
+        if (row := inside.find_row(segment, number)) is None:
+            return Loaded(None, column)
+
+        def items(ranges: Sequence[Bounds]) -> list[Array]:
+            return self.attempt(self._on_row, index, name, lambda now, _: row.items(now, ranges))
+
+        return Ranged(own, row.shape, items, segment.layout.grain)
+
+    def _varying_lengths(self, name: str, picks: Picks) -> Array:
+        if self.columns[name].stored_as in ("blob", "arrow"):
+            return super()._varying_lengths(name, picks)
+        return self.attempt(lambda: lengths_in(*self._home(name), picks))
