@@ -31,6 +31,8 @@ SUITES = [
     "growth",
     "tf_formats",
     "arrow",
+    "text_files",
+    "media_files",
     "remote",
     "training",
     "cache",

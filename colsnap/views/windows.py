@@ -149,7 +149,7 @@ class Windows(View):
                 f"and {name!r} is {found}"
             )
         self.tape = _Tape(source, name)
-        window, total = Column(found.dtype, (length,)), self.tape.runs.total
+        window, total = Column(found.dtype, (length,), classes=found.classes), self.tape.runs.total
         spec = nest.unflatten(nest.select(source.spec, [name]), [window])
         count = max(0, (total - length) // stride + 1)
         self.spacing = min(stride, total)  # gives the same windows, and fits an int64
