@@ -112,7 +112,7 @@ def _timed(bench: Bench, work: Callable[[Path], int], count: int, syncs: bool) -
     folder = bench.scratch()
     folder.mkdir()
     counts = []
-    system.warm_memory(512 << 20)
+    system.warm_memory(0 if bench.quick else 512 << 20)
     taken = timing.seconds(lambda: counts.append(work(folder / "out")))
     if not syncs:
         taken += timing.seconds(system.sync, folder)
@@ -142,12 +142,14 @@ def run(bench: Bench) -> Iterator[Row]:
     datasets.disable_progress_bars()
     cores, loaded = len(os.sched_getaffinity(0)), set()
     for name, (format, make, megabytes) in CASES.items():
-        header, rows, count = _piece(format, make, PIECE_BYTES // (QUICK_DIVISOR**bench.quick))
+        size = PIECE_BYTES // QUICK_DIVISOR if bench.quick else PIECE_BYTES
+        header, rows, count = _piece(format, make, size)
         times = FILES if bench.quick else megabytes * 1_000_000 // PIECE_BYTES
         if format not in loaded:  # so that no timed run pays for an import
             loaded.add(format)
             _write(source := bench.scratch(), format, 1, header, rows, 1)
-            _convert(source, bench.scratch()), _load(source, format, None, bench.scratch())
+            _convert(source, bench.scratch())
+            _load(source, format, None, bench.scratch())
         for files, factor in ((1, 1.5), (FILES, 2)):
             _write(source := bench.scratch(), format, files, header, rows, times)
             works = {"colsnap": partial(_convert, source)}

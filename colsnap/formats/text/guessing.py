@@ -10,13 +10,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import pyarrow as pa
 
@@ -32,6 +32,7 @@ from colsnap.formats.base.foreign import Foreign, Part, Request, Restart, TextOp
 Piece = TypeVar("Piece")
 Known = TypeVar("Known")
 Result = TypeVar("Result")
+_Parsed: TypeAlias = "tuple[Location, Piece, Known | None, Iterator[Batch]]"
 
 _LOOK_AHEAD = 16
 _MAX_THREADS = 8  # more would only wait for the one that reads and the one that writes
@@ -111,7 +112,7 @@ class _Reading(Generic[Piece, Known]):
     def batches(self) -> Iterator[Batch]:
         """The rows of all the files."""
         self._settle()
-        with closing(self._parsed(self.files, eager=True)) as stream:
+        with closing(self._parsed(eager=True)) as stream:
             for done, (file, piece, found, batches) in enumerate(stream, 1):
                 if not self._note(found):
                     for _, _, found, _ in islice(stream, _LOOK_AHEAD * done):
@@ -139,7 +140,7 @@ class _Reading(Generic[Piece, Known]):
         """Read as far as it takes to know a layout."""
         if self.known is not None and not self.parser.doubt(self.known):
             return
-        with closing(self._parsed(self.files, eager=False)) as stream:
+        with closing(self._parsed(eager=False)) as stream:
             for _, _, found, _ in stream:
                 self._note(found)
                 if self.known is not None and not self.parser.doubt(self.known):
@@ -162,14 +163,16 @@ class _Reading(Generic[Piece, Known]):
             return True
         return not self.parser.doubt(after) and self.parser.suits(before, after)
 
-    def _parsed(self, files: Iterable[Location], eager: bool) -> Any:
-        def parse(file: Location, piece: Piece) -> tuple[Any, ...]:
+    def _parsed(self, eager: bool) -> Generator[_Parsed[Piece, Known]]:
+        """Each piece in order. With `eager`, its first batch is made ahead too."""
+
+        def parse(file: Location, piece: Piece) -> _Parsed[Piece, Known]:
             found, batches = self.parser.parse(piece, self.known)
             if eager and found is not None and not self.parser.doubt(found):
                 batches = chain(list(islice(batches, 1)), batches)  # on this thread
             return file, piece, found, batches
 
-        pieces = ((file, piece) for file in files for piece in self.parser.pieces(file))
+        pieces = ((file, piece) for file in self.files for piece in self.parser.pieces(file))
         return _on_threads(partial(parse, *pair) for pair in pieces)
 
     def _with_constants(self, batch: Batch, file: Location) -> Batch:
@@ -193,11 +196,11 @@ def _surveyed(
 ) -> tuple[Known | None, bool]:
     """What is known with a file, and whether the guess held all through it."""
     reading = _Reading(parser, [file], {}, {}, guess)
-    held = [reading._note(found) for _, _, found, _ in reading._parsed([file], eager=False)]
+    held = [reading._note(found) for _, _, found, _ in reading._parsed(eager=False)]
     return reading.known, all(held)
 
 
-def _on_threads(tasks: Iterator[Callable[[], Result]]) -> Iterator[Result]:
+def _on_threads(tasks: Iterator[Callable[[], Result]]) -> Generator[Result]:
     """The results in order. No task is begun ahead until the first result has been taken."""
     yield from (task() for task in islice(tasks, 1))
     threads = min(pa.cpu_count(), _MAX_THREADS)
