@@ -149,7 +149,7 @@ class Dataset(SourceHolder):
         """
         source = source_of(self)
         found = source.columns[name := source.one_column(column)]
-        if found.stored_as not in ("bytes", "str"):
+        if found.stored_as not in ("bytes", "str") or found.is_json:
             raise UsageError(f"open_file needs a column of bytes or str, and {name!r} is {found}")
         if (file := source.leaf(self._index(index), name).open()) is None:
             raise UsageError(f"column {name!r} of element {index} is None, so it is no file")
@@ -158,8 +158,8 @@ class Dataset(SourceHolder):
     def lengths(self, column: Key | None) -> Array:
         """The first dimension of each row of a column, as int64, from the indexes alone.
 
-        A None counts as 0, and a `bytes` or `str` by its stored bytes. Only complex tensors and
-        Arrow lists of varying length have their values read.
+        A None counts as 0, and a `bytes` or `str` by its stored bytes. Only JSON, complex tensors
+        and Arrow lists of varying length have their values read.
         """
         source = source_of(self)
         found = source.columns[name := source.one_column(column)]

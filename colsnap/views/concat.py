@@ -109,7 +109,8 @@ class Concat(View):
 
     def leaf(self, index: int, name: str) -> Leaf:
         number = bisect_right(self.ends, index)
-        if (part := self.parts[number]).columns[name].dtype is None:  # its `[]` has a type here
+        part = self.parts[number]
+        if part.columns[name].base != self.columns[name].base:  # its `[]` has a type here, or JSON
             return super().leaf(index, name)
         return part.leaf(index - self.runs.starts.item(number), name)
 

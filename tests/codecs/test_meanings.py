@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
+from crowding import read_directly
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from samples import listed
@@ -44,7 +45,8 @@ def assert_holds(ds, rows):
     count = len(rows)
     streamed = [row for batch in ds.iterate(2) for row in batch["x"]]
     backwards = ds[list(range(count))[::-1]]["x"][::-1]
-    for found in ([e["x"] for e in ds], ds[:]["x"], backwards, streamed):
+    alone = [ds.read(at, "x") for at in range(count)]
+    for found in ([e["x"] for e in ds], ds[:]["x"], backwards, streamed, alone):
         assert spelled(found) == spelled(rows)
     if ds.spec["x"].is_json:
         texts = ds.select(range(count)[::-1]).to_arrow()["x"].to_pylist()[::-1]
@@ -115,6 +117,26 @@ def test_a_late_irregular_value_makes_its_column_json(case, how):
     if how == "append":
         ds.verify()
         assert_holds(colsnap.compact("ds") and colsnap.open("ds"), first + second)
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+@pytest.mark.parametrize("usual", [[1, 2], [[0.5], [1.5]], ["a", "b"], "héllo", PLAIN * 2])
+def test_parts_and_direct_reads_of_a_column_that_became_json(usual, compression, monkeypatch):
+    rows = [usual, None, usual, TOOLS, "é\ud800"]
+    parts = [write("a", rows[:3], compression=compression), write("b", rows[3:])]
+    appended = write("a", rows[3:], mode="append", compression=compression)
+    size = len(usual.encode() if usual == "héllo" else usual)
+    for ds in (appended, colsnap.concat(parts), appended.select(np.arange(5))):
+        for key in (-1, slice(1, None)):
+            found = [ds.read(at, "x", key) for at in range(5)]
+            assert spelled(found) == spelled([row and row[key] for row in rows])
+        assert ds.lengths("x").tolist() == [size, 0, size, 2, 5]
+        with pytest.raises(colsnap.UsageError, match="needs a column of bytes or str"):
+            ds.open_file(0, "x")
+    for outside in (lambda name, is_values: is_values, lambda name, is_values: True):
+        read_directly(monkeypatch, outside)
+        assert_holds(colsnap.open("a"), rows)
+        assert_holds(colsnap.open("a", mmap=False), rows)
 
 
 @pytest.mark.parametrize("shard_size", [1, 1 << 20])
@@ -324,6 +346,20 @@ def ds():
     spec = {"x": JSON, "image": "image", "more": Column("audio", (None,)), "label": PETS}
     rows = [{"x": x, "image": b"i", "more": [b"a"], "label": 1} for x in (TOOLS, "a")]
     return colsnap.write("ds", rows, spec=spec)
+
+
+def test_parts_and_direct_reads_of_media(ds, monkeypatch):
+    assert (ds.read(0, "image", slice(1)), ds.read(1, "more", 0)) == (b"i", b"a")
+    assert ds.open_file(1, "image").read() == b"i"
+    assert ds.lengths("image").tolist() == ds.lengths("more").tolist() == [1, 1]
+    read_directly(monkeypatch)
+    batch = colsnap.open("ds")[[1, 0]]
+    assert (batch["image"], batch["more"][0].tolist()) == ([b"i"] * 2, [b"a"])
+
+
+def test_windows_keep_class_names():
+    tags = write("tags", [[0, 1, 1], [0]], spec={"x": replace(PETS, shape=(None,))})
+    assert tags.windows("x", 2).spec == {"x": replace(PETS, shape=(2,))}
 
 
 def test_added_columns_and_the_cache_keep_their_meaning(ds):

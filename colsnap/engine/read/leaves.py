@@ -38,7 +38,7 @@ class Leaf(ABC):
         """`value[key]`, along the first dimension. A part of None is None."""
         if (value := self.whole(False)) is None:
             return None
-        return _part_of(value, _rows(key, length_of(value)))
+        return _part_of(value, _rows(key, _length_of(value)))
 
     @abstractmethod
     def open(self) -> BinaryIO | None:
@@ -141,7 +141,14 @@ def _owned(found: Any, copy: bool) -> Any:
     return found
 
 
-def length_of(value: Any) -> int:
+def stored_length(value: Any) -> int:
+    """A value's entry in `lengths`: the first dimension, a text's bytes, and 0 for a None."""
+    if isinstance(value, str):
+        return len(value.encode(errors="surrogatepass"))  # which JSON may hold
+    return 0 if value is None else _length_of(value)
+
+
+def _length_of(value: Any) -> int:
     """The size of a value's first dimension."""
     if isinstance(value, bytes | str | list):
         return len(value)

@@ -13,12 +13,12 @@ from colsnap.codecs import nest
 from colsnap.codecs.aliases import Element, FlatBatch, Key, Rows, Spec
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import Column
-from colsnap.codecs.forms import fit, form_of, rows
+from colsnap.codecs.forms import fit, rows
 from colsnap.codecs.tensors import Array
 from colsnap.engine.catalog.manifest import Manifest
 from colsnap.engine.read.ahead import Need
 from colsnap.engine.read.elements import Outdated
-from colsnap.engine.read.leaves import Leaf, Loaded, length_of
+from colsnap.engine.read.leaves import Leaf, Loaded, stored_length
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, NotFoundError, UsageError
 from colsnap.index.picks import Picks, as_array
@@ -134,12 +134,11 @@ class Source(ABC):
 
     def _varying_lengths(self, name: str, picks: Picks) -> Array:
         """This reads the values, so a source that can does better."""
-        alone, column = self.only([name]), self.columns[name]
+        alone = self.only([name])
         step, found = alone.step(), np.zeros(len(picks), np.int64)
-        encode = form_of(column).encode if column.stored_as == "str" else lambda value: value
         for at in range(0, len(picks), step):
             (values,) = alone.read(picks[at : at + step], False)
-            found[at : at + step] = [0 if v is None else length_of(encode(v)) for v in values]
+            found[at : at + step] = list(map(stored_length, values))
         return found
 
     def is_cold(self) -> bool:

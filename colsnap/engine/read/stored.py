@@ -139,7 +139,7 @@ class Stored(Source):
 
     def _leaf(self, segment: Segment, number: int, index: int, name: str) -> Leaf:
         own, column = segment.column, self.columns[name]
-        if own.stored_as in ("untyped", "arrow"):
+        if own.stored_as in ("untyped", "arrow") or own.is_json != column.is_json:
             return Loaded(OneRowBatches(segment, column, True)[number], column)
         if (row := inside.find_row(segment, number)) is None:
             return Loaded(None, column)
@@ -150,6 +150,7 @@ class Stored(Source):
         return Ranged(own, row.shape, items, segment.layout.grain)
 
     def _varying_lengths(self, name: str, picks: Picks) -> Array:
-        if self.columns[name].stored_as in ("blob", "arrow"):
+        column = self.columns[name]
+        if column.stored_as in ("blob", "arrow") or column.is_json:
             return super()._varying_lengths(name, picks)
         return self.attempt(lambda: lengths_in(*self._home(name), picks))
