@@ -85,7 +85,7 @@ class Column:
             type. None until a value has fixed it.
         shape: a size for each dimension, None where it varies. None alone allows any rank.
         optional: whether a row may be None.
-        classes: for integers, the name of each number from 0. The number -1 is no class.
+        classes: for integers, the name of each number from 0. A negative number is no class.
         kind: `"ragged"` or `"sparse"` for rows of `Ragged` or `Sparse`.
         ragged_rank: how many dimensions of a ragged column are ragged.
         splits_dtype: the dtype of a ragged column's row splits.

@@ -1,4 +1,7 @@
-"""Columns of integers that stand for classes."""
+"""Columns of integers that stand for classes.
+
+A negative number is no class: test sets have -1, and tokens that a loss should skip have -100.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,6 @@ import numpy as np
 from colsnap.errors import SpecError
 
 Classes: TypeAlias = Sequence[str]
-
-UNLABELLED = -1  # as in Hugging Face's and TFDS's test sets
 
 
 class _Checked(tuple[str, ...]):
@@ -48,15 +49,15 @@ def agree(first: Classes, second: Classes) -> bool:
 
 
 def first_stray(numbers: np.ndarray[Any, Any], classes: Classes) -> int | None:
-    """The place of the first number that is no class and not `UNLABELLED`, if there is one."""
-    if not len(numbers) or UNLABELLED <= int(numbers.min()) <= int(numbers.max()) < len(classes):
+    """The place of the first number beyond the last class, if there is one."""
+    if not len(numbers) or int(numbers.max()) < len(classes):
         return None
-    return int(((numbers < UNLABELLED) | (numbers >= len(classes))).argmax())
+    return int((numbers >= len(classes)).argmax())
 
 
 def stray(number: object, classes: Classes) -> str:
     """What is wrong with a label, for a message."""
-    return f"the label {number}, which is outside 0 to {len(classes) - 1} and not {UNLABELLED}"
+    return f"the label {number}, but the last class is {len(classes) - 1}"
 
 
 def listed(classes: Classes, most: int = 5) -> str:

@@ -296,7 +296,7 @@ def test_a_column_that_makes_no_sense_is_refused(make):
         make()
 
 
-@pytest.mark.parametrize("stray", [2, -2])
+@pytest.mark.parametrize("stray", [2, 300])
 @pytest.mark.parametrize("shape", [(), (None,)])
 def test_a_label_outside_the_classes_is_refused(stray, shape):
     def rows(*labels):
@@ -312,6 +312,21 @@ def test_a_label_outside_the_classes_is_refused(stray, shape):
         writer.write_batch({"x": np.array(rows(1))})
     ds = colsnap.open("ds")
     assert (ds.spec["x"].classes, listed(ds)) == (PETS.classes, [{"x": x} for x in rows(-1, 1)])
+
+
+def test_lists_of_labels_take_names_and_keep_negative_numbers():
+    spec, rows = {"x": replace(PETS, shape=(None,))}, [["dog", "cat"], [], ["dog"]]
+    expected = [{"x": row} for row in ([1, 0], [], [1])]
+    assert listed(write("lists", rows, spec=spec)) == expected
+    assert listed(colsnap.convert(pa.table({"x": rows}), "arrow", spec=spec)) == expected
+    with pytest.raises(colsnap.SpecError, match="'fox', which is none of them"):
+        write("odd", [["dog", "fox"]], spec=spec)
+
+    masked = write("masked", [[-100, "dog", -1, 0]], spec=spec)
+    swapped = Column("int8", (None,), classes=["dog", "cat"])
+    assert colsnap.write("copy", masked, spec={"x": swapped})[0]["x"].tolist() == [-100, 0, -1, 1]
+    with pytest.raises(colsnap.SpecError, match="-100, which does not fit uint8"):
+        colsnap.write("unsigned", masked, spec={"x": replace(swapped, dtype="uint8")})
 
 
 def test_class_names_survive_a_join_or_it_is_refused():

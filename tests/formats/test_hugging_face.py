@@ -144,6 +144,13 @@ def test_audio_and_video_are_left_encoded_and_a_spec_may_keep_their_paths(hf):
     refused(theirs, colsnap.SpecError, "a.wav")
 
 
+def test_tags_that_a_map_has_masked_convert(hf):
+    features = hf.Features(tags=hf.List(hf.ClassLabel(names=["O", "PER"])))
+    theirs = hf.Dataset.from_dict({"tags": [[1, 0]]}, features)
+    ds = convert(theirs.map(lambda row: {"tags": [-100, *row["tags"]]}))
+    assert (ds.spec["tags"].classes, listed(ds)) == (("O", "PER"), [{"tags": [-100, 1, 0]}])
+
+
 def test_a_path_in_a_file_never_leads_outside_the_source(hf):
     Path("private.png").write_bytes(png(0))
     Path("source").mkdir()

@@ -59,14 +59,21 @@ def _with_classes(chunk: Chunk, column: Column, enforced: bool) -> Chunk:
         if not enforced or (classes and not set(own.classes) <= set(classes)):
             raise Misfit(own)
         if classes:
-            numbers = {name: number for number, name in enumerate(classes)}
-            new = np.array([*map(numbers.get, own.classes), labels.UNLABELLED])
-            values = new[_checked(chunk).values].astype(column.item_dtype)
-            own = replace(own, dtype=column.dtype, classes=classes)
-            return replace(chunk, column=own, values=values)
+            return _renumbered(_checked(chunk), column)
     if own.base != column.base or (own.classes and not enforced):
         return chunk
     return replace(chunk, column=replace(own, classes=classes))
+
+
+def _renumbered(chunk: Chunk, column: Column) -> Chunk:
+    """The same labels, with the numbers that their names have in `column`."""
+    numbers = {name: number for number, name in enumerate(column.classes or ())}
+    new, old = np.array([numbers[name] for name in chunk.column.classes or ()]), chunk.values
+    if (least := int(old.min(initial=0))) < np.iinfo(column.item_dtype).min:
+        raise Misfit(f"the label {least}, which does not fit {column.dtype}")
+    values = np.where(old < 0, old, new[old.clip(0)]).astype(column.item_dtype)
+    own = replace(chunk.column, dtype=column.dtype, classes=column.classes)
+    return replace(chunk, column=own, values=values)
 
 
 def _checked(chunk: Chunk) -> Chunk:

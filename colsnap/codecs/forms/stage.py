@@ -65,18 +65,25 @@ class Stage:
             self.put = self._put_labels(self.put, column.classes)
 
     def _put_labels(self, put: Put, classes: labels.Classes) -> Put:
-        """`put` for a column with classes, which takes a class's name for its number."""
-        dtype, count = self.column.item_dtype, len(classes)
+        """`put` for a column with classes, which takes names for their numbers, also in lists."""
+        dtype, rank, count = self.column.item_dtype, len(self.column.dims), len(classes)
         numbers: dict[str, int] = {}
 
-        def put_labels(value: Any) -> int:
+        def numbered(value: Any, depth: int) -> Any:
             if isinstance(value, str):
                 numbers.update(() if numbers else zip(classes, range(count), strict=True))
                 if value not in numbers:
                     raise Misfit(f"{value!r:.60}, which is none of them")
-                value = numbers[value]
-            size = put(value)
-            if value is None or (type(value) in (int, dtype.type) and 0 <= value < count):
+                return numbers[value]
+            if type(value) is np.ndarray and value.dtype.kind in "OUT":
+                value = value.tolist()
+            if depth and type(value) is list and not {int}.issuperset(map(type, value)):
+                return [numbered(item, depth - 1) for item in value]
+            return value
+
+        def put_labels(value: Any) -> int:
+            size = put(value := numbered(value, rank))
+            if value is None or (type(value) in (int, dtype.type) and value < count):
                 return size
             found = np.frombuffer(self.rows[-1], dtype)
             if (at := labels.first_stray(found, classes)) is not None:
