@@ -15,7 +15,8 @@ import tensorflow as tf
 
 from colsnap.codecs import nest
 from colsnap.codecs.chunk import offsets_of
-from colsnap.codecs.column import NONE, QUANTIZED, Column, numpy_dtype
+from colsnap.codecs.column import JSON, NONE, QUANTIZED, Column, numpy_dtype
+from colsnap.codecs.forms import form_of
 from colsnap.codecs.tensors import Array, Ragged
 from colsnap.errors import SpecError
 from colsnap.formats.tensorflow.tf_messages import CODES
@@ -52,6 +53,14 @@ class _Leaf:
     def typed(self, values: Any) -> Any:
         quantized = self.column.dtype in QUANTIZED
         return tf.bitcast(values, tf.as_dtype(self.column.dtype)) if quantized else values
+
+
+class _JsonLeaf(_Leaf):
+    """JSON as its text, in which a None is `null`."""
+
+    def arrays(self, value: Any) -> list[Array]:
+        encode = form_of(JSON).encode
+        return super().arrays(list(map(encode, value)) if self.batch else encode(value))
 
 
 class _PaddedLeaf(_Leaf):
@@ -135,7 +144,9 @@ class _SparseLeaf(_Leaf):
 
 
 def _leaf(name: str, column: Column, batch: tuple[int | None, ...], padder: Padder | None) -> _Leaf:
-    column = column if column.is_json else column.bare  # an element's JSON is not its text
+    if column.is_json:
+        return _JsonLeaf(column.bare, batch)
+    column = column.bare
     unfit = column.kind == "arrow" or column.dtype not in CODES or column.dtype.startswith(_UNFIT)
     if unfit or (column.optional and not padder) or (batch and column.shape is None):
         raise SpecError(

@@ -404,9 +404,9 @@ def test_a_loader_leaves_json_and_files_as_they_are(ds, workers):
 
 def test_tensorflow_gets_bytes_numbers_and_json_as_text(ds):
     tf = pytest.importorskip("tensorflow")
-    with pytest.raises(colsnap.SpecError, match="no type for a batch of json"):
-        ds.to_tf(2)
-    (batch,) = colsnap.open("ds", columns=["image", "more", "label"]).to_tf(2)
+    (batch,) = ds.to_tf(2)
+    for texts in (batch["x"], [element["x"] for element in ds.to_tf()]):
+        assert [json.loads(text.numpy()) for text in texts] == [TOOLS, "a"]
     assert (batch["image"].numpy().tolist(), batch["more"].to_list()) == ([b"i"] * 2, [[b"a"]] * 2)
     colsnap.export(ds, "snapshot", format="tf-v2")
     first = next(tf.data.Dataset.load("snapshot").as_numpy_iterator())
