@@ -269,9 +269,8 @@ def load(hf, file):
     return hf.load_dataset(format, data_files=file, split="train", cache_dir="cache")
 
 
-@pytest.mark.parametrize("file", ["out.parquet", "out.arrow"])
-def test_datasets_loads_an_export_with_its_features(hf, file):
-    label = hf.ClassLabel(names=["cat", "dog"])
+def test_datasets_loads_an_export_with_its_features(hf):
+    file, label = "out.parquet", hf.ClassLabel(names=["cat", "dog"])
     columns = {
         "image": (Column("image", optional=True), png(7), hf.Image()),
         "images": (Column("image", (None,)), [png(7)], hf.List(hf.Image())),
@@ -286,15 +285,19 @@ def test_datasets_loads_an_export_with_its_features(hf, file):
             [1, 2, 3],
             hf.List(hf.Value("float32"), 3),
         ),
-        "grid": (Column("uint8", (2, 1)), [[1], [2]], hf.Array2D((2, 1), "uint8")),
-        "boxes": (Column("float32", (None, 2)), [[1, 2]], hf.Array2D((None, 2), "float32")),
+        "grid": (
+            Column("uint8", (2, 1), optional=True),
+            [[1], [2]],
+            hf.List(hf.List(hf.Value("uint8"), 1), 2),
+        ),
+        "boxes": (Column("int8", (None, 2)), [[1, 2]], hf.List(hf.List(hf.Value("int8"), 2))),
         "any": (Column("int64", (None, None)), [[1, 2]], hf.List(hf.List(hf.Value("int64")))),
         "text": (Column("str"), "a", hf.Value("large_string")),
     }
     spec, row, features = ({key: c[at] for key, c in columns.items()} for at in range(3))
     for nested in (spec, row, features):
         nested["inner"] = {key: nested[key] for key in ("label", "grid", "text", "chat", "vector")}
-    rows = [row, row | {"image": None, "word": None, "vector": None}]
+    rows = [row, row | {"image": None, "word": None, "vector": None, "grid": None}]
     ds = colsnap.write("source", rows, spec=spec, metadata={"by": "me"})
     colsnap.export(ds, file)
 
@@ -319,12 +322,27 @@ def test_datasets_loads_an_export_of_embeddings_alone(hf):
     assert theirs[:]["v"] == vectors.tolist()
 
 
-def test_labels_within_lists_of_dicts_keep_their_names_through_an_export(hf):
-    features = hf.Features(objects=hf.List({"label": hf.ClassLabel(names=["cat", "dog"])}))
-    ds = convert(hf.Dataset.from_dict({"objects": [[{"label": 1}]]}, features))
+def test_features_that_no_spec_can_name_survive_an_export(hf):
+    label = hf.ClassLabel(names=["cat", "dog"])
+    objects, grid = hf.List({"label": label}), hf.Array2D((None, 2), "int16")
+    features = hf.Features(objects=objects, inner={"objects": objects, "grid": grid})
+    row = {"objects": [{"label": 1}]}
+    theirs = hf.Dataset.from_list([row | {"inner": row | {"grid": [[1, 2]]}}], features)
+    colsnap.export(ds := convert(theirs), "out.parquet")
+    again = load(hf, "out.parquet")
+    assert (again.features, list(again)) == (features, list(theirs))
+    back = convert("out.parquet")
+    assert (back.spec, back.metadata, listed(back)) == (ds.spec, ds.metadata, listed(ds))
+
+
+def test_pandas_and_arrow_read_exported_tensors_while_datasets_is_imported(hf):
+    pandas = pytest.importorskip("pandas")
+    grids = np.arange(12).reshape(3, 2, 2)
+    ds = colsnap.write("source", [{"x": grid} for grid in grids])
     colsnap.export(ds, "out.parquet")
-    assert load(hf, "out.parquet").features == features
-    assert convert("out.parquet").metadata == ds.metadata
+    assert np.array_equal(list(map(np.stack, pandas.read_parquet("out.parquet")["x"])), grids)
+    colsnap.export(ds, "out.arrow")
+    assert pa.ipc.open_file("out.arrow").read_all().equals(ds.to_arrow(), check_metadata=True)
 
 
 def test_exported_tensors_come_back_through_polars(hf):

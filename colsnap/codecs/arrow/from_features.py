@@ -153,7 +153,9 @@ class _Planner:
             type, arrow_types.storage_type(replace(column, dtype="int64"))
         ):
             return _cast(field, stored)
-        if nested.is_tensor(column) and arrow_types.alike(type, nested.type_of(column)):
+        if nested.is_tensor(column) and any(
+            arrow_types.alike(type, nested.type_of(column, sized)) for sized in (True, False)
+        ):
 
             def apply(array: pa.Array) -> Any:
                 return nested.from_nested(plain(array), column).cast(stored)

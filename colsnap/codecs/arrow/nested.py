@@ -27,11 +27,11 @@ def is_tensor(column: Column) -> bool:
     return column.stored_as == "numbers" and len(column.dims) > 1
 
 
-def type_of(column: Column) -> Any:
-    """The type of a column of tensors as lists."""
+def type_of(column: Column, sized: bool) -> Any:
+    """The type of a column of tensors as lists, which if `sized` have the column's fixed sizes."""
     found = arrow_types.item_type(column.dtype)
-    for _ in column.dims:
-        found = pa.list_(found)
+    for size in reversed(column.dims):
+        found = pa.list_(found, size if sized and size else -1)
     return found
 
 
@@ -47,24 +47,25 @@ def _lengths(shapes: Array, axis: int) -> Array:
     return shapes[:, axis].repeat(shapes[:, :axis].prod(1))
 
 
-def to_nested(array: pa.Array, column: Column) -> Any:
-    """An array of the column's `storage_type` as one of `type_of(column)`."""
-    valid, rank = validity(array), len(column.dims)
+def to_nested(array: pa.Array, column: Column, sized: bool) -> Any:
+    """An array of the column's `storage_type` as one of `type_of(column, sized)`."""
+    valid = validity(array)
     present = array if valid is None else array.drop_null()
-    shapes = np.zeros((len(array), rank), np.int64)
-    rows = slice(None) if valid is None else valid
     if pa.types.is_struct(array.type):
         data, sizes = present.flatten()
-        items, shapes[rows] = data.flatten(), to_numbers(sizes.flatten()).reshape(-1, rank)
+        items, shapes = data.flatten(), to_numbers(sizes.flatten()).reshape(-1, len(column.dims))
     else:
-        items, shapes[rows] = present.flatten(), column.dims
-    for axis in reversed(range(rank)):
+        items, shapes = present.flatten(), np.tile(column.dims, (len(present), 1))
+    for axis, size in reversed(list(enumerate(column.dims))):
+        if sized and size:
+            items = build(pa.list_(items.type, size), len(items) // size, None, children=[items])
+            continue
         offsets = offsets_of(_lengths(shapes, axis))
         if offsets[-1] > arrow_types.MAX_INT32:
             raise SpecError("nested lists hold fewer than 2**31 items a batch")
         index, count = offsets.astype(np.int32), len(offsets) - 1
-        items = build(pa.list_(items.type), count, None if axis else valid, index, children=[items])
-    return items
+        items = build(pa.list_(items.type), count, None, index, children=[items])
+    return _spread(items, valid)
 
 
 def from_nested(array: pa.Array, column: Column) -> Any:
@@ -75,6 +76,9 @@ def from_nested(array: pa.Array, column: Column) -> Any:
         raise SpecError(f"a row has a null, and is not the {column} that it is said to be")
     shapes = np.tile(np.array([size or 0 for size in column.dims]), (len(items), 1))
     for axis in range(rank):
+        if pa.types.is_fixed_size_list(items.type):
+            items = items.flatten()
+            continue
         items, offsets = to_lists(items)
         lengths, lists = np.diff(offsets), shapes[:, :axis].prod(1)
         if column.dims[axis] is None:
@@ -88,4 +92,8 @@ def from_nested(array: pa.Array, column: Column) -> Any:
         found = pa.StructArray.from_arrays(parts, ["data", "shape"])
     else:
         found = build(pa.list_(items.type, column.row_items), len(shapes), None, children=[items])
-    return found if valid is None else found.take(from_numbers(valid.cumsum() - 1, valid=valid))
+    return _spread(found, valid)
+
+
+def _spread(present: pa.Array, valid: Array | None) -> Any:
+    return present if valid is None else present.take(from_numbers(valid.cumsum() - 1, valid=valid))

@@ -41,10 +41,9 @@ def laid_out(schema: pa.Schema, flat: Container[str]) -> tuple[Any, Callable[[An
 
     The tensors of the columns that are named in `flat` stay as their items and their shapes.
     """
-    laid = [_of_field(field, (field.name,), flat) for field in schema]
-    noted = _with_inner_classes(schema) | {
-        one.field.name: one.feature for one in laid if one.feature
-    }
+    note = arrow_types.mark_of(schema).get("metadata", {}).get(features.KEY)
+    laid = _of_fields(schema, features.of_note(note), (), flat)
+    noted = {one.field.name: one.feature for one in laid if one.feature}
     if not noted and all(one.field.type == f.type for one, f in zip(laid, schema, strict=True)):
         return schema, lambda batch: batch
     note = json.dumps({"info": {"features": noted}, EXPORTED: True})
@@ -58,29 +57,25 @@ def laid_out(schema: pa.Schema, flat: Container[str]) -> tuple[Any, Callable[[An
     return target, convert
 
 
-def _with_inner_classes(schema: pa.Schema) -> dict[str, Any]:
-    """The features that Arrow columns came with, where they name labels that no spec can."""
-    note = arrow_types.mark_of(schema).get("metadata", {}).get(features.KEY)
-    noted = features.fields(features.of_note(note))
-    columns = {field.name: arrow_types.mark_of(field).get("column") for field in schema}
-    return {
-        name: noted[name]
-        for name, column in columns.items()
-        if column and column.kind == "arrow" and "ClassLabel" in str(noted.get(name))
-    }
-
-
 def _nullable(field: pa.Field) -> Any:
     return field.with_nullable(True)
 
 
-def _of_field(field: pa.Field, path: tuple[str, ...], flat: Container[str]) -> _Laid:
+def _of_fields(
+    fields: Any, origin: Any, path: tuple[str, ...], flat: Container[str]
+) -> list[_Laid]:
+    """`origin` is the feature that these fields were converted from, if there was one."""
+    origins = features.fields(origin)
+    return [_of_field(f, origins.get(f.name), (*path, f.name), flat) for f in fields]
+
+
+def _of_field(field: pa.Field, origin: Any, path: tuple[str, ...], flat: Container[str]) -> _Laid:
     if column := arrow_types.mark_of(field).get("column"):
         stays_flat = nested.is_tensor(column) and nest.name_of(path) in flat
-        return _Laid(field) if stays_flat else _of_column(field, column)
+        return _Laid(field) if stays_flat else _of_column(field, column, origin)
     if not types.is_struct(field.type):
         return _Laid(field)
-    laid = [_of_field(child, (*path, child.name), flat) for child in field.type]
+    laid = _of_fields(field.type, origin, path, flat)
     if not any(
         one.feature or one.field != child for one, child in zip(laid, field.type, strict=True)
     ):
@@ -103,7 +98,9 @@ def _all_nullable(type: pa.DataType) -> Any:
     return pa.struct([_nullable(field.with_type(_all_nullable(field.type))) for field in type])
 
 
-def _of_column(field: pa.Field, column: Column) -> _Laid:
+def _of_column(field: pa.Field, column: Column, origin: Any) -> _Laid:
+    if column.kind == "arrow":  # no spec can name the labels within it
+        return _Laid(field, _with_labels(field.type, origin))
     if column.is_json:
         return _Laid(field.with_type(pa.json_()), {"_type": "Json"}, _small_json)
     if column.media and column.shape is not None and len(column.shape) < 2:
@@ -112,26 +109,25 @@ def _of_column(field: pa.Field, column: Column) -> _Laid:
             return _Laid(field.with_type(_FILE), feature, _files)
         return _Laid(field.with_type(pa.list_(_FILE)), _list_of(feature), _lists_of_files)
     if nested.is_tensor(column):
-        return _of_tensors(field, column)
+        return _of_tensors(field, column, origin)
     if column.classes:
         type = arrow_types.storage_type(replace(column, dtype="int64"))
         type = pa.list_(type.value_type) if types.is_large_list(type) else type
-        feature = _evident(type, {"_type": "ClassLabel", "names": column.classes})
+        feature = _evident(type, _label(column))
         return _Laid(field.with_type(type), feature, lambda array: array.cast(type))
     return _Laid(field)
 
 
-def _of_tensors(field: pa.Field, column: Column) -> _Laid:
-    field, apply = field.with_type(nested.type_of(column)), partial(nested.to_nested, column=column)
-    if column.classes and column.dtype == "int64":
-        label = {"_type": "ClassLabel", "names": column.classes}
-        return _Laid(field, _evident(field.type, label), apply)
-    item, rank = arrow_types.item_type(column.dtype), len(column.dims)
-    numbers = types.is_integer(item) or types.is_floating(item) or types.is_boolean(item)
-    if not (numbers and rank <= 5 and all(column.dims[1:]) and column.dims[0] != 0):
-        return _Laid(field, None, apply)
+def _of_tensors(field: pa.Field, column: Column, origin: Any) -> _Laid:
+    # Once `datasets` is imported, pandas fails on its ArrayND, so only what was one becomes one.
+    name, item = f"Array{len(column.dims)}D", arrow_types.item_type(column.dtype)
+    is_array = features.kind(origin) == name and not column.classes and all(column.dims[1:])
+    field = field.with_type(nested.type_of(column, not is_array))
+    apply = partial(nested.to_nested, column=column, sized=not is_array)
+    if not is_array:
+        return _Laid(field, _with_labels(field.type, _label(column)), apply)
     # Named in the metadata, the extension type need not be registered in this process.
-    name, dtype = f"Array{rank}D", _evident(item)["dtype"]
+    dtype = _evident(item)["dtype"]
     extension = {
         arrow_types.EXTENSION_NAME: f"datasets.features.features.{name}ExtensionType",
         arrow_types.EXTENSION_METADATA: json.dumps([column.dims, dtype]),
@@ -158,13 +154,24 @@ def _list_of(feature: Any, kind: str = "List", **options: int) -> dict[str, Any]
     return {"_type": kind, "feature": feature, **options}
 
 
-def _evident(type: pa.DataType, leaf: Any = None) -> Any:
-    """The feature that a type stands for, with `leaf` in place of its values' if that is given."""
+def _label(column: Column) -> Any:
+    return column.classes and {"_type": "ClassLabel", "names": list(column.classes)}
+
+
+def _with_labels(type: pa.DataType, labels: Any) -> Any:
+    """`_evident`, or None where `labels` adds nothing to it."""
+    return found if labels and (found := _evident(type, labels)) != _evident(type) else None
+
+
+def _evident(type: pa.DataType, labels: Any = None) -> Any:
+    """The feature that a type stands for, with each `ClassLabel` that the feature `labels` has."""
     if types.is_struct(type):
-        return {field.name: _evident(field.type) for field in type}
-    if types.is_fixed_size_list(type):
-        return _list_of(_evident(type.value_type, leaf), length=type.list_size)
-    if arrow_types.is_list(type):
-        kind = "List" if types.is_list(type) else "LargeList"
-        return _list_of(_evident(type.value_type, leaf), kind)
-    return leaf or {"_type": "Value", "dtype": _VALUES.get(str(type), str(type))}
+        return {f.name: _evident(f.type, features.fields(labels).get(f.name)) for f in type}
+    if types.is_fixed_size_list(type) or arrow_types.is_list(type):
+        item = _evident(type.value_type, features.item(labels) or labels)
+        if types.is_fixed_size_list(type):
+            return _list_of(item, length=type.list_size)
+        return _list_of(item, "List" if types.is_list(type) else "LargeList")
+    if types.is_int64(type) and features.names(labels):
+        return labels
+    return {"_type": "Value", "dtype": _VALUES.get(str(type), str(type))}

@@ -52,10 +52,17 @@ def _unfit_for_lists(source: Source) -> set[str]:
     }
 
 
-def target(source: Source, settings: Settings, new_writer: Callable[..., Any]) -> Target:
-    """The layout of files that are written by pyarrow's `new_writer(file, schema)`."""
-    own = arrow_types.schema_of(source.spec, source.metadata, extensions=False)
-    schema, convert = to_features.laid_out(own, _unfit_for_lists(source))
+def target(
+    source: Source, settings: Settings, new_writer: Callable[..., Any], *, as_features: bool
+) -> Target:
+    """The layout of files that are written by pyarrow's `new_writer(file, schema)`.
+
+    They have the types of `to_arrow`, or `as_features` those that Hugging Face loads.
+    """
+    own = arrow_types.schema_of(source.spec, source.metadata, extensions=not as_features)
+    schema, convert = own, lambda batch: batch
+    if as_features:
+        schema, convert = to_features.laid_out(own, _unfit_for_lists(source))
 
     def contents(rows: range, advance: Advance) -> Iterator[Piece]:
         step, file = source.step(_ROW_GROUP_BYTES), _Collector()

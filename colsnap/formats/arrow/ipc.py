@@ -26,7 +26,8 @@ def read(request: Request) -> Foreign:
 def target(source: Source, settings: Settings) -> Target:
     """The layout of Arrow IPC files with a footer."""
     options = pa.ipc.IpcWriteOptions(compression=settings.compression)
-    return export.target(source, settings, partial(pa.ipc.new_file, options=options))
+    writer = partial(pa.ipc.new_file, options=options)
+    return export.target(source, settings, writer, as_features=False)
 
 
 def _open(stream: IO[bytes], location: Location | None, columns: list[Key] | None) -> Opened:

@@ -34,7 +34,7 @@ def target(source: Source, settings: Settings) -> Target:
     """The layout of Parquet files, whose pages have checksums."""
     compression = settings.compression or "snappy"
     writer = partial(parquet.ParquetWriter, compression=compression, write_page_checksum=True)
-    return export.target(source, settings, writer)
+    return export.target(source, settings, writer, as_features=True)
 
 
 def _open(stream: IO[bytes], location: Location | None, columns: list[Key] | None) -> Opened:
