@@ -149,3 +149,8 @@ def parts(array: pa.Array) -> Iterator[Any]:
 def has_nulls(array: pa.Array) -> bool:
     """Whether there is a null at any depth."""
     return any(part.null_count for part in parts(array))
+
+
+def of_json(texts: list[bytes | None]) -> Any:
+    """An array of Arrow's JSON type."""
+    return pa.json_(pa.large_string()).wrap_array(pa.array(texts, pa.large_string()))

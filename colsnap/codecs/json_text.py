@@ -16,12 +16,15 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from colsnap.codecs import pictures
 from colsnap.errors import SpecError
 
 MAX_DEPTH = 200  # far enough from Python's limit of recursion that any reader can parse and pickle
 
 _TOO_DEEP = f"JSON may be nested at most {MAX_DEPTH} levels deep"
+_WAYS_OUT = {tuple: "make it a list", np.ndarray: "pass its tolist()"}
 _write, _read = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
+_sorted = msgspec.json.Encoder(order="sorted").encode
 _skip = msgspec.json.Decoder(msgspec.Raw).decode
 
 
@@ -57,6 +60,16 @@ def decode_all(texts: list[bytes]) -> list[Any]:
     with suppress(msgspec.DecodeError, RecursionError):
         return list(map(_read, texts))
     return list(map(decode, texts))
+
+
+def differ(first: object, second: object) -> bool:
+    """Whether two values have other keys, values or types of number. NaN counts as None.
+
+    False where JSON cannot tell.
+    """
+    with suppress(TypeError, ValueError, OverflowError, RecursionError):
+        return _sorted(first) != _sorted(second)
+    return False
 
 
 def check(text: bytes) -> None:
@@ -98,7 +111,8 @@ def _plain(value: object, path: tuple[object, ...]) -> object:
     if value is None or isinstance(value, int | float):
         return value
     if not isinstance(value, list | Mapping):
-        way_out = {tuple: "make it a list", np.ndarray: "pass its tolist()"}.get(type(value))
+        is_file = isinstance(value, bytes) or pictures.is_picture(value)
+        way_out = "give files a column of their own" if is_file else _WAYS_OUT.get(type(value))
         raise _refusal(f"a {type(value).__name__}", path, way_out)
     if len(path) == MAX_DEPTH:
         raise SpecError(_TOO_DEEP)

@@ -167,8 +167,11 @@ def match(nest: Any, value: Any, path: tuple[Key, ...] = ()) -> list[Any]:
             difference = ", ".join((missing + extra)[:8])
         else:
             difference = _outline(value)
-        is_inner = path and keyed
-        way_out = '; a spec with Column("json") there takes any keys' if is_inner else ""
+        way_out = ""
+        if keyed and path:
+            way_out = '; a spec with Column("json") there takes any keys'
+        elif keyed:
+            way_out = "; with spec=, a key that it calls optional may be absent"
         raise SpecError(f"{where}expected {_outline(nest)}, found {difference}{way_out}")
     return [leaf for key in expected for leaf in match(expected[key], found[key], (*path, key))]
 
@@ -203,7 +206,8 @@ def join_specs(stored: Spec, other: Spec) -> Any:
     joined = []
     for (name, mine), theirs in zip(flatten(stored).items(), match(stored, other), strict=True):
         if children(theirs) is not None:
-            raise SpecError(f"column {name!r}: expected {mine}, found {theirs}")
+            way_out = "; copy that side first with the other's spec" if mine.is_json else ""
+            raise SpecError(f"column {name!r}: expected {mine}, found {_outline(theirs)}{way_out}")
         column = mine.join(theirs)
         # Numbers that were written without names may stand for anything.
         unnamed = any(side.dtype is not None and not side.classes for side in (mine, theirs))

@@ -25,6 +25,8 @@ def is_picture(value: object) -> bool:
 
 def encode(image: Image.Image) -> bytes:
     """A file that opens with the same mode and pixels. Raises `SpecError` if there is none."""
+    if getattr(image, "tile", None) and getattr(image, "fp", None) is None:
+        raise SpecError("a PIL image whose file was closed before it was read; load() it first")
     try:
         if (original := _untouched_file(image)) is not None:
             return original

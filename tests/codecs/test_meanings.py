@@ -152,6 +152,44 @@ def test_a_dict_whose_keys_differ_becomes_one_json_column(usual, odd, shard_size
         colsnap.write("committed", rows[2:], mode="append")
 
 
+def test_a_copy_makes_committed_dicts_json():
+    rows = [{"a": 1, "b": {"c": ["x"], "d": [0.5]}}]
+    ds = write("ds", rows)
+    with pytest.raises(colsnap.SpecError, match="copy the dataset with a spec"):
+        write("ds", [{"z": 1}], mode="append")
+    copy = colsnap.write("copy", ds, spec={"x": JSON})
+    with pytest.raises(colsnap.SpecError, match=r"found a dict of \('a', 'b'\); copy"):
+        colsnap.concat([copy, ds])
+    write("copy", [{"z": 1}], mode="append")
+    assert_holds(colsnap.write("copy", ds, mode="append"), [*rows, {"z": 1}, *rows])
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [{"a": 1}, {"b": 2.5}],
+        [PLAIN, TOOLS],
+        [[{"a": 1}, {"a": 2.5}]],
+        ["hi", [{"type": "text"}]],
+        [[1, "a"]],
+    ],
+)
+def test_irregular_cells_of_a_pandas_frame_stay_as_they_are(cells):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"x": [*cells, np.nan], "regular": [{"n": 1}] * (len(cells) + 1)})
+    ds = colsnap.convert(frame, "ds")
+    assert ds.spec == {"x": replace(JSON, optional=True), "regular": {"n": Column(int)}}
+    assert_holds(ds, [*cells, None])
+    assert frame["x"].dtype == object
+
+
+def test_a_spec_settles_the_cells_of_a_pandas_frame():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"x": [1, "a"], "y": [{"a": 1}, {}]})
+    ds = colsnap.convert(frame, "ds", spec={"x": JSON, "y": {"a": Column(int, optional=True)}})
+    assert list(ds) == [{"x": 1, "y": {"a": 1}}, {"x": "a", "y": {"a": None}}]
+
+
 def test_a_refused_element_turns_no_dict_into_json():
     with colsnap.Writer("ds") as writer:
         writer.write({"id": 1, "x": {"a": 1}, "y": {"a": np.float32(1)}})
@@ -266,6 +304,14 @@ def test_an_opened_image_keeps_its_file_until_it_is_changed(pil):
         first, second = write("ds", [[opened, drawn]])[0]["x"]
         assert first == file.read()
         assert pil.open(io.BytesIO(second)).tobytes() == drawn.tobytes()
+
+
+def test_an_image_that_was_closed_unread_is_refused(pil):
+    pil.new("L", (2, 2)).save("a.png")
+    with pil.open("a.png") as image:
+        pass
+    with pytest.raises(colsnap.SpecError, match="closed before it was read"):
+        write("ds", [image])
 
 
 def test_media_of_different_kinds_do_not_join():

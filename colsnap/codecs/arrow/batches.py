@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 import json
 import re
 import sys
@@ -17,7 +16,7 @@ import pyarrow as pa
 from colsnap import lazy
 from colsnap.codecs import arrow_arrays, arrow_types
 from colsnap.codecs.aliases import Spec
-from colsnap.codecs.arrow import from_features
+from colsnap.codecs.arrow import from_features, from_pandas
 from colsnap.errors import SpecError
 
 _BATCH_BYTES = 4 << 20
@@ -27,7 +26,6 @@ _MAX_JOINED = 1 << 16  # arrays; each small one costs far more memory than its v
 _NARROW_TENSOR = re.compile(
     rf"Extension\('(?:{arrow_types.VARIABLE_TENSOR}|datasets\.features\.features\.(Array\w+))'"
 )
-_LOST: dict[Any, type] = {pa.date32(): datetime.datetime, pa.binary(): str}  # in a mixed column
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ def open_stream(data: Any, spec: Spec | None = None) -> tuple[Any, Iterator[Any]
         return data.batch.schema, iter([data.batch]), len(data.batch)
     if lazy.is_instance(data, "datasets", "Dataset"):
         return *from_features.translated(*_of_hugging_face(data), spec, embedded), len(data)
-    schema, batches, count = _open_stream(data)
+    schema, batches, count = _open_stream(data, spec)
     return *from_features.translated(schema, batches, spec), count
 
 
@@ -83,9 +81,9 @@ def embedded(files: pa.Array) -> Any:
         raise SpecError(f"cannot read a file that a row names: {error}") from error
 
 
-def _open_stream(data: Any) -> tuple[Any, Iterator[Any], int | None]:
+def _open_stream(data: Any, spec: Spec | None) -> tuple[Any, Iterator[Any], int | None]:
     try:
-        data = _as_pyarrow(data)
+        data = _as_pyarrow(data, spec)
     except SpecError:
         raise
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
@@ -98,17 +96,17 @@ def _open_stream(data: Any) -> tuple[Any, Iterator[Any], int | None]:
     return *with_pandas_index(data.schema, data.to_reader(), len(data)), len(data)
 
 
-def _as_pyarrow(data: Any) -> Any:
+def _as_pyarrow(data: Any, spec: Spec | None) -> Any:
     """A table or a reader."""
     if isinstance(data, pa.Table | pa.RecordBatchReader):
         return data
     if isinstance(data, pa.RecordBatch):
         return pa.Table.from_batches([data])
     if lazy.is_instance(data, "pandas", "DataFrame"):
-        return _from_pandas(data)
+        return from_pandas.table_of(data, spec)
     if lazy.is_instance(data, "pandas", "Series"):
         frame = data.reset_index(drop=True).to_frame(arrow_types.LONE_NAME)
-        return arrow_types.lone_table(_from_pandas(frame).column(0))
+        return arrow_types.lone_table(from_pandas.table_of(frame, spec).column(0))
     if lazy.is_instance(data, "polars", "DataFrame"):
         return pa.table(_polars_mended(data))
     if lazy.is_instance(data, "polars", "LazyFrame"):
@@ -165,32 +163,6 @@ def _polars_mended(frame: Any) -> Any:
         if _NARROW_TENSOR.search(str(dtype)):
             frame = frame.with_columns(renamed(polars.nth(at), dtype))
     return frame
-
-
-def _from_pandas(frame: Any) -> Any:
-    table = pa.Table.from_pandas(frame)
-    for at, dtype in enumerate(frame.dtypes):
-        if isinstance(dtype, np.dtype) and dtype.kind in "fO":
-            field = table.field(at)
-            table = table.set_column(at, field, _exact(frame.iloc[:, at], table.column(at), field))
-    return table
-
-
-def _exact(series: Any, column: Any, field: pa.Field) -> Any:
-    """A column of floats or objects, without what pyarrow does to them unasked."""
-    values, type = series.to_numpy(), field.type
-    if values.dtype.kind == "f":
-        return pa.array(values, from_pandas=False) if column.null_count else column
-    if (lost := _LOST.get(type)) and any(isinstance(value, lost) for value in values):
-        raise TypeError(
-            f"column {field.name!r} mixes {lost.__name__} with other values, and would become "
-            f"{type}; give it one type, or drop it from the frame"
-        )
-    parts = (part for chunk in column.chunks for part in arrow_arrays.parts(chunk))
-    if type.num_fields and any(p.null_count and pa.types.is_floating(p.type) for p in parts):
-        with suppress(pa.ArrowException):  # where a NaN stands for missing text, say
-            return pa.array(values, type, mask=series.isna().to_numpy(), from_pandas=False)
-    return column
 
 
 def with_pandas_index(

@@ -24,7 +24,7 @@ from pyarrow import types
 from colsnap.codecs import arrow_types, features, json_text, nest
 from colsnap.codecs.aliases import Spec
 from colsnap.codecs.arrow import nested
-from colsnap.codecs.arrow_arrays import from_lists, from_numbers, plain, to_lists, validity
+from colsnap.codecs.arrow_arrays import from_lists, from_numbers, of_json, plain, to_lists, validity
 from colsnap.codecs.arrow_types import JSON_TEXT, mark_of, storage_of
 from colsnap.codecs.column import JSON, Column
 from colsnap.errors import SpecError
@@ -264,5 +264,4 @@ def _decoder(field: pa.Field, feature: Any) -> Callable[[Any], Any] | None:
 
 def _as_json(decode: Callable[[Any], Any], array: pa.Array) -> Any:
     rows = plain(array).to_pylist()
-    texts = [row if row is None else json_text.encode(decode(row)) for row in rows]
-    return pa.json_(pa.large_string()).wrap_array(pa.array(texts, pa.large_string()))
+    return of_json([row if row is None else json_text.encode(decode(row)) for row in rows])

@@ -40,6 +40,16 @@ def _fits_json(spec: Spec) -> bool:
     return isinstance(spec, Column) and spec.fits_json
 
 
+def dicts_under_json(own: Spec, wanted: Spec | None, path: tuple[Key, ...] = ()) -> Places:
+    """Where `own` has a dict of columns, and `wanted` has one column of JSON."""
+    if not isinstance(own, dict):
+        return []
+    if isinstance(wanted, Column):
+        return [path] if wanted.is_json and _fits_json(own) else []
+    found = nest.children(wanted) or {}
+    return [at for key in own for at in dicts_under_json(own[key], found.get(key), (*path, key))]
+
+
 def spec_with_json(spec: Spec, places: Places) -> Any:
     """`spec` with a JSON column in each of these places."""
     return _replaced(spec, places, lambda _: JSON)

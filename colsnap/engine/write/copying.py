@@ -14,6 +14,7 @@ from colsnap.codecs import nest
 from colsnap.codecs.aliases import Batch, Spec
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import UNTYPED
+from colsnap.codecs.forms import irregular
 from colsnap.engine.read.source import Source, SourceHolder
 
 
@@ -25,17 +26,19 @@ def source_behind(elements: object) -> Source | None:
 
 def has_same_columns(source: Source, spec: Spec | None) -> bool:
     """Whether chunks can fit `spec`. A struct may be one column there, and several here."""
-    return spec is None or nest.flatten(spec).keys() == source.columns.keys()
+    own = irregular.spec_with_json(source.spec, irregular.dicts_under_json(source.spec, spec))
+    return spec is None or nest.flatten(spec).keys() == nest.flatten(own).keys()
 
 
-def batches_of(source: Source) -> Iterator[Batch]:
+def batches_of(source: Source, spec: Spec | None) -> Iterator[Batch]:
     """Every element, with a chunk at each leaf. Without elements, one batch still has the spec."""
-    if source.count:
-        for chunks in source.chunks(0, source.count):
-            yield source.nest(map(_without_history, chunks))
-    elif source.spec != UNTYPED:  # which has not even fixed a nesting
-        empty = source.as_chunks([[] for _ in source.columns], 0)
-        yield source.nest(map(_without_history, empty))
+    if not source.count and source.spec == UNTYPED:  # which has not even fixed a nesting
+        return
+    places, nothing = irregular.dicts_under_json(source.spec, spec), [[] for _ in source.columns]
+    found = source.chunks(0, source.count) if source.count else [source.as_chunks(nothing, 0)]
+    for chunks in found:
+        batch = source.nest(map(_without_history, chunks))
+        yield irregular.batch_with_json(places, batch, chunks[0].count)
 
 
 def _without_history(chunk: Chunk) -> Chunk:

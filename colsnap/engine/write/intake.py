@@ -113,7 +113,7 @@ class Intake:
         if (written := self.uncommitted()) is None:
             raise SpecError(
                 f"element {first}: {nest.name_of(places[0])!r} is not nested as in the committed "
-                'elements; write the dataset with a spec that has Column("json") there'
+                'elements; copy the dataset with a spec that has Column("json") there'
             )
         self.start_over(written, partial(irregular.batch_with_json, places))
         self.write(element)

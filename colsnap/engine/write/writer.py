@@ -142,8 +142,8 @@ class Writer:
         if (source := copying.source_behind(elements)) is not None:
             if self._inherits_metadata:
                 self._inherited = _checked_metadata(source.metadata | self._inherited)
-            if copying.has_same_columns(source, self._intake.spec):
-                write, elements = self._intake.write_batch, copying.batches_of(source)
+            if copying.has_same_columns(source, spec := self._intake.spec):
+                write, elements = self._intake.write_batch, copying.batches_of(source, spec)
         for element in elements:
             try:
                 write(element)
