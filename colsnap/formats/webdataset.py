@@ -2,108 +2,36 @@
 
 from __future__ import annotations
 
-import bz2
-import lzma
 import re
-import tarfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from typing import IO, Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 from colsnap.codecs import json_text
 from colsnap.codecs.aliases import Batch
 from colsnap.codecs.column import Column
 from colsnap.engine.storage import Location
-from colsnap.errors import CorruptError, Error, FormatError, SpecError
-from colsnap.formats.base import media, streams
+from colsnap.errors import FormatError, SpecError
+from colsnap.formats.base import media, tars
 from colsnap.formats.base.foreign import Foreign, Part, Request, Restart, each_file
 from colsnap.formats.base.streams import BATCH_BYTES
 
 KEY = "__key__"
 MAX_SUFFIXES = 1000
-MAX_FILE = 4 << 30
 
 _Sample: TypeAlias = dict[str, Any]
 _Suffixes: TypeAlias = dict[str, None]  # in the order in which they came
 
 _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
-# The name, size, checksum and type of a file or its extended header, if the name has no prefix.
-_USUAL_HEADER = re.compile(rb"(?s)(.{100}).{24}([0-7]{11})\0.{12}([0-7]{6})\0 ([0x]).{188}\0.{166}")
 _ABOUT_THE_TAR = re.compile(r"__[^/]*__($|/)")
-_OTHER_COMPRESSIONS: dict[bytes, Any] = {b"BZh": bz2, b"\xfd7z": lzma}
 _REMEMBERED_KEYS = 100_000
 _HINT = "a WebDataset has the files of one key side by side, as `tar --sort=name` puts them"
 
 
-class _Header(tarfile.TarInfo):
-    __slots__ = ()
-
-    @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
-        """A usual header, without the owners and times that take most of tarfile's time."""
-        usual = _USUAL_HEADER.fullmatch(buf)
-        # The checksum adds up the bytes, with spaces in its own place, as Adler-32's low half does.
-        if usual and zlib.adler32(buf, 0) & 0xFFFF == int(usual[3], 8) + sum(usual[3]) - 7 * 32:
-            found = cls(usual[1].partition(b"\0")[0].decode(encoding, errors))
-            found.size, found.type = int(usual[2], 8), usual[4]
-            return found
-        return super().frombuf(buf, encoding, errors)
-
-    @classmethod
-    def fromtarfile(cls, tar: Any) -> Self:
-        """tarfile would take a damaged header for the end, and stop without a word."""
-        try:
-            found = super().fromtarfile(tar)
-        except tarfile.HeaderError as error:
-            kind = type(error).__name__
-            if kind != "EOFHeaderError" and not (kind == "EmptyHeaderError" and tar.has_ended):
-                problem = "it is cut short" if kind == "EmptyHeaderError" else error
-                raise tarfile.ReadError(f"at offset {tar.offset}, {problem}") from None
-            tar.has_ended = True
-            raise
-        tar.has_ended = False
-        return found
-
-
-class _Tar(tarfile.TarFile):
-    tarinfo, has_ended = _Header, False
-    ignore_zeros = True  # or the second of two tars that were joined with `cat` would be lost
-
-
-@contextmanager
-def _contents(file: Location) -> Iterator[tuple[IO[bytes], bool]]:
-    """The tar itself, and whether it can seek. What goes wrong within names the file."""
-    head = file.read(0, 4)
-    try:
-        if head.startswith((streams.GZIP_MAGIC, *streams.ZSTD_MAGIC)):
-            yield streams.open_contents(file, head).as_file(), False
-            return
-        with file.stream() as stream:
-            module = _OTHER_COMPRESSIONS.get(head[:3])
-            yield (module.open(stream), False) if module else (stream, True)
-    except Error:
-        raise
-    except (tarfile.TarError, lzma.LZMAError, EOFError, OSError) as error:
-        if getattr(error, "errno", None):
-            with file.doing("read"):
-                raise
-        raise CorruptError(f"{file} is a damaged tar: {error}") from None
-
-
 def recognises(file: Location, head: bytes) -> bool:
-    """Whether the file, plain or compressed, starts with a header whose checksum is right."""
-    if head[:3] in _OTHER_COMPRESSIONS:
-        with _contents(file) as (stream, _):
-            block = stream.read(tarfile.BLOCKSIZE)
-    else:
-        block = bytes(streams.open_contents(file, head).read(tarfile.BLOCKSIZE))
-    try:
-        return bool(tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape"))
-    except tarfile.HeaderError:
-        return block == bytes(tarfile.BLOCKSIZE) and ".tar" in file.name  # one with no files
+    """Whether this is a tar. Any can be read as a WebDataset."""
+    return tars.is_tar(file, head)
 
 
 def read(request: Request) -> Foreign:
@@ -132,39 +60,20 @@ def read(request: Request) -> Foreign:
 
 def _members(file: Location, with_data: bool) -> Iterator[tuple[str, str, bytes]]:
     """The key, suffix and bytes of each file, by the rules of the webdataset library."""
-    with _contents(file) as (stream, can_seek):
-        tar: Any = _Tar.open(fileobj=stream, mode="r:" if can_seek else "r|", encoding="utf-8")
-        most = min(MAX_FILE, file.size()) if can_seek else MAX_FILE
-        found = skipped = False
-        while member := tar.next():
-            tar.members.clear()  # or it would keep every header
-            if member.size < 0:  # tarfile would go round in a circle
-                raise tarfile.ReadError(f"{member.name!r} has a size below zero")
-            if not (match := _NAME.fullmatch(name := member.name)) or _ABOUT_THE_TAR.match(name):
-                skipped |= member.isreg()
-                continue
-            if member.issym() or member.islnk() or member.issparse():
-                raise FormatError(
-                    f"{file}: {name!r} is a link or a sparse file, and links are never followed; "
-                    "make the tar with --dereference and --hard-dereference"
-                )
-            if not member.isreg():
-                continue
-            if member.size > most:
-                raise CorruptError(
-                    f"{file} is cut short, or {name!r} with its {member.size:,} bytes is past the "
-                    "limit of 4 GiB"
-                )
-            data = b""
-            if with_data:
-                data = tar.fileobj.read(member.size)
-                if len(data) < member.size:
-                    raise CorruptError(f"{file} is cut short inside {name!r}")
-                tar.fileobj.read(-member.size % tarfile.BLOCKSIZE)  # which spares tarfile a seek
+    found = skipped = False
+    for member, data in tars.members(file, with_data):
+        if not (match := _NAME.fullmatch(name := member.name)) or _ABOUT_THE_TAR.match(name):
+            skipped |= member.isreg()
+        elif member.isreg():
             found = True
             yield match[1], match[2].lower(), data
-        if skipped and not found:
-            raise FormatError(f"{file} has no file with a suffix, so it is no WebDataset")
+        elif member.issym() or member.islnk():
+            raise FormatError(
+                f"{file}: {name!r} is a link, and links are never followed; "
+                "make the tar with --dereference and --hard-dereference"
+            )
+    if skipped and not found:
+        raise FormatError(f"{file} has no file with a suffix, so it is no WebDataset")
 
 
 def _samples(files: Sequence[Location], with_data: bool = True) -> Iterator[_Sample]:

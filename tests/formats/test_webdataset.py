@@ -70,6 +70,16 @@ def test_a_suffix_that_comes_late(workers, monkeypatch):
     assert converted("in", columns="wav", workers=workers) == [{"wav": None}, {"wav": b"b.wav"}]
 
 
+@pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_long_names_folders_and_exact_times(format):
+    names = ["a.txt", f"{'d' * 90}/{'e' * 90}.txt", "é.txt"]
+    for name in names:
+        put(f"in/{name}", name)
+    with tarfile.open("in.tar", "w", format=format, pax_headers={"comment": "c"}) as archive:
+        archive.add("in")
+    assert converted("in.tar") == [{"__key__": f"in/{n[:-4]}", "txt": n.encode()} for n in names]
+
+
 def test_tars_that_were_joined():
     put("in.tar", tar("a.txt") + tar("b.txt"))
     assert [e["__key__"] for e in converted("in.tar")] == ["a", "b"]
@@ -90,10 +100,11 @@ def test_damage_is_never_taken_for_the_end(pack):
         (tar("a.jpg", "a.JPG"), "twice"),
         (tar("a.jpg", type=tarfile.SYMTYPE), "is a link"),
         (tar("a.jpg", type=tarfile.LNKTYPE), "is a link"),
+        (tar("a.jpg", type=tarfile.GNUTYPE_SPARSE), "sparse"),
         (tar("a", "b"), "no file with a suffix"),
         (tar(*(f"a.{n}.jpg" for n in range(1001))), "over 1,000 different suffixes"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_tars_that_are_no_webdataset(data, message):
     put("in.tar", data)
