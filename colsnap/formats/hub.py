@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from colsnap.codecs.aliases import Batch
+from colsnap.codecs.chunk import Chunk
+from colsnap.codecs.column import Column
+from colsnap.codecs.forms import rows
+from colsnap.codecs.forms.fit import fit
 from colsnap.engine.storage import Location
-from colsnap.errors import CorruptError, FormatError, UsageError
-from colsnap.formats import recognise
+from colsnap.errors import CorruptError, Error, FormatError, UsageError
+from colsnap.formats import recognise, table
 from colsnap.formats.base import folders, media, splits
-from colsnap.formats.base.foreign import Foreign, Request
+from colsnap.formats.base.foreign import Foreign, Request, changed
 
 _CARD = "README.md"
 _FRONT_MATTER = re.compile(r"\ufeff?\s*---\r?\n(.*?)\r?\n---\s", re.DOTALL)
@@ -20,7 +27,7 @@ _UNDERSTOOD = {"config_name", "data_files", "data_dir", "default", "description"
 
 
 def open_folder(folder: Location, request: Request) -> Foreign | None:
-    """One split of the default subset. None if the README names no files, or names media files."""
+    """One split of the default subset. None if the README names no files."""
     card = folder / _CARD
     text = card.read(0, _MAX_CARD).decode(errors="replace") if card.exists() else ""
     if not (match := _FRONT_MATTER.match(f"{text}\n")) or "data_files" not in match[1]:
@@ -33,26 +40,48 @@ def open_folder(folder: Location, request: Request) -> Foreign | None:
         if not (patterns := _patterns(config)):
             return None
         wanted = splits.choose(patterns, request.split, folder)
-        base = config.get("data_dir") or "."
-        files = [f for name in wanted for p in patterns[name] for f in _files(folder, base, p)]
+        base, subset = config.get("data_dir") or ".", config.get("config_name", "default")
+
+        def files_of(split: str) -> list[Location]:
+            return [file for pattern in patterns[split] for file in _files(folder, base, pattern)]
+
+        files = list(dict.fromkeys(file for name in wanted for file in files_of(name)))
         stated: Any = {to: _name(config[key]) for key, to in _TEXT_OPTIONS.items() if key in config}
-        counts = _counts(about, config.get("config_name", "default"))
-    if any(media.kind_of(file.name) for file in files):
-        return None
+        infos = _listed(about.get("dataset_info"))
+        info: Any = next((i for i in infos if i.get("config_name", "default") == subset), {})
+        counts, labels = _counts(info), _labels(info)
     if unknown := sorted(set(map(str, config)) - _UNDERSTOOD - set(_TEXT_OPTIONS)):
         raise FormatError(
             f"{card} sets {unknown[0]!r}, which only its own library applies; "
             "load it with that and convert the result, or name the files"
         )
     given = {key: value for key, value in request.text._asdict().items() if value is not None}
-    options = request.text._replace(**stated | given)
-    found = recognise.read_files(replace(request, files=list(dict.fromkeys(files)), text=options))
+    request = replace(request, files=files, text=request.text._replace(**stated | given))
+    found = None
+    if _are_loose(request):
+        by_split: dict[str, list[str]] = {name: [] for name in patterns}
+        for name in patterns:  # the others only have a say in the classes, and may be absent
+            with suppress(Error):
+                by_split[name] = folders.paths_below(folder, files_of(name))
+        found = recognise.read_tree(
+            folder, folders.paths_below(folder, files), replace(request, by_split=by_split)
+        )
+    found = found or recognise.read_files(request)
+    if labels and found.spec is None:  # the files do not say so themselves
+        found = changed(found, partial(_labelled, labels))
     if not all(name in counts for name in wanted):
         return found
     count = sum(counts[name] for name in wanted)
     if found.count not in (None, count):
         raise CorruptError(f"{card} states {count:,} elements, but the files have {found.count:,}")
     return replace(found, count=count)
+
+
+def _are_loose(request: Request) -> bool:
+    """Whether each of the files is one element, as pictures are."""
+    if request.format is not None:
+        return table.named()[request.format].reads == "tree"
+    return any(media.kind_of(f.name) or f.name.startswith("metadata.") for f in request.files)
 
 
 def _name(value: Any) -> str:
@@ -100,11 +129,31 @@ def _files(folder: Location, base: str, pattern: str) -> list[Location]:
     return files
 
 
-def _counts(about: Any, config: str) -> dict[str, int]:
-    return {
-        _name(split["name"]): int(split["num_examples"])
-        for info in _listed(about.get("dataset_info"))
-        if info.get("config_name", "default") == config
-        for split in _listed(info.get("splits"))
-        if "num_examples" in split
-    }
+def _counts(info: Any) -> dict[str, int]:
+    stated = (split for split in _listed(info.get("splits")) if "num_examples" in split)
+    return {_name(split["name"]): int(split["num_examples"]) for split in stated}
+
+
+def _labels(info: Any) -> dict[str, Column]:
+    """The top-level columns that the README gives class names."""
+    found = {}
+    for feature in _listed(info.get("features")):
+        if isinstance(dtype := feature.get("dtype"), dict) and "class_label" in dtype:
+            names = (dtype["class_label"] or {}).get("names") or []
+            if isinstance(names, dict):
+                names = [names[number] for number in sorted(names, key=int)]
+            if names and len(set(classes := list(map(_name, names)))) == len(classes):
+                found[_name(feature["name"])] = Column("int64", classes=classes)
+    return found
+
+
+def _labelled(labels: dict[str, Column], batch: Batch) -> Batch:
+    """A batch of text, which has a class as its number or its name, with labels in their place."""
+    if not isinstance(batch, dict):
+        return batch
+    made = dict(batch)
+    for name in labels.keys() & batch.keys():
+        if isinstance(chunk := batch[name], Chunk):
+            column = replace(labels[name], optional=chunk.column.optional)
+            made[name] = fit(name, list(rows.decode(chunk)), column, 0, True)
+    return made

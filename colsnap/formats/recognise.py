@@ -107,14 +107,13 @@ def _open_paths(request: Request) -> Foreign:
                 raise UsageError(f"{folder} ({found.kind}) must be converted on its own")
             return replace(found, places=[*found.places, folder])
     if not any(held.values()) and (found := _open_tree(request, places, set(inner))):
-        if isinstance(request.spec, dict):  # which picks columns, as it does for other formats
-            found = selected(found, list(request.spec))
         return replace(found, places=places)
 
     def files_of(place: Location) -> list[Location]:
         if place not in held:
             return [place]
-        return cast(list[Location] | None, held[place]) or folders.files_in(place)
+        listed = cast(list[Location] | None, held[place])
+        return listed or folders.files_in(place, trim=request.format is not None)
 
     groups = [[file for place in some for file in files_of(place)] for some in matches]
     # A folder's format has chosen the split itself, unless a pattern matches several such folders.
@@ -125,8 +124,10 @@ def _open_paths(request: Request) -> Foreign:
 
 
 def _open_tree(request: Request, places: list[Location], inner: set[Location]) -> Foreign | None:
-    formats = [f for f in table.readers("tree") if request.format in (None, *f.names)]
-    if not (formats and (inner or request.format or any(media.kind_of(p.name) for p in places))):
+    if request.format is None:
+        if not (inner or any(media.kind_of(place.name) for place in places)):
+            return None
+    elif table.named()[request.format].reads != "tree":
         return None
     top = folders.top_of(request.named)
     starts = list(zip(places, folders.paths_below(top, places), strict=True))
@@ -134,10 +135,16 @@ def _open_tree(request: Request, places: list[Location], inner: set[Location]) -
     for place, start in starts:
         if place in inner:
             paths += (f"{start}/{path}" if start else path for path in folders.tree(place))
-        elif not folders.is_paper(place.name) or place in request.named:
+        else:
             paths.append(start)
     if places == request.named and all(p not in inner or splits.words_in(s) for p, s in starts):
         request = replace(request, split=request.split or splits.ALL)  # as the user lists them
+    return read_tree(top, paths, request)
+
+
+def read_tree(top: Location, paths: list[str], request: Request) -> Foreign | None:
+    """An element for each of the files at these paths. None if each has many elements."""
+    formats = [f for f in table.readers("tree") if request.format in (None, *f.names)]
     return next(filter(None, (f.module.open_tree(top, paths, request) for f in formats)), None)
 
 
@@ -176,13 +183,16 @@ def _open_folder(folder: Location, request: Request) -> Foreign | list[Location]
     if folder.is_remote and (folder / folders.UPLOAD_RECORD).exists():
         raise CorruptError(f"{folder} is an export whose upload has not finished")
     for format in table.readers("folder"):
-        if request.format in (None, *format.names):
-            held: Foreign | list[Location] | None = format.module.open_folder(folder, request)
+        is_named = request.format in format.names
+        names_files = request.format and table.named()[request.format].reads != "folder"
+        if is_named or request.format is None or (names_files and format.holds_others):
+            own = replace(request, format=None) if is_named else request
+            held: Foreign | list[Location] | None = format.module.open_folder(folder, own)
             if isinstance(held, Foreign):
                 check_options(request, format.title, format.text_options)
             if held:
                 return held
-            if request.format:
+            if is_named:
                 raise FormatError(f"{folder} is no {format.title}")
     return None
 

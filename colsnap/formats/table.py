@@ -42,6 +42,7 @@ class Format(NamedTuple):
         names: the values of `convert`'s `format` that lead here.
         text_options: the `TextOptions` that apply to it.
         may_be_empty: whether a file of no bytes is a sound one.
+        holds_others: whether its folder has files of other formats, which the user may name.
     """
 
     title: str
@@ -55,6 +56,7 @@ class Format(NamedTuple):
     names: tuple[str, ...] = ()
     text_options: tuple[str, ...] = ()
     may_be_empty: bool = False
+    holds_others: bool = False
 
     @property
     def module(self) -> ModuleType:
@@ -175,6 +177,7 @@ FORMATS = (
         reads="folder",
         names=("hub",),
         text_options=("encoding", "delimiter", "decimal", "header_row", "date_format"),
+        holds_others=True,
     ),
     Format("TFDS dataset", "tensorflow.tfds", reads="folder", names=("tfds",)),
     Format(

@@ -100,6 +100,7 @@ class Job:
         output: the folder in which colsnap's own files are no input, if that is above `root`.
         titles: what errors call the splits, if not their values.
         merge: whether small results become one shard, where the user did not choose the splits.
+        check: is given the number of elements before the commit, and may raise to prevent it.
         draws: what the splits may do with the global random generators.
         opened: after the commit, the files that the splits have opened.
     """
@@ -116,6 +117,7 @@ class Job:
     output: Location | None = None
     titles: Sequence[object] = ()
     merge: bool = False
+    check: Callable[[int], None] | None = None
     inputs: Inputs = ()
     draws: Draws = field(default_factory=Draws)
 
@@ -196,6 +198,8 @@ class Job:
             joined = receipts.join(
                 recipe.spec, self._make(recipe, workers, progress), first, self.title
             )
+            if self.check:
+                self.check(joined.count)
             whole = compaction.merged(recipe, joined) if self.merge else joined
             # From this record, a rerun can tell that the commit has landed.
             receipts.receipt_file(self.root, self._name).replace(whole.encode())

@@ -17,7 +17,7 @@ from colsnap.engine.catalog import builds
 from colsnap.engine.read.reader import Reader
 from colsnap.engine.storage import Location, PathLike, StorageOptions, locate
 from colsnap.engine.write.writer import ShardOptions, Writer
-from colsnap.errors import CorruptError, SplitError, UsageError
+from colsnap.errors import SplitError, UsageError
 from colsnap.formats.base.foreign import Foreign, Restart
 from colsnap.formats.recognise import ForeignSource, open_foreign
 
@@ -117,10 +117,7 @@ def convert(
                 before = len(writer)
                 writer.write_batch(batch)
                 bar.update(len(writer) - before)
-            if found.count not in (None, count := len(writer) - first):
-                raise CorruptError(
-                    f"the source ({found.kind}) states {found.count:,} elements, but has {count:,}"
-                )
+            found.check_count(len(writer) - first)
         if writer.manifest is not None:
             return Dataset(Reader(writer.root, writer.manifest))
 
@@ -143,7 +140,9 @@ def _in_parts(
         if must_learn and found.learn:
             found.learn(map_files)
         files, reads = zip(*found.parts(), strict=True)
-        job = Job(root, operator.call, reads, options, batched=True, titles=files)
+        job = Job(
+            root, operator.call, reads, options, batched=True, titles=files, check=found.check_count
+        )
         try:
             return Dataset(Reader(root, job.write(workers, progress)))
         except SplitError as error:

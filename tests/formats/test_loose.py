@@ -78,6 +78,14 @@ def test_splits_of_folders():
         (["all/cat/1.png", "all/dog/1.png", "cover.png"], ["cat", "dog", None]),
         (["train/cat/1.png", "train/dog/1.png"], ["cat", "dog"]),
         (["1.png", "test.png"], [None, None]),
+        (
+            ["train/bus/1.png", "train/test_tube/1.png", "train/train/1.png"],
+            ["bus", "test_tube", "train"],
+        ),
+        (
+            ["bullet_train/1.png", "bus/1.png", "freight_train/1.png"],
+            ["bullet_train", "bus", "freight_train"],
+        ),
     ],
 )
 def test_layouts_without_several_splits(paths, labels):
@@ -92,6 +100,10 @@ def test_layouts_without_several_splits(paths, labels):
         ["train_1.png", "test_1.png"],
         ["eval_set/train/1.png", "eval_set/test/1.png"],
         ["train/cat/1.png", "extra/cat/1.png"],
+        ["train/1.png", "unlabeled/1.png"],
+        ["trainA/1.png", "testA/1.png"],
+        ["train_1.png", "test_1.png", "cover.png"],
+        ["train/1.png", "test/1.png", *(f"{n}/1.png" for n in range(9))],
     ],
 )
 def test_layouts_with_splits(paths):
@@ -100,23 +112,86 @@ def test_layouts_with_splits(paths):
     assert list(labelled(split="train")) == paths[:1]
 
 
-def test_other_files_among_them(caplog):
-    files("1.png", "2.png", "notes.txt")
-    assert list(labelled()) == ["1.png", "2.png"] and "notes.txt" in caplog.text
-    files("3.wav")
-    refused("in", FormatError, "audio and image files; choose with format=")
-    assert list(labelled(format="audio")) == ["3.wav"]
-    assert [e["file"] for e in converted("in", format="files")][2:] == [b"3.wav", b"notes.txt"]
+@pytest.mark.parametrize("other", ["cat/1.txt", "cat/3", "dog/4.raw", "labels.csv", "dog/5.wav"])
+def test_other_files_are_left_out_only_when_asked(other):
+    files("cat/1.png", "dog/2.DCM", "LICENSE.txt", "cat/README.md", "load.py", "data.yaml")
+    assert list(labelled()) == ["cat/1.png", "dog/2.DCM"]
+    files(other)
+    refused("in", FormatError, f"such as '{other}'; choose with format=")
+    assert list(labelled(format="images")) == ["cat/1.png", "dog/2.DCM"]
+    assert other in labelled(format="files")
 
 
-def test_figures_beside_tables_and_captions_beside_pictures():
-    files("1.png", "2.png"), put("in/rows.csv", "n\n1\n")
-    refused("in", FormatError, "image files that lie among data files")
-    Path("in/rows.csv").rename("in/train.csv")
+def test_no_name_hides_a_file_of_a_class():
+    files(*(paths := ["__odd__/1.txt", "a/_2", "a/changelog.txt", "a/license.txt"]), "a/_SUCCESS")
+    assert list(labelled()) == paths
+
+
+def test_figures_beside_tables():
+    files("1.png", "2.png"), put("in/train.csv", "n\n1\n")
+    refused("in", FormatError, "such as 'train.csv'")
+    assert converted("in", format="csv") == [{"n": 1}]
     files("README.md", *(f"figures/{n}.png" for n in range(9)))
     assert converted("in") == [{"n": 1}]
-    Path("in/README.md").unlink(), files("1.json", "1.txt", "2.json", "2.txt")
-    assert len(labelled()) == 11
+    files(*(f"pictures/{n}.png" for n in range(60)))
+    refused("in", FormatError, "such as 'train.csv'")
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "label"),
+    [
+        ("seg_train/seg_train", "seg_test/seg_test/dog", "dog"),
+        ("train", "test/test", None),
+        ("train", "test/images", None),
+        ("train/images", "test/dog", "dog"),
+        ("TrainSet", "TestSet/dog/old", "dog"),
+    ],
+)
+def test_a_folder_that_wraps_a_split_is_no_class(train, test, label):
+    files(f"{train}/cat/1.png", f"{train}/dog/2.png", f"{test}/3.png")
+    assert list(labelled(split="train").values()) == ["cat", "dog"]
+    assert colsnap.open("ds").spec["label"].classes == ("cat", "dog")
+    assert list(labelled(split="test").values()) == [label]
+
+
+def test_a_split_by_the_name_of_its_folder():
+    files("train-clean/1.wav", "train-other/2.wav", "test-clean/3.wav")
+    assert list(labelled(split="train-other")) == ["train-other/2.wav"]
+    assert list(labelled("in/test-clean", split="test")) == ["3.wav"]
+
+
+def test_classes_that_differ_between_conversions():
+    files("train/cat/1.png", "train/dog/2.png", "train/fox/3.png", "val/dog/4.png", "val/fox/5.png")
+    spec = colsnap.convert("in/train", "all").spec
+    with pytest.raises(SpecError, match="classes"):
+        colsnap.convert("in/val", "all", mode="append")
+    assert colsnap.convert("in/val", "all", mode="append", spec=spec)[3:]["label"].tolist() == [
+        1,
+        2,
+    ]
+    assert converted("in/val", spec={"label": "str"}) == [{"label": "dog"}, {"label": "fox"}]
+    refused("in/val", SpecError, "fox", spec={"label": Column("int64", classes=["cat", "dog"])})
+
+
+def test_a_readme_that_names_the_splits():
+    files("seen/cat/1.png", "seen/dog/2.png", "new/dog/3.png", "cover.png")
+    splits = "[{split: train, path: seen/**}, {split: test, path: new/**}, {split: x, path: x/*}]"
+    put("in/README.md", f"---\nconfigs:\n- data_files: {splits}\n---\n")
+    refused("in", UsageError, r"\['train', 'test', 'x'\]")
+    for format in None, "images", "hub":
+        assert converted("in", split="test", format=format) == [
+            {"image": b"new/dog/3.png", "path": "new/dog/3.png", "label": 1}
+        ]
+    jsonl("in/new/metadata.jsonl", {"file_name": "dog/3.png", "n": 1})
+    assert converted("in", split="test")[0]["n"] == 1
+    assert list(labelled(split="train").values()) == ["cat", "dog"]
+
+
+def test_metadata_for_only_some_folders_and_with_paths_of_its_own():
+    files("a/1.png"), jsonl("in/a/metadata.jsonl", {"file_name": "1.png", "path": "old"})
+    assert converted("in") == [{"image": b"a/1.png", "file_name": "a/1.png", "path": "old"}]
+    files("b/2.png")
+    refused("in", FormatError, "no metadata for 'b/2.png'")
 
 
 def test_folders_of_data_files_are_no_classes():

@@ -41,6 +41,8 @@ def numbers(source="in", **options):
         ("train.parquet", "test.parquet"),
         ("Cars_Train.parquet", "Cars_Test.parquet"),
         ("train/0.parquet", "test/0.parquet"),
+        ("trainset.parquet", "TestData.parquet"),
+        ("train/eval_1.parquet", "test/dev_ops.parquet"),
         ("plain_text/train2017/0.parquet", "plain_text/test2017/0.parquet"),
         ("eval_suite/train.parquet", "eval_suite/test.parquet"),
         ("cars-train.parquet-00000-of-00001", "cars-test.parquet-00000-of-00001"),
@@ -70,6 +72,17 @@ def test_a_file_of_no_split_does_not_join_one():
     numbered("test.parquet", "rows-1.parquet", "rows-2.parquet")
     refused("in", UsageError, r"\['rows', 'test'\]")
     assert numbers(split="rows") == [1, 2]
+
+
+def test_a_split_s_folder_outranks_the_names_in_it():
+    numbered("train/cat.parquet", "train/test_tube.parquet", "test/test_tube.parquet")
+    assert numbers(split="train") == numbers("in/train", split="all") == [0, 1]
+
+
+def test_an_underscore_hides_no_file_like_the_others():
+    put("in/_a7.jsonl", '{"n": 0}'), put("in/b3.jsonl", '{"n": 1}')
+    put("in/_SUCCESS", ""), put("in/_info.json", "{}")
+    assert numbers() == numbers("in/*") == [0, 1]
 
 
 def test_words_that_are_no_splits():
@@ -163,6 +176,9 @@ def test_a_readme_that_lists_files_and_counts():
     put("in/README.md", CARD.format(path="c.parquet", count=2))
     refused("in", UsageError, r"\['train', 'holdout'\]")
     assert (numbers(split="train"), numbers(split="holdout")) == ([0, 1], [2])
+    assert (
+        numbers(split="holdout", format="parquet") == numbers(split="holdout", format="hub") == [2]
+    )
     put("in/README.md", CARD.format(path="../in/c.parquet", count=3))
     refused("in", CorruptError, "states 3 elements, but the files have 2", split="train")
     refused("in", FormatError, "leads outside", split="holdout")
@@ -177,6 +193,28 @@ def test_a_count_that_only_reading_can_check():
     put("in/a.parquet", tfrecords([b"a"])), put("in/more/b", tfrecords([b"b"]))
     put("in/README.md", CARD.format(path="c", count=3))
     refused("in", CorruptError, "states 3 elements, but has 2", split="train")
+    with pytest.raises(CorruptError, match="states 3 elements, but has 2"):
+        colsnap.convert("in", "ds", split="train", workers=0)
+    assert not Path("ds/versions").exists() or not list(Path("ds/versions").iterdir())
+
+
+@pytest.mark.parametrize("workers", [None, 0])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "n,label\n1,1\n2,0\n"),
+        ("a.csv", "n,label\n1,bad\n2,good\n"),
+        ("a.jsonl", '{"n": 1, "label": "bad"}\n{"n": 2, "label": "good"}'),
+    ],
+)
+def test_class_names_in_a_readme(name, text, workers):
+    label = "{name: label, dtype: {class_label: {names: {'0': good, '1': bad}}}}"
+    about = f"configs: [{{data_files: {name}}}]\ndataset_info: {{features: [{label}]}}"
+    put("in/README.md", f"---\n{about}\n---\n"), put(f"in/{name}", text)
+    assert converted("in", workers=workers) == [{"n": 1, "label": 1}, {"n": 2, "label": 0}]
+    assert colsnap.open("ds").spec["label"].classes == ("good", "bad")
+    put(f"in/{name}", text.replace("good", "fair").replace("2,0", "2,5"))
+    refused("in", colsnap.SpecError, "fair|the label 5")
 
 
 @pytest.mark.parametrize("with_context", [False, True])

@@ -5,10 +5,10 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import compress, takewhile
+from itertools import chain, compress, takewhile
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -28,18 +28,33 @@ _PAPERS = re.compile(
     r"(?i)(readme|licen[cs]e|copying|citation|changelog)(\.(md|txt|rst|cff|bib))?"
     r"|(config|dataset_infos?)\.json|.*\.labels\.txt|.*\.image\.json"
 )
+_TOOLS = (".py", ".ipynb", ".sh", ".md", ".yaml", ".yml", ".toml")
+_SYSTEM_FILES = re.compile(
+    r"(?s)\..*|.*(\.crc|_\$folder\$)|Thumbs\.db|desktop\.ini"
+    r"|_(SUCCESS|(common_)?metadata|(committed|started)_.*)"
+)
+_SYSTEM_FOLDERS = ("__MACOSX", "__pycache__")
+# Spark and pyarrow hide what starts with an underscore. Nothing that writes these kinds does so.
+_NEVER_HIDDEN = re.compile(r"\.(jsonl?|ndjson|[ct]sv|txt|np[yz]|tar)(\.\w+)?$")
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _HUB_CACHE = re.compile(r"(.*/datasets--[^/]+)/snapshots/.*", re.DOTALL)
 _MISREADINGS = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 _LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 
 
-def _is_clutter(name: str) -> bool:
-    """Whether this names one of the files that systems leave beside data, such as `_SUCCESS`."""
-    if name.startswith("_") and (_PARTITION.fullmatch(name) or media.kind_of(name)):
-        return False
-    hidden = name.startswith((".", "_")) or name.endswith((".crc", "_$folder$"))
-    return hidden or name in ("Thumbs.db", "desktop.ini")
+def _clutter_among(names: Collection[str]) -> set[str]:
+    """The names of what systems leave beside data, such as `_SUCCESS` or `_info.json`.
+
+    `_a7.json` beside `b3.json` is data.
+    """
+
+    def kind(name: str) -> str | None:
+        return found[0] if (found := _NEVER_HIDDEN.search(name)) else None
+
+    doubtful = {n for n in names if n.startswith("_") and not _PARTITION.fullmatch(n)}
+    kinds = {kind(name) for name in names if name not in doubtful} - {None} if doubtful else set()
+    hidden = {name for name in doubtful if not media.kind_of(name) and kind(name) not in kinds}
+    return hidden.union(filter(_SYSTEM_FILES.fullmatch, names))
 
 
 def _order(place: Location) -> list[tuple[list[Any], str]]:
@@ -65,11 +80,11 @@ def expand(place: Location) -> list[Location]:
     known = _existing(place)
     rest = place.path[len(known.path) :]
     spelled = {name for name in rest.split("/")[:-1] if not glob.has_magic(name)}
-    found = {
-        match.path.rstrip("/"): match
-        for match in place.at(glob.escape(known.path) + rest).glob()
-        if not any(map(_is_clutter, {*match.path[len(known.path) :].split("/")} - spelled))
-    }
+    matches = place.at(glob.escape(known.path) + rest).glob()
+    names = [match.path[len(known.path) :].split("/") for match in matches]
+    clutter = _clutter_among({*chain.from_iterable(names)}) - spelled
+    pairs = zip(matches, names, strict=True)
+    found = {match.path.rstrip("/"): match for match, own in pairs if clutter.isdisjoint(own)}
     for path in list(found):  # `**` matches a folder beside what it holds
         found.pop(os.path.dirname(path), None)
     if not found:
@@ -113,6 +128,11 @@ def is_paper(name: str) -> bool:
     return bool(_PAPERS.fullmatch(name))
 
 
+def is_tool(name: str) -> bool:
+    """Whether this names a script, a note or a file of settings."""
+    return name.endswith(_TOOLS)
+
+
 @contextmanager
 def trusting(file: Location, *more: type[Exception]) -> Iterator[None]:
     """For code that takes a file that describes data as sound: what goes wrong is damage to it."""
@@ -141,34 +161,31 @@ def refuse_pointer(file: Location, start: bytes) -> None:
 
 
 def tree(folder: Location) -> list[str]:
-    """The sorted paths of all files below a folder, but for what systems and people add."""
-
-    def is_data(path: str) -> bool:
-        name = path.rpartition("/")[2]
-        if name.startswith("_"):  # as `_DSC0001.NEF` does
-            return "." in name and not name.endswith(".crc")
-        return not _is_clutter(name) and not is_paper(name)
-
-    return sorted(filter(is_data, folder.files_below(lambda n: not n.startswith((".", "__")))))
+    """The sorted paths of all files below a folder, but for those that systems add."""
+    paths = folder.files_below(lambda name: name[:1] != "." and name not in _SYSTEM_FOLDERS)
+    return sorted(path for path in paths if not _SYSTEM_FILES.fullmatch(path.rpartition("/")[2]))
 
 
-def files_in(folder: Location) -> list[Location]:
-    """The data files in a folder, and below it in `data`, in splits and in partitions."""
-    if not (files := _files_in(folder)):
+def files_in(folder: Location, trim: bool = False) -> list[Location]:
+    """The data files in a folder, and below it in `data`, in splits and in partitions.
+
+    Figures and scripts are left out beside a `README.md`, and with `trim` everywhere.
+    """
+    if not (files := _files_in(folder, trim)):
         raise FormatError(f"{folder} holds no data files")
     return files
 
 
-def _files_in(folder: Location) -> list[Location]:
+def _files_in(folder: Location, trim: bool) -> list[Location]:
     names = folder.names()
     if log := next((name for name in _LOGS if name in names), None):
         raise FormatError(
             f"{folder} is a {_LOGS[log]} table, whose files may hold deleted rows; "
             "open it with its own library, and convert the Arrow stream from that"
         )
-    kept = (name for name in names if not _is_clutter(name) and not is_paper(name))
+    kept = (name for name in {*names} - _clutter_among(names) if not is_paper(name))
     entries = sorted((folder / name for name in kept), key=_order)
-    if "README.md" in names:  # a repository, with its figures and scripts
+    if trim or "README.md" in names:
         entries = [entry for entry in entries if not _is_trimming(entry)]
     inner = {entry.name for entry in folders_among(entries)}
     # Any other folders may be alternatives, such as the subsets of a hub repository.
@@ -179,12 +196,12 @@ def _files_in(folder: Location) -> list[Location]:
             "name one folder, or the files to convert with a pattern. For an element for each "
             "file, give format='files' (--format files)"
         )
-    return [file for e in entries for file in (_files_in(e) if e.name in inner else [e])]
+    return [file for e in entries for file in (_files_in(e, trim) if e.name in inner else [e])]
 
 
 def _is_trimming(entry: Location) -> bool:
     names = tree(entry) if entry.is_folder() else [entry.name]
-    return all(media.kind_of(name) or name.endswith((".py", ".md", ".svg")) for name in names)
+    return all(media.kind_of(n) or is_tool(n) or is_paper(n.rpartition("/")[2]) for n in names)
 
 
 def partitions(files: list[Location], named: list[Location]) -> list[dict[str, Any]]:

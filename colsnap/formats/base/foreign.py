@@ -15,7 +15,7 @@ from colsnap.codecs.column import UNTYPED, Column
 from colsnap.codecs.forms.fit import fit
 from colsnap.engine.storage import Location
 from colsnap.engine.write.intake import as_rows, speaks_arrow
-from colsnap.errors import SpecError
+from colsnap.errors import CorruptError, SpecError
 
 T = TypeVar("T")
 
@@ -42,6 +42,7 @@ class Request:
         split: the user's choice, for `splits.choose`. `files` are of this split already.
         format: the user's choice among the `names` in the table.
         text: options, of which only those in the format's row can be set.
+        by_split: for a tree whose source says which files make a split, the paths of each.
     """
 
     named: list[Location]
@@ -51,6 +52,7 @@ class Request:
     split: str | None = None
     format: str | None = None
     text: TextOptions = field(default_factory=TextOptions)
+    by_split: dict[str, list[str]] = field(default_factory=dict)
 
 
 class Part(NamedTuple):
@@ -88,28 +90,39 @@ class Foreign:
     picks_columns: bool = False
     places: list[Location] = field(default_factory=list)
 
+    def check_count(self, found: int) -> None:
+        """Raise unless the source has as many elements as it states."""
+        if self.count not in (None, found):
+            raise CorruptError(
+                f"the source ({self.kind}) states {self.count:,} elements, but has {found:,}"
+            )
 
-def selected(foreign: Foreign, columns: list[Key]) -> Foreign:
-    """Only some columns of foreign data whose batches are nests."""
+
+def changed(foreign: Foreign, change: Callable[[Batch], Batch]) -> Foreign:
+    """Foreign data with a function, which must pickle, applied to each batch."""
 
     def parts() -> list[Part]:
         found = foreign.parts() if foreign.parts else []
-        return [Part(file, partial(_selected, batches, columns)) for file, batches in found]
+        return [Part(file, partial(_changed, change, batches)) for file, batches in found]
 
-    return replace(
-        foreign,
-        batches=partial(_selected, foreign.batches, columns),
-        spec=None if foreign.spec is None else _select(foreign.spec, columns),
-        parts=parts if foreign.parts else None,
-    )
+    batches = partial(_changed, change, foreign.batches)
+    return replace(foreign, batches=batches, parts=parts if foreign.parts else None)
 
 
-def _select(whole: Any, columns: list[Any]) -> Any:
+def _changed(
+    change: Callable[[Batch], Batch], batches: Callable[[], Iterator[Batch]]
+) -> Iterator[Batch]:
+    return (change(batch) for batch in batches())
+
+
+def selected(foreign: Foreign, columns: list[Key]) -> Foreign:
+    """Only some columns of foreign data whose batches are nests."""
+    spec = None if foreign.spec is None else _select(columns, foreign.spec)
+    return replace(changed(foreign, partial(_select, columns)), spec=spec)
+
+
+def _select(columns: list[Any], whole: Any) -> Any:
     return nest.select(whole, nest.names_under(whole, columns))
-
-
-def _selected(batches: Callable[[], Iterator[Batch]], columns: list[Any]) -> Iterator[Batch]:
-    return (_select(batch, columns) for batch in batches())
 
 
 def chunks_of(batch: Batch, spec: Spec | None, so_far: Spec | None = None, first: int = 0) -> Any:

@@ -13,10 +13,12 @@ from colsnap.codecs.protobuf import arrays
 from colsnap.codecs.protobuf.wire import Strings
 
 _SUFFIXES = {
-    "image": "apng avif bmp dds gif heic heif ico j2k jfif jp2 jpe jpeg jpg jxl pbm pcx pgm png "
-    "pnm ppm psd qoi tga tif tiff webp",
-    "audio": "aac aif aifc aiff amr au caf flac m4a mp3 oga ogg opus sph w64 wav wma",
-    "video": "3gp avi flv m4v mkv mov mp4 mpeg mpg ogv webm wmv",
+    "image": "apng arw avif bmp cr2 cr3 dcm dds dib dng exr gif heic heif ico j2c j2k jfif jp2 jpc "
+    "jpe jpeg jpf jpg jpx jxl mpo nef orf pbm pcx pfm pgm png pnm ppm psd qoi raf rw2 sgi svg tga "
+    "tif tiff webp xbm xpm",
+    "audio": "aac ac3 aif aifc aiff amr ape au caf flac m4a m4b mka mp2 mp3 oga ogg opus rf64 sph "
+    "spx voc w64 wav wave wma wv",
+    "video": "3gp avi flv m2ts m4v mkv mov mp4 mpeg mpg mts ogv vob webm wmv y4m",
 }
 _KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 

@@ -19,7 +19,11 @@ _MEANINGS = {
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
-_WORD = re.compile(rf"(?<![^-._ 0-9/])(?:{'|'.join(_MEANINGS)})(?![^-._ 0-9/])")
+# Such a word stands apart, or goes on as in `trainset`, `TestData` or `trainA`.
+_WORD = re.compile(
+    rf"(?i)(?<![^-._ 0-9/])({'|'.join(_MEANINGS)})"
+    r"(?:(?:data)?(?:sets?)?|images|(?-i:[AB]))(?![^-._ 0-9/])"
+)
 _TFDS_NAME = re.compile(r"\w+-([a-z][\w-]*)\.[a-z_]+-\d{5,}-of-\d{5,}")
 _HUB_NAME = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-\d{5}.*")
 _SHARD = re.compile(r"(.*?)(?<!\d)(\d{1,9})(-of-|_of_)(\d{1,9})(?!\d)(-[0-9a-f]{8,})?(.*)", re.S)
@@ -42,6 +46,8 @@ def choose(names: Iterable[str], split: str | None, source: object) -> list[str]
     if len(alike := [name for name in known if meant and _MEANINGS.get(name) == meant]) == 1:
         return alike
     if not known:
+        if isinstance(source, Location) and meant in meanings_in(source.name):
+            return []  # it is that split as a whole
         raise UsageError(f"{source} has no splits, so leave out split={split!r}")
     listed = f"{known[:_SHOWN]}{' and more' * (len(known) > _SHOWN)}"
     if split is None:
@@ -53,7 +59,17 @@ def choose(names: Iterable[str], split: str | None, source: object) -> list[str]
 
 def words_in(path: str) -> list[str]:
     """The words in a path that name a split, as `val` does in `val2017/a.jpg`."""
-    return list(dict.fromkeys(_WORD.findall(path.lower())))
+    return list(dict.fromkeys(map(str.lower, _WORD.findall(path))))
+
+
+def meanings_in(path: str) -> set[str]:
+    """Which of `"train"`, `"validation"` and `"test"` those words stand for."""
+    return {_MEANINGS[word] for word in words_in(path)}
+
+
+def is_plain(name: str) -> bool:
+    """Whether a name is nothing but such a word, as `Test` is and `test_tube` is not."""
+    return bool(_WORD.fullmatch(name))
 
 
 def of_paths(paths: Sequence[str]) -> list[str]:
@@ -67,11 +83,24 @@ def of_paths(paths: Sequence[str]) -> list[str]:
             return stated
     if not any(words):
         return []
-    # In `eval_suite/train.csv` beside `eval_suite/test.csv`, the first word says nothing.
+    return [
+        "_".join(some) or _stem(path) for some, path in zip(_telling(paths), paths, strict=True)
+    ]
+
+
+def _telling(paths: Sequence[str]) -> list[list[str]]:
+    """The words that tell each file's split: those in the outermost of its names that has any."""
+    words = list(map(words_in, paths))
     common = set(words[0]).intersection(*words)
-    telling = [[word for word in some if word not in common] for some in words]
-    words = telling if all(telling) else words
-    return ["_".join(some) or _stem(path) for some, path in zip(words, paths, strict=True)]
+
+    def outermost(path: str, but: set[str]) -> list[str]:
+        by_name = ([w for w in words_in(name) if w not in but] for name in path.split("/"))
+        return next(filter(None, by_name), [])
+
+    # In `eval_suite/train.csv` beside `eval_suite/test.csv`, the word in common says nothing.
+    own = [outermost(path, common) for path in paths]
+    differ = len({tuple(some) for some in own if some}) > 1
+    return own if differ else [outermost(path, set()) for path in paths]
 
 
 def _stated(path: str) -> str:
@@ -91,9 +120,8 @@ def pick(
 ) -> list[Location]:
     """The files of the wanted split, given their paths within the source."""
     names = of_paths(paths)
-    if (
-        split is not None and not names
-    ):  # a partition `split=train` mixes nothing up, but can choose
+    # A partition such as `split=train` mixes nothing up, but can choose.
+    if split is not None and not names:
         stated = [dict(_PARTITION.findall(path)).get("split", "") for path in paths]
         names = stated if all(stated) else []
     wanted = set(choose(names, split, source))

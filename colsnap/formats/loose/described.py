@@ -182,9 +182,10 @@ class _Reader:
             assert match
             stem, plural = match.groups()
             name, path = (stem, f"{stem}_path") if stem else (self.kind + plural, "path")
+            path = key if path + plural in table else path + plural
             if plural:
                 made[name] = fit(name, files, Column(dtype, (None,)), 0, True)
-                made[f"{path}s"] = fit(path, named[key], Column("str", (None,)), 0, True)
+                made[path] = fit(path, named[key], Column("str", (None,)), 0, True)
             elif any(len(some) > 1 for some in files):
                 raise FormatError(f"{self.top / self.table} has lists under {key}; call it {key}s")
             else:

@@ -15,7 +15,7 @@ import numpy as np
 from colsnap.codecs import nest
 from colsnap.codecs.chunk import Chunk, offsets_of
 from colsnap.codecs.column import Column, numpy_dtype
-from colsnap.codecs.forms import rows
+from colsnap.codecs.forms import meaning, rows
 from colsnap.codecs.protobuf.wire import MAX_MESSAGE
 from colsnap.codecs.tensors import Array, Ragged
 from colsnap.errors import FormatError, UsageError
@@ -87,7 +87,7 @@ class Leaf:
             column = replace(own[0].column, dtype="uint64")
             own[0] = replace(own[0], column=column, values=own[0].values.view(np.uint64))
         if len(own) == 1 and not self.encoding:
-            return own[0]
+            return meaning.restored(own[0], self.column)
         try:
             return [self._row(*row) for row in zip(*map(rows.decode, own), strict=True)]
         except (ValueError, zlib.error, OSError) as error:
