@@ -139,6 +139,7 @@ _SOURCE_OPTIONS: list[Option] = [
     click.option("--decimal", metavar="CHAR", help="The decimal mark of CSV."),
     click.option("--header-row", type=int, metavar="N", help="The line of CSV with the names."),
     click.option("--date-format", metavar="FORMAT", help="Of dates in CSV, such as %d/%m/%Y."),
+    click.option("--quotes/--no-quotes", default=None, help="Whether quotes enclose cells of CSV."),
 ]
 
 

@@ -26,6 +26,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 Reads: TypeAlias = Literal["files", "folder", "tree"]
 
+_CSV_OPTIONS = ("encoding", "delimiter", "decimal", "header_row", "date_format", "quotes")
+
 
 class Format(NamedTuple):
     """One outside format.
@@ -150,7 +152,7 @@ FORMATS = (
         reads="files",
         suffixes=(".csv", ".tsv"),
         names=("csv", "tsv"),
-        text_options=("encoding", "delimiter", "decimal", "header_row", "date_format"),
+        text_options=_CSV_OPTIONS,
         may_be_empty=True,
     ),
     Format(
@@ -176,7 +178,7 @@ FORMATS = (
         "hub",
         reads="folder",
         names=("hub",),
-        text_options=("encoding", "delimiter", "decimal", "header_row", "date_format"),
+        text_options=_CSV_OPTIONS,
         holds_others=True,
     ),
     Format("TFDS dataset", "tensorflow.tfds", reads="folder", names=("tfds",)),

@@ -51,6 +51,7 @@ def convert(
     decimal: str | None = None,
     header_row: int | None = None,
     date_format: str | None = None,
+    quotes: bool | None = None,
     **options: Unpack[ShardOptions],
 ) -> Dataset:
     """Copy data in another format to a dataset at `path`, in one commit, and return the dataset.
@@ -73,6 +74,7 @@ def convert(
         decimal: the decimal mark of a CSV file, `"."` or `","`.
         header_row: which line of a CSV file names the columns.
         date_format: how a CSV file spells dates, such as `"%d/%m/%Y"`.
+        quotes: whether quotes may enclose the cells of a CSV file. False takes them as text.
         options: `Writer`'s `mode`, `compression` and `shard_size`.
     """
     if metadata is not None and not isinstance(metadata, Mapping):
@@ -93,6 +95,7 @@ def convert(
         decimal=decimal,
         header_row=header_row,
         date_format=date_format,
+        quotes=quotes,
     )
     metadata = {**found.metadata, **(metadata or {})}
     if workers is not None or executor is not None:

@@ -28,6 +28,7 @@ class TextOptions(NamedTuple):
     decimal: str | None = None
     header_row: int | None = None
     date_format: str | None = None
+    quotes: bool | None = None
 
 
 @dataclass(frozen=True)
