@@ -167,7 +167,8 @@ def _is_changed(text: str) -> bool:
     """Whether a float would round this integer, or take a finite number for infinity."""
     if np.isinf(number := float(text)):
         return "inf" not in text.lower()
-    return bool(re.fullmatch(r"-?\d{1,400}", text)) and int(text) != number
+    whole = re.fullmatch(r"(-?\d{1,400})(\.0*)?", text)
+    return whole is not None and int(whole[1]) != number
 
 
 def _plainly(cells: pa.Array, decimal: str, codes: bool) -> pa.Array | None:

@@ -1,4 +1,8 @@
-"""CSV cells as dates. Every spelling is turned into ISO 8601, which Arrow parses."""
+"""CSV cells as dates. Every spelling is turned into ISO 8601, which Arrow parses.
+
+A cell's shape is its text with 0 for each digit. A column has few shapes, so Python looks at each
+of those once, and NumPy moves the digits of all the cells that have it.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +10,14 @@ import datetime
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
 from colsnap.codecs.arrow_arrays import to_lists, to_numbers
+from colsnap.codecs.chunk import offsets_of, split
 from colsnap.codecs.protobuf.wire import Strings
 from colsnap.codecs.tensors import Array
 from colsnap.formats.text.seen import Seen
@@ -35,6 +41,8 @@ _SPELLINGS = [
     )
 ]
 _ISO = re.compile(r"\d{4}-\d\d-\d\d([T ].*?(?P<zone>Z|[-+][\d:]+)?)?")
+_PLACE = 0xE000  # from here on, a character stands for the digit at that place in a cell
+_LONGEST = 100
 
 
 def iso(cells: pa.Array) -> tuple[Seen, Array] | None:
@@ -52,33 +60,16 @@ def iso(cells: pa.Array) -> tuple[Seen, Array] | None:
 
 def spelled(day_first: bool, cells: pa.Array) -> tuple[Seen, Array] | None:
     """Cells in any usual spelling with a year of four digits."""
-    differs = Seen.NOTHING
-
-    def respell(text: str) -> str:
-        nonlocal differs
-        match = next(filter(None, (spelling.fullmatch(text) for spelling in _SPELLINGS)), None)
-        if not match:
-            raise ValueError(text)
-        parts = match.groupdict()
-        if "one" in parts:
-            pair = parts["one"], parts["other"]
-            parts["day"], parts["month"] = pair if day_first else pair[::-1]
-            differs = Seen.DIFFERS if int(pair[0]) != int(pair[1]) else differs
-        return _as_iso(parts)
-
-    found = iso(cells) or _respelled(cells, respell)
-    return found and (found[0] | differs, found[1])
+    return iso(cells) or _by_shape(cells, day_first, lambda text: None)
 
 
 def formatted(format: str, cells: pa.Array) -> tuple[Seen, Array] | None:
-    """Cells as `datetime.strptime` reads them."""
-    has_time = re.search("%[HIMSfzcX]", format)
-
-    def respell(text: str) -> str:
-        found = datetime.datetime.strptime(text, format)
-        return (found if has_time else found.date()).isoformat()
-
-    return _respelled(cells, respell)
+    """Cells as `datetime.strptime` reads them, which is slow and so left to unusual formats."""
+    if (day_first := _usual_order(format)) is not None and (
+        found := _by_shape(cells, day_first, lambda text: datetime.datetime.strptime(text, format))
+    ):
+        return found[0] & ~Seen.DIFFERS, found[1]
+    return _one_by_one(format, cells)
 
 
 def short_years(cells: pa.Array) -> tuple[Seen, Array] | None:
@@ -89,23 +80,78 @@ def short_years(cells: pa.Array) -> tuple[Seen, Array] | None:
     return Seen.DATE | Seen.DIFFERS, np.empty(0, "datetime64[D]")
 
 
-def _respelled(cells: pa.Array, respell: Callable[[str], str]) -> tuple[Seen, Array] | None:
-    coded = cells.dictionary_encode()
+@cache
+def _usual_order(format: str) -> bool | None:
+    """The `day_first` with which `spelled` reads dates of this format, if there is one."""
+    sample = datetime.datetime(2001, 2, 3, 16, 5, 6, 7, datetime.UTC).strftime(format)
+    cells = Strings.of([sample.encode()]).to_arrow("str")
+    meant = _one_by_one(format, cells)
+    for day_first in (True, False):
+        found = spelled(day_first, cells)
+        if meant and found and (found[0] & ~Seen.DIFFERS, found[1]) == meant:
+            return day_first
+    return None
+
+
+def _one_by_one(format: str, cells: pa.Array) -> tuple[Seen, Array] | None:
+    has_time, coded = re.search("%[HIMSfzcX]", format), cells.dictionary_encode()
     try:
-        texts = [respell(text).encode() for text in coded.dictionary.to_pylist()]
+        times = [datetime.datetime.strptime(text, format) for text in coded.dictionary.to_pylist()]
     except ValueError:
         return None
+    texts = [(time if has_time else time.date()).isoformat().encode() for time in times]
     found = iso(Strings.of(texts).to_arrow("str"))
     return found and (found[0], found[1][to_numbers(coded.indices, "int32")])
 
 
+def _by_shape(
+    cells: pa.Array, day_first: bool, check: Callable[[str], object]
+) -> tuple[Seen, Array] | None:
+    """`check` gets a cell of each shape, and may refuse it with a ValueError."""
+    data, offsets = to_lists(cells)
+    if np.diff(offsets).max() > _LONGEST:
+        return None
+    digits = data - ord("0")
+    shapes, codes = Strings(data - digits * (digits < 10), offsets).distinct()
+    groups = split(codes.argsort(kind="stable"), offsets_of(np.bincount(codes)))
+    seen, times = Seen.NOTHING, np.empty(len(cells), "datetime64[us]")
+    for shape, rows in zip(shapes, groups, strict=True):
+        try:
+            check(cells[int(rows[0])].as_py())
+            facts, times[rows] = _of_shape(shape.decode(), day_first, data, offsets[rows])
+        except ValueError:
+            return None
+        seen |= facts
+    return seen, times if Seen.TIME in seen else times.astype("datetime64[D]")
+
+
+def _of_shape(shape: str, day_first: bool, data: Array, starts: Array) -> tuple[Seen, Array]:
+    """The cells that start at these places in `data`. Raises ValueError unless all are dates."""
+    if not (match := next(filter(None, (form.fullmatch(shape) for form in _SPELLINGS)), None)):
+        raise ValueError(shape)
+    marked = "".join(chr(_PLACE + at) if char == "0" else char for at, char in enumerate(shape))
+    parts = {name: marked[slice(*match.span(name))].upper() for name in match.groupdict()}
+    if either_order := "one" in parts:
+        pair = parts["one"], parts["other"]
+        parts["day"], parts["month"] = pair if day_first else pair[::-1]
+    template = _as_iso(parts)
+    text = np.empty((len(starts), len(template)), np.uint8)
+    for at, code in enumerate(map(ord, template)):
+        text[:, at] = code if code < _PLACE else data[code - _PLACE :].take(starts)
+    if parts["half"]:
+        hours = (text[:, 11] - ord("0")) * 10 + (text[:, 12] - ord("0"))
+        hours = np.where(hours > 12, hours, hours % 12 + 12 * (parts["half"] == "PM"))
+        text[:, 11:13] = np.transpose(np.divmod(hours, 10)) + ord("0")
+    cells = Strings(text.ravel(), np.arange(0, text.size + 1, len(template))).to_arrow("str")
+    if not (found := iso(cells)):
+        raise ValueError(shape)
+    differs = either_order and (text[:, 5:7] != text[:, 8:10]).any()
+    return found[0] | (Seen.DIFFERS if differs else Seen.NOTHING), found[1]
+
+
 def _as_iso(parts: dict[str, str]) -> str:
-    month = _NUMBER_OF.get(parts["month"].lower()) or int(parts["month"])
-    date = f"{parts['year']}-{month:02}-{parts['day']:0>2}"
-    if not parts["hour"]:
-        return date
-    hour, half = int(parts["hour"]), (parts["half"] or "").lower()
-    if half and hour <= 12:
-        hour = hour % 12 + 12 * (half == "pm")
-    zone = (parts["zone"] or "").upper().replace("UTC", "Z")
-    return f"{date}T{hour:02}:{parts['minute']}{parts['second'] or ''}{zone}"
+    month = _NUMBER_OF.get(parts["month"].lower(), parts["month"])
+    date = f"{parts['year']}-{month:0>2}-{parts['day']:0>2}"
+    zone = parts["zone"].replace("UTC", "Z")
+    time = f"T{parts['hour']:0>2}:{parts['minute']}{parts['second']}{zone}"
+    return date + time if parts["hour"] else date

@@ -173,7 +173,10 @@ def _check_start(file: Location, table: _Table) -> None:
         )
     set_off = table.start and not table.rows[table.start - 1].filled
     table_above = sum(row.filled > 1 for row in table.rows[: table.start]) > 1
-    if table_above or (table.start and not (set_off or numeric or head.filled > 2)):
+    title = table.rows[0].cells
+    one_word = len(title) == 1 and " " not in title[0]  # like the name of a single column
+    only_header = numeric or (head.filled > 2 and not one_word)
+    if table_above or (table.start and not (set_off or only_header)):
         raise FormatError(
             f"{place}: this may be the header, or line {first} may be; give the header's line as "
             f"{_HEADER_ROW}"

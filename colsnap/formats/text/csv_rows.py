@@ -25,9 +25,14 @@ from colsnap.errors import CorruptError, FormatError
 from colsnap.formats.base.foreign import TextOptions
 from colsnap.formats.text import blocks
 from colsnap.formats.text.blocks import CR, LF, Block
+from colsnap.formats.text.csv_cells import strings
 from colsnap.formats.text.csv_header import Header, header_of
 
 _QUOTE = ord('"')
+_ALL_IS_DATA = (
+    "remove it, or give the header's line as header_row= (--header-row) and all below is data"
+)
+_BLANKS = ["\t", *(" " * size for size in range(1, 81))]  # Arrow indexes these for each column
 _COLUMN_BYTES = 32 << 10  # less of each column in a block, and Python's work on it shows
 
 
@@ -35,7 +40,7 @@ class _Grammar(NamedTuple):
     row: re.Pattern[bytes]
     rows: re.Pattern[bytes]
     text_after_quote: re.Pattern[bytes]
-    padding: re.Pattern[bytes]
+    quoted_cell: re.Pattern[bytes]
 
 
 @cache
@@ -45,8 +50,10 @@ def _grammar(delimiter: str, padded: bool, quoting: bool) -> _Grammar:
     spaces = " *+" * (delimiter != " ")
     cell = rf'(?:{quoted}{spaces}|(?!"){other}*+)' if quoting else f"{other}*+"
     row = rf"{cell}(?:{mark}{cell})*+(?:\r\n|\n|\r)"
-    padding = rf"(?:(?<={re.escape(delimiter)}) )?+({cell})"
-    patterns = (row, f"(?:{row})*+", f"(?:{cell}{mark})*+{quoted}{spaces}{other}", padding)
+    # With the quote first, a search skips ahead to it.
+    opens = rf'"(?:(?<!{other}")|(?<={re.escape(delimiter)} "))'
+    quoted_cell = f"({opens}{quoted[1:]})"
+    patterns = (row, f"(?:{row})*+", f"(?:{cell}{mark})*+{quoted}{spaces}{other}", quoted_cell)
     return _Grammar(*(re.compile(pattern.encode()) for pattern in patterns))
 
 
@@ -66,7 +73,12 @@ class Rows(NamedTuple):
         self.block.check()
         data: Any = self.block.data
         if self.header.padded:
-            data = self._grammar.padding.sub(rb"\1", data.tobytes())
+            mark = self.header.delimiter.encode()
+            parts = (
+                self._grammar.quoted_cell.split(data.tobytes()) if self.quoting else [bytes(data)]
+            )
+            parts[::2] = [part.replace(mark + b" ", mark) for part in parts[::2]]
+            data = b"".join(parts)
         names = list(map(str, range(len(self.header.names))))
         skipped, wrong = [], []
 
@@ -94,7 +106,7 @@ class Rows(NamedTuple):
                     check_utf8=False,
                     column_types=dict.fromkeys(names, pa.large_string()),
                     # With one column, only the lack of quotes tells a blank line from a value.
-                    null_values=[" " * size for size in range(1, 81)] + ["\t"],
+                    null_values=_BLANKS if len(names) == 1 else [],
                     strings_can_be_null=len(names) == 1,
                     quoted_strings_can_be_null=False,
                 ),
@@ -113,6 +125,24 @@ class Rows(NamedTuple):
             kept = np.delete(np.arange(len(table)), blank)
             return [column.take(from_numbers(kept)) for column in columns], numbers[kept]
         return columns, numbers
+
+    def refuse_repeated_header(self, columns: list[pa.Array], numbers: Array) -> None:
+        """Raise if a row spells the names again, as in files that were joined end to end."""
+        named = [pair for pair in zip(self.header.names, columns, strict=True) if pair[0]]
+        if len(named) < 2:
+            return
+        name, column = named[-1]
+        rows = np.flatnonzero(np.diff(to_lists(column)[1]) == len(name.encode()))
+        for name, column in named:
+            if not len(rows):
+                return
+            spellings = strings([name, f"\ufeff{name}", f'\ufeff"{name}"'])
+            same = compute.is_in(column.take(from_numbers(rows)), spellings)
+            rows = rows[to_numbers(same, "bool")]
+        if len(rows):
+            raise FormatError(
+                f"{self.place(int(numbers[rows[0]]))}: this repeats the header; {_ALL_IS_DATA}"
+            )
 
     def place(self, number: int) -> str:
         """Where a row starts, for a message. As in Arrow, empty lines have no number."""
@@ -162,8 +192,7 @@ def _refuse_totals(last: Block, delimiter: str) -> None:
     if (found := re.search(totals, tail)) and re.search(rb"\d", found[0]):
         line = last.line_at(len(last.data) - len(tail) + found.start())
         raise FormatError(
-            f"{blocks.place(last.file, line)}: this looks like a row of totals; remove it, or give "
-            "the header's line as header_row= (--header-row) and all below is data"
+            f"{blocks.place(last.file, line)}: this looks like a row of totals; {_ALL_IS_DATA}"
         )
 
 
@@ -191,7 +220,11 @@ class _Cutter:
             return end
         opening, closing = quotes[::2], quotes[1::2]
         # Before the first byte comes the last, which ends a line.
-        neighbours = np.concatenate([data[:end].take(opening - 1), data.take(closing + 1)])
+        previous = data[:end].take(opening - 1)
+        if self.header.padded:
+            after_mark = data[:end].take(opening - 2) == ord(self.header.delimiter)
+            previous[after_mark & (previous == ord(" "))] = LF
+        neighbours = np.concatenate([previous, data.take(closing + 1)])
         if self._borders.take(neighbours).all() and not (is_last and len(quotes) % 2):
             while (before := int(np.searchsorted(quotes, end))) % 2:
                 end = blocks.last_line_end(data[: quotes[before - 1]])

@@ -146,6 +146,8 @@ class _Csv(Parser[Rows, _Known]):
     def _columns(self, piece: Rows) -> tuple[dict[str, pa.Array], Array]:
         """The wanted columns by name. One with neither a name nor a value is none."""
         columns, numbers = piece.columns()
+        if self.options.header_row is None:
+            piece.refuse_repeated_header(columns, numbers)
         names, found = piece.header.names, {}
         taken = set(names)
         for at, (name, column) in enumerate(zip(names, columns, strict=True), 1):

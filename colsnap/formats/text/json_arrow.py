@@ -70,7 +70,7 @@ class _Survey:
             return Kind(seen | seen_in(arrow_arrays.to_numbers(array, str(type))))
         if types.is_floating(type):
             numbers = arrow_arrays.to_numbers(array, "float64")
-            large = max(numbers.max(), -numbers.min()) >= EXACT
+            large = (np.abs(numbers) >= EXACT).any()  # a NaN would hide from `max`
             if large or (exact and (numbers == np.rint(numbers)).any()):
                 raise Doubt
         elif types.is_list(type):

@@ -17,9 +17,14 @@ from colsnap.formats.text import blocks
 from colsnap.formats.text.blocks import Block
 
 _SPACE = re.compile(r"[ \t\r\n]*")
-_INDENT = re.compile(r"[\r\n][ \t\r\n]*")  # never within a string, where JSON escapes these
 _OPENS_LINES = re.compile(rb"\s*(\[|\{[ \t]*[\r\n])")
 _LONGEST_WORD = 16  # an error this near the end of the text so far may be a word that is cut off
+_AFTER = {
+    ("start", "["): "first item",
+    ("first item", "]"): "nothing",
+    ("comma", ","): "item",
+    ("comma", "]"): "nothing",
+}
 _scan = json.JSONDecoder().raw_decode
 
 
@@ -104,6 +109,8 @@ class _Scanner:
             if block.data[size] >= 0xC0:
                 break
         text = block._replace(data=block.data[:size]).text()
+        if "\r" in text:  # one kind of line end, at the same length
+            text = text.replace("\r\n", " \n").replace("\r", "\n")
         self.texts, self.origins = [], []
         done = counted = 0
         while (start := _SPACE.match(text, done).end()) < len(text):  # type: ignore[union-attr]
@@ -123,13 +130,7 @@ class _Scanner:
 
     def _step(self, text: str, start: int, is_last: bool) -> int:
         """Take the value or the punctuation that starts here. Returns its end."""
-        after = {
-            ("start", "["): "first item",
-            ("first item", "]"): "nothing",
-            ("comma", ","): "item",
-            ("comma", "]"): "nothing",
-        }.get((self.expected, text[start]))
-        if after:
+        if after := _AFTER.get((self.expected, text[start])):
             self.expected = after
             return start + 1
         if self.expected in ("comma", "nothing"):
@@ -138,8 +139,8 @@ class _Scanner:
         end: int = _scan(text, start)[1]
         if not is_last and end > len(text) - _LONGEST_WORD:  # a number may go on
             raise json.JSONDecodeError("Unterminated", "", 0)
-        value = text[start:end]
-        self.texts.append(_INDENT.sub("", value) if "\n" in value or "\r" in value else value)
+        # No line ends within a string, where JSON escapes that.
+        self.texts.append("".join(map(str.lstrip, text[start:end].split("\n"))))
         self.origins.append(self.line)
         self.expected = "value" if self.expected in ("start", "value") else "comma"
         return end

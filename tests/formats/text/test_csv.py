@@ -123,6 +123,8 @@ def column(cells, delimiter=",", **options):
                 ("-7", "18446744073709551615"),
                 ("0.5", "9007199254740993"),
                 ("9007199254740993", "0.5"),
+                ("0.5", "9007199254740993.0"),
+                ("14 Mar 2020", "14 Mao 2020"),
                 ("1.5", "2,5"),
                 ("NA", ""),
                 ("NA", "EU"),
@@ -159,6 +161,26 @@ def test_a_doubt_names_the_line_and_the_option_that_settles_it(cell, delimiter, 
             column(cells, delimiter)
         assert column(cells, delimiter, **option)[1][-1] == value
         assert column(cells, delimiter, spec={"v": "str"})[1] == cells
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.datetimes(datetime(1000, 1, 1)), max_size=9),
+    st.sampled_from(["%d.%m.%Y", "%-m/%-d/%Y", "%Y/%m/%-d", "%-d %B %Y", "%b %-d, %Y"]),
+    st.sampled_from(["", " %-H:%M", " %-I:%M:%S %p", "T%H:%M:%S.%f"]),
+    st.booleans(),
+)
+def test_dates_are_what_strptime_reads(times, day, time, told):
+    cells = [t.strftime(day + time) for t in [datetime(2020, 12, 25), *times]]
+    format = (day + time).replace("%-", "%")
+    times = [datetime.strptime(cell, format) for cell in cells]
+    found = column(cells, date_format=format if told else None)[1]
+    assert found == [t if time else t.date() for t in times]
+
+
+def test_a_date_format_applies_to_no_other_spelling():
+    assert column(["03.04.2020"], date_format="%m/%d/%Y") == ("str", ["03.04.2020"])
+    assert column(["2020-03-04"], date_format="%Y-%d-%m")[1] == [date(2020, 4, 3)]
 
 
 texts = st.text('ab ,;"\n\r\t\0é\ufeff', max_size=6)
@@ -208,6 +230,9 @@ def test_a_single_column_keeps_its_quoted_blanks():
         ('a,b\n"1,234",1\n', {"columns": ["b"]}, [{"b": 1}]),
         ("a;b\n1.234;2.5\n", {}, [{"a": 1.234, "b": 2.5}]),
         ("a,b\ntotal,1\n", {"header_row": 1}, [{"a": "total", "b": 1}]),
+        ("a,b\na,b\n", {"header_row": 1}, [{"a": "a", "b": "b"}]),
+        ("a,b\na,c\nc,b\n", {}, [{"a": "a", "b": "c"}, {"a": "c", "b": "b"}]),
+        ('a, b\n"x, ""y"", ", 5" z\n', {}, [{"a": 'x, "y", ', "b": '5" z'}]),
         ("a,b\n", {}, []),
     ],
 )
@@ -235,6 +260,8 @@ GOOD = "a,b\n" + '1,"x\ny"\n\n' * 20
         ("text\nhi, you\nso, long\n", "line 2: this may be the header.*header_row="),
         ("From,x,,\nBy,y,,\n,,,\n" + CLEAN, "line 4: this may be the header.*header_row="),
         (GOOD + "Total,20\n", "line 62: this looks like a row of totals.*header_row="),
+        ("genres\na|b|c\nd|e|f\n", "line 2: this may be the header.*header_row="),
+        (GOOD + "\ufeff" + GOOD, "line 62: this repeats the header.*header_row="),
         ("a;b, c\nx;1,5\n", "line 1: both ',' and ';'.*delimiter="),
         ("\n", "there are no rows"),
     ],

@@ -100,6 +100,18 @@ def test_a_late_value_decides_the_column_as_an_early_one_does(usual, late, colum
     assert "float" in str(column) or exactly(found) == exactly(rows)
 
 
+def test_a_nan_hides_no_integer_that_a_float_would_round():
+    rows = [{"v": 0.5}] * 30 + [{"v": float("nan")}, {"v": 2**53 + 1}]
+    with small_blocks(1000, first=64):
+        assert exactly(converted("a.jsonl", json_lines(rows))[1]) == exactly(rows)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_fault_in_an_array_has_its_line_with_any_line_end(end):
+    with small_blocks(8), pytest.raises(colsnap.CorruptError, match="line 12: this is not JSON"):
+        converted("a.json", end.join(["[", *['{"a": 1},'] * 10, '{"a": x}]']))
+
+
 scalars = st.one_of(
     st.none(),
     st.booleans(),
