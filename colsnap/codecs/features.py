@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -55,12 +56,12 @@ def names(feature: Any) -> labels.Classes | None:
     return tuple(found) if isinstance(found, list) and found else None
 
 
-def _noted(metadata: Mapping[str, Any]) -> dict[str, labels.Classes]:
-    """Every list of class names, by the name that its column has or would have."""
+def _class_labels(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Every `ClassLabel`, by the name that its column has or would have."""
 
-    def walk(feature: Any, path: tuple[str, ...]) -> Iterator[tuple[str, labels.Classes]]:
-        if found := names(feature):
-            yield nest.name_of(path), found
+    def walk(feature: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+        if names(feature):
+            yield nest.name_of(path), feature
         elif (inner := item(feature)) is not None:
             yield from walk(inner, path)
         else:
@@ -75,29 +76,41 @@ def with_noted_classes(spec: Spec, metadata: Mapping[str, Any]) -> Spec:
 
     def named(name: str, column: Column) -> Column:
         with suppress(SpecError):
-            return column if column.classes else replace(column, classes=noted.get(name))
+            return column if column.classes else replace(column, classes=names(noted.get(name)))
         return column
 
-    if not (noted := _noted(metadata)):
+    if not (noted := _class_labels(metadata)):
         return spec
     columns = nest.flatten(spec)
     found: Spec = nest.unflatten(spec, map(named, columns, columns.values()))
     return found
 
 
+def with_classes_of(spec: Spec, metadata: dict[str, Any]) -> dict[str, Any]:
+    """Metadata that notes the class names of `spec`, which a copy or an append may have changed."""
+    if KEY in metadata:
+        metadata, columns = metadata | {KEY: deepcopy(metadata[KEY])}, nest.flatten(spec)
+        for name, feature in _class_labels(metadata).items():
+            if name in columns and columns[name].classes:
+                feature["names"] = list(columns[name].classes)
+    return metadata
+
+
 def check_noted_classes(first: Mapping[str, Any], second: Mapping[str, Any], spec: Spec) -> None:
     """Raise if two sets of metadata disagree on classes that the spec cannot name.
 
-    Those are of labels within a column's values, such as in a list of dicts.
+    Those are of labels within a column's values, such as in a list of dicts. Only one side's
+    metadata is kept, so not even more names after the other's will do.
     """
     if KEY not in first or KEY not in second or first[KEY] == second[KEY]:
         return
-    mine, theirs = _noted(first), _noted(second)
+    mine, theirs = _class_labels(first), _class_labels(second)
     unnamed = [name for name, column in nest.flatten(spec).items() if not column.classes]
     for name in sorted(mine.keys() & theirs.keys()):
         is_stored = any(f"{name}/".startswith(f"{column}/") for column in unnamed)
-        if is_stored and not labels.agree(mine[name], theirs[name]):
+        one, other = mine[name]["names"], theirs[name]["names"]
+        if is_stored and one != other:
             raise SpecError(
-                f"the labels at {name!r} stand for {labels.listed(mine[name])} on one side, and "
-                f"for {labels.listed(theirs[name])} on the other; give both the same ClassLabel"
+                f"the labels at {name!r} stand for {labels.listed(one)} on one side, and "
+                f"for {labels.listed(other)} on the other; give both the same ClassLabel"
             )

@@ -260,8 +260,13 @@ def test_cats_never_become_dogs(hf, within_dicts):
         with pytest.raises(colsnap.Error, match="'dog', 'fox'"):
             join()
     assert colsnap.open("0").version == 1
-    for ds in (convert(files[::2]), colsnap.convert(files[2], "0", mode="append")):
-        assert within_dicts or ds.spec["label"].classes == ("cat", "dog", "fox")
+    if within_dicts:
+        refused(files[::2], colsnap.SpecError, "'cat', 'dog', 'fox'")
+        return
+    renumbered = colsnap.write("copy", second, spec=colsnap.open("2").spec)
+    for ds in (convert(files[::2]), colsnap.convert(files[0], "2", mode="append"), renumbered):
+        noted = ds.metadata["huggingface"]["info"]["features"]["label"]["names"]
+        assert noted == list(ds.spec["label"].classes) == ["cat", "dog", "fox"]
 
 
 def load(hf, file):

@@ -217,7 +217,9 @@ class Writer:
             except SpecError as error:
                 raise ConflictError(f"another writer changed {self.root} first: {error}") from None
         metadata = self._inherited | (base.metadata if base and appends else {}) | self._metadata
-        return replace(target.appended(written, spec), metadata=metadata)
+        return replace(
+            target.appended(written, spec), metadata=features.with_classes_of(spec, metadata)
+        )
 
     def close(self) -> None:
         """Commit, and end the writer."""
