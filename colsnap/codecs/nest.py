@@ -124,6 +124,20 @@ def unflatten(nest: Any, leaves: Iterable[Any]) -> Any:
     return builder(nest)(leaves)
 
 
+def replaced(
+    node: Any,
+    places: Container[tuple[Key, ...]],
+    change: Callable[[Any, tuple[Key, ...]], Any],
+    path: tuple[Key, ...] = (),
+) -> Any:
+    """The same nest, with `change(node, path)` in place of the node at each of these key paths."""
+    if path in places:
+        return change(node, path)
+    if (items := children(node)) is None:
+        return node
+    return like(node, {k: replaced(item, places, change, (*path, k)) for k, item in items.items()})
+
+
 def optional_keys(spec: Spec) -> list[Key]:
     """The keys that a dict may lack: those under which `spec` has only optional columns."""
     items = spec.items() if isinstance(spec, dict) else ()

@@ -5,16 +5,17 @@ from __future__ import annotations
 import base64
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import islice, repeat
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from colsnap.codecs import nest
 from colsnap.codecs.aliases import ColumnNames, Element, Spec
 from colsnap.codecs.column import UNTYPED, Column
-from colsnap.codecs.tensors import Ragged, Sparse, Variant
+from colsnap.codecs.tensors import Array, Ragged, Sparse, Variant
 from colsnap.engine.catalog import versions
 from colsnap.engine.catalog.manifest import Manifest
 from colsnap.engine.storage import Location, locate
@@ -25,6 +26,8 @@ from colsnap.show.display import counted, printable, size
 if TYPE_CHECKING:
     from colsnap.engine.read.source import Source
     from colsnap.formats.base.foreign import Foreign
+
+_Show: TypeAlias = Callable[[Any, int], str]
 
 KIND = "colsnap dataset"
 _SHOWN_ITEMS = 8
@@ -134,10 +137,7 @@ def brief_as(column: Column, value: Any, limit: int) -> str:
     if column.is_json:
         return printable(json.dumps(value, ensure_ascii=False), limit)
     if isinstance(value, np.ndarray):
-        shown = (brief_as(column, item, limit) for item in value.flat)
-        items = _listed(shown, value.size, limit)
-        whole = value.ndim == 1 and not items.endswith("...")
-        return f"[{items}]" if whole else f"[{items}] shape {list(value.shape)}"
+        return _array(value, limit, partial(brief_as, column))
     if column.classes:
         named = 0 <= value < len(column.classes)
         return f"{value} ({printable(column.classes[value], limit) if named else 'no class'})"
@@ -161,9 +161,7 @@ def brief(value: Any, limit: int) -> str:
     if isinstance(value, Sparse):
         return f"Sparse of shape {list(value.shape)}: {brief(value.values, limit)}"
     if isinstance(value, np.ndarray):
-        items = _items(repeat(""), value.flat, value.size, limit)
-        whole = value.ndim == 1 and not items.endswith("...")
-        return f"[{items}]" if whole else f"[{items}] shape {list(value.shape)}"
+        return _array(value, limit, brief)
     if isinstance(value, dict):
         keys = (f"{printable(str(key), 40)}: " for key in value)
         return f"{{{_items(keys, value.values(), len(value), limit)}}}"
@@ -172,22 +170,21 @@ def brief(value: Any, limit: int) -> str:
     return printable(str(value), limit)
 
 
-def _items(labels: Iterable[str], items: Iterable[Any], count: int, limit: int) -> str:
+def _array(array: Array, limit: int, show: _Show) -> str:
+    items = _items(repeat(""), array.flat, array.size, limit, show)
+    whole = array.ndim == 1 and not items.endswith("...")
+    return f"[{items}]" if whole else f"[{items}] shape {list(array.shape)}"
+
+
+def _items(
+    labels: Iterable[str], items: Iterable[Any], count: int, limit: int, show: _Show = brief
+) -> str:
     shown = []
     for label, item in islice(zip(labels, items, strict=False), max(_SHOWN_ITEMS, limit // 8)):
         if limit <= 0:
             break
-        shown.append(label + brief(item, max(limit, 24)))
+        shown.append(label + show(item, max(limit, 24)))
         limit -= len(shown[-1]) + 2
-    return ", ".join([*shown, "..."] if len(shown) < count else shown)
-
-
-def _listed(texts: Iterable[str], count: int, limit: int) -> str:
-    shown: list[str] = []
-    for text in texts:
-        if sum(map(len, shown)) + 2 * len(shown) >= limit:
-            break
-        shown.append(text)
     return ", ".join([*shown, "..."] if len(shown) < count else shown)
 
 

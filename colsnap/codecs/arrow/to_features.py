@@ -36,16 +36,17 @@ class _Laid(NamedTuple):
     apply: Callable[[Any], Any] = lambda array: array
 
 
-def laid_out(schema: pa.Schema, flat: Container[str]) -> tuple[Any, Callable[[Any], Any]]:
+def laid_out(schema: pa.Schema, flat: Container[str]) -> tuple[Any, Callable[[Any], Any]] | None:
     """The schema to export for one without extensions, and what converts its batches.
 
-    The tensors of the columns that are named in `flat` stay as their items and their shapes.
+    None if it can go as it is. The tensors of the columns that are named in `flat` stay as their
+    items and their shapes.
     """
     note = arrow_types.mark_of(schema).get("metadata", {}).get(features.KEY)
     laid = _of_fields(schema, features.of_note(note), (), flat)
     noted = {one.field.name: one.feature for one in laid if one.feature}
     if not noted and all(one.field.type == f.type for one, f in zip(laid, schema, strict=True)):
-        return schema, lambda batch: batch
+        return None
     note = json.dumps({"info": {"features": noted}, EXPORTED: True})
     fields = [_nullable(one.field) for one in laid]
     target = pa.schema(fields, (schema.metadata or {}) | {features.KEY: note})

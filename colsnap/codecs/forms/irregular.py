@@ -5,7 +5,6 @@ The first element made such a dict a nest of columns. It becomes one column of J
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from itertools import repeat
 from typing import Any, TypeAlias
 
@@ -52,27 +51,16 @@ def dicts_under_json(own: Spec, wanted: Spec | None, path: tuple[Key, ...] = ())
 
 def spec_with_json(spec: Spec, places: Places) -> Any:
     """`spec` with a JSON column in each of these places."""
-    return _replaced(spec, places, lambda _: JSON)
+    return nest.replaced(spec, places, lambda node, path: JSON)
 
 
 def batch_with_json(places: Places, batch: Batch, count: int) -> Batch:
     """A nest of chunks with a chunk of JSON in each of these places."""
 
-    def as_json(node: Any) -> Chunk:
+    def as_json(node: Any, path: tuple[Key, ...]) -> Chunk:
         chunks = nest.flatten(node).values()
         columns = [rows.widen(rows.decode(chunk), chunk.column, JSON) for chunk in chunks]
         leaves = zip(*columns, strict=True) if columns else repeat((), count)
         return encode_rows(list(map(nest.builder(node), leaves)), JSON)
 
-    return _replaced(batch, places, as_json)
-
-
-def _replaced(
-    node: Any, places: Places, change: Callable[[Any], Any], path: tuple[Key, ...] = ()
-) -> Any:
-    if path in places:
-        return change(node)
-    if (children := nest.children(node)) is None:
-        return node
-    found = {key: _replaced(child, places, change, (*path, key)) for key, child in children.items()}
-    return nest.like(node, found)
+    return nest.replaced(batch, places, as_json)

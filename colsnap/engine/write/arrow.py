@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, TypeAlias
 
 import pyarrow as pa
 
 from colsnap.codecs import nest
-from colsnap.codecs.aliases import Key
+from colsnap.codecs.aliases import Batch, Key
 from colsnap.codecs.arrow import batches as arrow_batches
 from colsnap.codecs.arrow import inward as arrow_in
 from colsnap.codecs.arrow import outward as arrow_out
@@ -53,16 +54,14 @@ def _rewrite(intake: Intake, places: Places, marked: int) -> Moment:
             f"write the dataset with a spec that has the Arrow type {type} there"
         )
     try:
-        return intake.start_over(written, lambda rows, n: _paged(rows, (), places, n), marked)
+        return intake.start_over(written, partial(_paged, places), marked)
     except pa.ArrowException as error:
         raise FormatError(f"cannot make room for a null in the elements so far: {error}") from error
 
 
-def _paged(node: Any, path: tuple[Key, ...], places: Places, count: int) -> Any:
-    if path in places:
+def _paged(places: Places, batch: Batch, count: int) -> Batch:
+    def as_pages(node: Any, path: tuple[Key, ...]) -> Chunk:
         array = arrow_out.as_type(node, places[path], count)
         return Chunk(Column(array.type, optional=bool(array.null_count)), count, array)
-    if (children := nest.children(node)) is None:
-        return node
-    found = {key: _paged(child, (*path, key), places, count) for key, child in children.items()}
-    return nest.like(node, found)
+
+    return nest.replaced(batch, places, as_pages)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import cast
 
 from colsnap.codecs import nest
-from colsnap.codecs.aliases import Batch, Spec
+from colsnap.codecs.aliases import Batch, FlatBatch, Spec
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import UNTYPED
 from colsnap.codecs.forms import irregular
@@ -34,7 +34,8 @@ def batches_of(source: Source, spec: Spec | None) -> Iterator[Batch]:
     """Every element, with a chunk at each leaf. Without elements, one batch still has the spec."""
     if not source.count and source.spec == UNTYPED:  # which has not even fixed a nesting
         return
-    places, nothing = irregular.dicts_under_json(source.spec, spec), [[] for _ in source.columns]
+    places = irregular.dicts_under_json(source.spec, spec)
+    nothing: FlatBatch = [[] for _ in source.columns]
     found = source.chunks(0, source.count) if source.count else [source.as_chunks(nothing, 0)]
     for chunks in found:
         batch = source.nest(map(_without_history, chunks))

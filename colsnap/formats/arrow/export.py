@@ -60,9 +60,8 @@ def target(
     They have the types of `to_arrow`, or `as_features` those that Hugging Face loads.
     """
     own = arrow_types.schema_of(source.spec, source.metadata, extensions=not as_features)
-    schema, convert = own, lambda batch: batch
-    if as_features:
-        schema, convert = to_features.laid_out(own, _unfit_for_lists(source))
+    laid_out = to_features.laid_out(own, _unfit_for_lists(source)) if as_features else None
+    schema, convert = laid_out or (own, None)
 
     def contents(rows: range, advance: Advance) -> Iterator[Piece]:
         step, file = source.step(_ROW_GROUP_BYTES), _Collector()
@@ -70,7 +69,7 @@ def target(
         try:
             with new_writer(file, schema) as writer:
                 for batch in arrow_batches.resized(own, batches, _ROW_GROUP_BYTES):
-                    writer.write_batch(convert(batch))
+                    writer.write_batch(convert(batch) if convert else batch)
                     yield from file.take()
                     advance(len(batch))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowCapacityError) as error:
