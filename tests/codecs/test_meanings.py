@@ -255,6 +255,17 @@ def test_only_arrows_json_type_is_taken_as_encoded():
     assert colsnap.convert(table, "text", spec={"x": str})[:]["x"] == texts
 
 
+@pytest.mark.parametrize("how", ["arrow", "a.parquet", "a.arrow", "a.jsonl"])
+def test_json_that_is_converted_onto_regular_chats_adds_values(how):
+    source = write("source", [TOOLS, "hi"])
+    if how == "arrow":
+        how = pa.table({"x": source.to_arrow()["x"]})
+    else:
+        colsnap.export(source, how)
+    write("ds", [PLAIN])
+    assert_holds(colsnap.convert(how, "ds", mode="append"), [PLAIN, TOOLS, "hi"])
+
+
 def test_a_key_that_the_spec_calls_optional_may_be_absent():
     maybe = Column("int64", optional=True)
     spec = {"id": int, "a": maybe, "in": {"b": maybe}}

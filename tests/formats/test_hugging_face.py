@@ -198,6 +198,36 @@ def test_a_stream_gives_what_iterating_gives(hf):
     assert list(convert(uneven, spec=spec)) == [{"a": 1, "b": None}, {"a": 2, "b": 3}]
 
 
+def test_a_stream_of_arrays_keeps_their_shape(hf):
+    grid, features = np.ones((2, 3), "float32"), hf.Features(x=hf.Array2D((2, 3), "float32"))
+    stream = hf.IterableDataset.from_generator(lambda: iter([{"x": grid}]), features)
+    assert exact(convert(stream)[0]) == exact({"x": grid})
+
+
+def test_a_spec_appends_to_the_columns_that_the_last_release_made(hf):
+    features = hf.Features(j=hf.Json(), chat=hf.List({"j": hf.Json()}), all=hf.List(hf.Image()))
+    row = {"j": [1], "chat": [{"j": [2]}], "all": [{"bytes": png(0), "path": "a.png"}]}
+    theirs = hf.Dataset.from_list([row], features)
+    chat = pa.list_(pa.struct({"j": pa.string()}))
+    stored = {"j": Column(str), "chat": Column(chat), "all": Column(theirs.data["all"].type)}
+    colsnap.convert(theirs, "old", spec=stored)
+    ds = colsnap.convert(saved(theirs), "old", mode="append", spec=stored)
+    assert list(ds) == [row | {"j": "[1]", "chat": [{"j": "[2]"}]}] * 2
+
+    with colsnap.Writer("values") as writer:
+        writer.write({"chat": [{"j": "hi"}]})
+        writer.write_batch(theirs.select_columns("chat"))
+    assert colsnap.open("values")[:]["chat"] == [[{"j": "hi"}], row["chat"]]
+
+    colsnap.write("text", [{"j": "[1]"}])
+    with pytest.raises(colsnap.SpecError, match="str so far, and now JSON"):
+        colsnap.convert(theirs, "text", mode="append", columns=["j"])
+    assert colsnap.convert(theirs, "text", mode="append", spec={"j": "json"})[:]["j"] == [
+        "[1]",
+        [1],
+    ]
+
+
 def test_splits_are_never_mixed(hf):
     parts = {name: hf.Dataset.from_dict({"n": [n]}) for n, name in enumerate(["train", "test"])}
     streams = hf.IterableDatasetDict({k: v.to_iterable_dataset() for k, v in parts.items()})

@@ -54,7 +54,7 @@ def _refuse_paths(files: pa.Array) -> Any:
 def translated(
     schema: pa.Schema, batches: Iterable[Any], spec: Spec | None, embed: Embed = _refuse_paths
 ) -> tuple[Any, Iterator[Any]]:
-    """The schema and the batches. A struct stays one where `spec` has a dict."""
+    """The schema and the batches. A field keeps its type where `spec` has that, or a dict."""
     if not _CLUES.search(schema.serialize()):  # far quicker than a look at each field
         return schema, iter(batches)
     try:
@@ -116,6 +116,12 @@ class _Planner:
         type, kind = field.type, features.kind(feature)
         if (marked := mark_of(field).get("column")) is not None:
             return self._of_marked(field, marked)
+        if (
+            isinstance(spec, Column)
+            and spec.kind == "arrow"
+            and arrow_types.alike(spec.dtype, type)
+        ):
+            return None
         if _is_file(type) and kind in features.FILES:
             return self._of_file(field, features.MEDIA.get(kind, "bytes"), spec)
         if types.is_integer(type) and (classes := features.names(feature)):

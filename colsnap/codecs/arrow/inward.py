@@ -30,6 +30,11 @@ from colsnap.codecs.tensors import Array
 from colsnap.errors import SpecError
 
 _NATIVE_EXTENSIONS = (FIXED_TENSOR, VARIABLE_TENSOR, JSON_TEXT)
+# The rows so far may be JSON's text, as release 0.2.0 converted it, or strings like any other.
+_TEXT_OR_VALUES = (
+    'it is str so far, and now JSON; a spec of str there adds the text, and one of "json" adds '
+    "the values and keeps the earlier rows as strings"
+)
 
 
 def chunks_of(batch: pa.RecordBatch, spec: Spec | None, enforced: bool) -> Any:
@@ -93,8 +98,12 @@ def chunk_of(
             marked = None  # the values were changed, and the metadata was left behind
         if not marked and arrow_types.extension_of(field)[0] == JSON_TEXT:
             marked = JSON
+            if wanted.dtype == "str" and not enforced:
+                raise SpecError(_TEXT_OR_VALUES)
         paged = next((c for c in (wanted, marked) if c and c.kind == "arrow"), None)
-        if paged is None or types.is_null(array.type):
+        # Lists and dicts in pages are joined by JSON's values, never by its text.
+        is_values = marked and marked.is_json and paged and not alike(paged.dtype, array.type)
+        if paged is None or is_values or types.is_null(array.type):
             chunk = _native(getattr(array, "storage", array), field, marked and marked.bare, wanted)
             if chunk is not None:
                 as_text = enforced and marked and marked.is_json and wanted.dtype == "str"

@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 
 from colsnap.codecs import nest
-from colsnap.codecs.aliases import Batch, Key
+from colsnap.codecs.aliases import Batch, Key, Spec
 from colsnap.codecs.arrow import batches as arrow_batches
 from colsnap.codecs.arrow import inward as arrow_in
 from colsnap.codecs.arrow import outward as arrow_out
 from colsnap.codecs.chunk import Chunk
-from colsnap.codecs.column import Column
+from colsnap.codecs.column import UNTYPED, Column
 from colsnap.engine.write.intake import Intake, Moment
 from colsnap.errors import FormatError, SpecError
 
@@ -23,7 +23,7 @@ Places: TypeAlias = dict[tuple[Key, ...], pa.DataType]
 
 def write(intake: Intake, data: object) -> None:
     """Add the rows of a table, batch or stream: all of them, or after an error none."""
-    schema, stream, _ = arrow_batches.open_stream(data, intake.spec)
+    schema, stream, _ = arrow_batches.open_stream(data, _asked_for(intake))
     start, enforced = intake.mark(), intake.enforced
     try:
         for batch in arrow_batches.resized(schema, stream):
@@ -37,6 +37,14 @@ def write(intake: Intake, data: object) -> None:
     except BaseException:
         intake.rewind(start)
         raise
+
+
+def _asked_for(intake: Intake) -> Spec | None:
+    """The spec, less Arrow types that only came from the data, and would take JSON as its text."""
+    if intake.enforced or intake.spec is None:
+        return intake.spec
+    spec: Spec = nest.map_leaves(lambda c: UNTYPED if c.kind == "arrow" else c, intake.spec)
+    return spec
 
 
 def _rewrite(intake: Intake, places: Places, marked: int) -> Moment:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from colsnap import lazy
@@ -89,6 +90,8 @@ def _encoder(feature: Any) -> Callable[[Any], Any] | None:
         return json_text.encode
     if kind in features.FILES:
         return _as_file
+    if kind and kind.startswith("Array"):
+        return lambda value: np.asarray(value).tolist()
     if (item := features.item(feature)) is not None and (encode := _encoder(item)):
         return lambda items: [one if one is None else encode(one) for one in items]
     found = {name: _encoder(inner) for name, inner in features.fields(feature).items()}
