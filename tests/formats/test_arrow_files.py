@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from converting import converted, parquet, refused
 from samples import listed
 
 import colsnap
@@ -14,21 +15,6 @@ from colsnap import Column
 from colsnap.show import overview
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")
-
-
-def parquet(path, columns, **options):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    pq.write_table(pa.table(columns), path, **options)
-
-
-def converted(source, **options):
-    return listed(colsnap.convert(source, "ds", mode="overwrite", **options))
-
-
-def refused(source, error, message, **options):
-    with pytest.raises(error, match=message):
-        colsnap.convert(source, "refused", **options)
-    assert not Path("refused").exists()
 
 
 def test_only_a_null_makes_a_parquet_column_optional(unjoined):
