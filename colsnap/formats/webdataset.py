@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -12,8 +12,8 @@ from colsnap.codecs import json_text
 from colsnap.codecs.aliases import Batch
 from colsnap.codecs.column import Column
 from colsnap.engine.storage import Location
-from colsnap.errors import FormatError, SpecError
-from colsnap.formats.base import media, tars
+from colsnap.errors import FormatError, SpecError, UsageError
+from colsnap.formats.base import media, splits, tars
 from colsnap.formats.base.foreign import Foreign, Part, Request, Restart, each_file
 from colsnap.formats.base.streams import BATCH_BYTES
 
@@ -38,12 +38,14 @@ def read(request: Request) -> Foreign:
     """Tars end to end, with a column for each suffix and one for the key."""
     files, spec = request.files, request.spec
     title = "WebDataset" if len(files) == 1 else f"WebDataset, {len(files):,} files"
+    is_chosen = request.split is not None
     if spec is not None:
         if not isinstance(spec, dict) or not all(isinstance(c, Column) for c in spec.values()):
             raise SpecError("the spec of a WebDataset must be a dict with a column for each suffix")
-        batches, parts = partial(_specified, files, spec), each_file(_specified, files, spec)
+        given = spec, is_chosen
+        batches, parts = partial(_specified, files, *given), each_file(_specified, files, *given)
         return Foreign(title, batches, spec, parts=parts)
-    seen = _note({KEY: None}, next(_groups(files), []))
+    seen = _note({KEY: None}, next(_groups(files, is_chosen), []))
     if any(column not in (KEY, *seen) for column in request.columns or ()):
         seen.update(_suffixes_in(files))
 
@@ -53,9 +55,10 @@ def read(request: Request) -> Foreign:
         seen.update(dict.fromkeys(sorted(set(chain.from_iterable(found)))))
 
     def guessed_parts() -> list[Part]:
-        return [Part(file, partial(_guessed, [file], dict(seen))) for file in files]
+        return [Part(file, partial(_guessed, [file], dict(seen), is_chosen)) for file in files]
 
-    return Foreign(title, partial(_guessed, files, seen), parts=guessed_parts, learn=learn)
+    batches = partial(_guessed, files, seen, is_chosen)
+    return Foreign(title, batches, parts=guessed_parts, learn=learn)
 
 
 def _members(file: Location, with_data: bool) -> Iterator[tuple[str, str, bytes]]:
@@ -111,10 +114,28 @@ def _suffixes_in(files: Sequence[Location]) -> _Suffixes:
     return _note({KEY: None}, _samples(files, False))
 
 
-def _groups(files: Sequence[Location]) -> Iterator[list[_Sample]]:
+def _of_one_split(file: Location) -> Iterator[_Sample]:
+    """The samples of a tar, which is refused if it is a packed folder of `train` and `test`."""
+    found: set[str] = set()
+    for sample in _samples([file]):
+        found.update(_split_of(sample[KEY].rpartition("/")[0]))
+        if len(found) > 1:
+            raise UsageError(
+                f"{file} holds folders of the splits {sorted(found)}; unpack it to choose one, or "
+                "give split='all' (--split all)"
+            )
+        yield sample
+
+
+@lru_cache(4096)
+def _split_of(folder: str) -> set[str]:
+    return splits.meanings_in(next(filter(splits.is_plain, folder.split("/")), ""))
+
+
+def _groups(files: Sequence[Location], is_chosen: bool) -> Iterator[list[_Sample]]:
     group: list[_Sample] = []
     size = 0
-    for sample in _samples(files):
+    for sample in _samples(files) if is_chosen else chain.from_iterable(map(_of_one_split, files)):
         group.append(sample)
         if (size := size + sum(map(len, sample.values())) + 512) >= BATCH_BYTES:
             yield group
@@ -123,9 +144,9 @@ def _groups(files: Sequence[Location]) -> Iterator[list[_Sample]]:
         yield group
 
 
-def _guessed(files: Sequence[Location], seen: _Suffixes) -> Iterator[Batch]:
+def _guessed(files: Sequence[Location], seen: _Suffixes, is_chosen: bool) -> Iterator[Batch]:
     """Batches of the suffixes in `seen`. At any other, it learns them all and restarts."""
-    for group in _groups(files):
+    for group in _groups(files, is_chosen):
         if not seen.keys() >= set(chain.from_iterable(group)):
             seen.update(dict.fromkeys(sorted(_suffixes_in(files))))
             raise Restart
@@ -138,8 +159,10 @@ def _guessed(files: Sequence[Location], seen: _Suffixes) -> Iterator[Batch]:
         }
 
 
-def _specified(files: Sequence[Location], spec: dict[str, Column]) -> Iterator[Batch]:
-    for group in _groups(files):
+def _specified(
+    files: Sequence[Location], spec: dict[str, Column], is_chosen: bool
+) -> Iterator[Batch]:
+    for group in _groups(files, is_chosen):
         yield {
             name: [_decoded(sample, name, column) for sample in group]
             for name, column in spec.items()

@@ -122,6 +122,14 @@ def test_other_files_are_left_out_only_when_asked(other):
     assert other in labelled(format="files")
 
 
+@pytest.mark.parametrize("format", [None, "files"])
+def test_a_dataset_within_its_source(format):
+    files("cat/1.png", "dog/2.png")
+    for _ in range(2):
+        ds = colsnap.convert("in", "in/ds", mode="overwrite", format=format)
+        assert (len(ds), ds.spec["label"].classes) == (2, ("cat", "dog"))
+
+
 def test_no_name_hides_a_file_of_a_class():
     files(*(paths := ["__odd__/1.txt", "a/_2", "a/changelog.txt", "a/license.txt"]), "a/_SUCCESS")
     assert list(labelled()) == paths

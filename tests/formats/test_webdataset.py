@@ -80,6 +80,19 @@ def test_long_names_folders_and_exact_times(format):
     assert converted("in.tar") == [{"__key__": f"in/{n[:-4]}", "txt": n.encode()} for n in names]
 
 
+def test_a_packed_folder_of_splits():
+    put("in.tar", tar("set/train/test/1.jpg", "set/val/car/2.jpg"))
+    refused("in.tar", colsnap.UsageError, r"splits \['train', 'validation'\]; unpack")
+    assert len(converted("in.tar", split="all")) == 2
+
+
+def test_a_span_of_shards():
+    for number in 9, 10, 12:
+        put(f"in/s-{number:03}.tar", tar(f"{number}.txt"))
+    assert [e["__key__"] for e in converted("in/s-{009..010}.tar")] == ["9", "10"]
+    refused("in/s-{009..999999999}.tar", colsnap.NotFoundError, r"s-011\.tar")
+
+
 def test_tars_that_were_joined():
     put("in.tar", tar("a.txt") + tar("b.txt"))
     assert [e["__key__"] for e in converted("in.tar")] == ["a", "b"]

@@ -36,6 +36,8 @@ _SYSTEM_FILES = re.compile(
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__")
 # Spark and pyarrow hide what starts with an underscore. Nothing that writes these kinds does so.
 _NEVER_HIDDEN = re.compile(r"\.(jsonl?|ndjson|[ct]sv|txt|np[yz]|tar)(\.\w+)?$")
+_SPAN = re.compile(r"(?s)(.*?)\{([0-9]{1,9})\.\.([0-9]{1,9})\}(.*)")  # as WebDataset names shards
+_OF_A_DATASET = re.compile(r"(?s)(.+/)(shards/[0-9a-f]{20}-\d+\.shard|versions/\d{8}\.json)")
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _HUB_CACHE = re.compile(r"(.*/datasets--[^/]+)/snapshots/.*", re.DOTALL)
 _MISREADINGS = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
@@ -77,6 +79,12 @@ def expand(place: Location) -> list[Location]:
         return [place]
     if (index := place.at(f"{place.path}.idx")).exists():  # Megatron names a pair by its prefix
         return [index]
+    if span := _SPAN.fullmatch(place.path):
+        start, first, last, end = span.groups()
+        numbers = range(int(first), int(last) + 1)
+        each_place = (place.at(f"{start}{n:0{len(first)}}{end}") for n in numbers)
+        if spanned := list(chain.from_iterable(map(expand, each_place))):
+            return spanned
     known = _existing(place)
     rest = place.path[len(known.path) :]
     spelled = {name for name in rest.split("/")[:-1] if not glob.has_magic(name)}
@@ -161,9 +169,18 @@ def refuse_pointer(file: Location, start: bytes) -> None:
 
 
 def tree(folder: Location) -> list[str]:
-    """The sorted paths of all files below a folder, but for those that systems add."""
+    """The sorted paths of all files below a folder, but for those that systems add.
+
+    A dataset is among those, as it may be the very one that the files are converted to.
+    """
     paths = folder.files_below(lambda name: name[:1] != "." and name not in _SYSTEM_FOLDERS)
-    return sorted(path for path in paths if not _SYSTEM_FILES.fullmatch(path.rpartition("/")[2]))
+    own = (_OF_A_DATASET.fullmatch(path) for path in paths if path.endswith((".shard", ".json")))
+    datasets = tuple({match[1] for match in own if match})
+    return sorted(
+        path
+        for path in paths
+        if not path.startswith(datasets) and not _SYSTEM_FILES.fullmatch(path.rpartition("/")[2])
+    )
 
 
 def files_in(folder: Location, trim: bool = False) -> list[Location]:
