@@ -119,11 +119,12 @@ def _files(folder: Location, base: str, pattern: str) -> list[Location]:
     if ".." in names or base.startswith("/") or pattern.startswith("/") or "://" in pattern:
         raise outside
     matches = folders.expand(place := folder / "/".join(names))
-    files = [m for m in matches if not folders.is_paper(m.name) and not m.is_folder()]
+    inner = set(folders.folders_among(matches))
+    files = [match for match in matches if not folders.is_paper(match.name) and match not in inner]
     if any(folders.links_out(folder, file) for file in files):
         raise outside
     if matches != [place]:
-        splits.check_shards(files, place.name)
+        splits.check_shards((f for f in files if not media.kind_of(f.name)), place.name)
     if not files:
         raise FormatError(f"{folder / _CARD} names {pattern!r:.200}, which matches no file")
     return files

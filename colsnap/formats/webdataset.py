@@ -129,7 +129,7 @@ def _of_one_split(file: Location) -> Iterator[_Sample]:
 
 @lru_cache(4096)
 def _split_of(folder: str) -> set[str]:
-    return splits.meanings_in(next(filter(splits.is_plain, folder.split("/")), ""))
+    return splits.meanings_in(splits.plain_in(folder))
 
 
 def _groups(files: Sequence[Location], is_chosen: bool) -> Iterator[list[_Sample]]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -128,6 +129,7 @@ def test_a_dataset_within_its_source(format):
     for _ in range(2):
         ds = colsnap.convert("in", "in/ds", mode="overwrite", format=format)
         assert (len(ds), ds.spec["label"].classes) == (2, ("cat", "dog"))
+        shutil.rmtree("in/ds/versions")  # as after a kill
 
 
 def test_no_name_hides_a_file_of_a_class():

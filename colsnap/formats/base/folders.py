@@ -12,6 +12,7 @@ from itertools import chain, compress, takewhile
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
+from colsnap.engine.catalog.lists import SHARD_NAME
 from colsnap.engine.storage import Location, locate
 from colsnap.errors import CorruptError, Error, FormatError, NotFoundError, SpecError
 from colsnap.formats.base import media, splits
@@ -37,7 +38,7 @@ _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__")
 # Spark and pyarrow hide what starts with an underscore. Nothing that writes these kinds does so.
 _NEVER_HIDDEN = re.compile(r"\.(jsonl?|ndjson|[ct]sv|txt|np[yz]|tar)(\.\w+)?$")
 _SPAN = re.compile(r"(?s)(.*?)\{([0-9]{1,9})\.\.([0-9]{1,9})\}(.*)")  # as WebDataset names shards
-_OF_A_DATASET = re.compile(r"(?s)(.+/)(shards/[0-9a-f]{20}-\d+\.shard|versions/\d{8}\.json)")
+_OF_A_DATASET = re.compile(rf"(?s)(.+/)(shards/{SHARD_NAME}\.shard|versions/\d{{8}}\.json)")
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _HUB_CACHE = re.compile(r"(.*/datasets--[^/]+)/snapshots/.*", re.DOTALL)
 _MISREADINGS = (ValueError, TypeError, LookupError, AttributeError, RecursionError)

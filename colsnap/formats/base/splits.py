@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -68,8 +69,8 @@ def meanings_in(path: str) -> set[str]:
 
 
 def is_plain(name: str) -> bool:
-    """Whether a name is nothing but such a word, as `Test` is and `test_tube` is not."""
-    return bool(_WORD.fullmatch(name))
+    """Whether a name is nothing but such a word, as `Test2` is and `test_tube` is not."""
+    return bool(_WORD.fullmatch(name.rstrip("-_ 0123456789")))
 
 
 def of_paths(paths: Sequence[str]) -> list[str]:
@@ -83,24 +84,22 @@ def of_paths(paths: Sequence[str]) -> list[str]:
             return stated
     if not any(words):
         return []
-    return [
-        "_".join(some) or _stem(path) for some, path in zip(_telling(paths), paths, strict=True)
-    ]
+    # In `eval/train.csv` beside `eval/test.csv`, the folder that holds them all says nothing.
+    start = len(os.path.commonprefix(paths).rpartition("/")[0])
+    inner = [path[start:].lstrip("/") for path in paths]
+    if any(map(plain_in, inner)) or len({*map(tuple, map(words_in, inner))} - {()}) > 1:
+        paths = inner
+    # In `train/test_tube.csv`, the plain name decides.
+    words = [words_in(plain_in(path) or path) for path in paths]
+    common = set(words[0]).intersection(*words)  # as in `eval_train.csv` beside `eval_test.csv`
+    telling = [[word for word in some if word not in common] for some in words]
+    words = telling if all(telling) else words
+    return ["_".join(some) or _stem(path) for some, path in zip(words, paths, strict=True)]
 
 
-def _telling(paths: Sequence[str]) -> list[list[str]]:
-    """The words that tell each file's split: those in the outermost of its names that has any."""
-    words = list(map(words_in, paths))
-    common = set(words[0]).intersection(*words)
-
-    def outermost(path: str, but: set[str]) -> list[str]:
-        by_name = ([w for w in words_in(name) if w not in but] for name in path.split("/"))
-        return next(filter(None, by_name), [])
-
-    # In `eval_suite/train.csv` beside `eval_suite/test.csv`, the word in common says nothing.
-    own = [outermost(path, common) for path in paths]
-    differ = len({tuple(some) for some in own if some}) > 1
-    return own if differ else [outermost(path, set()) for path in paths]
+def plain_in(path: str) -> str:
+    """The outermost such name in a path, without its suffix, or an empty string."""
+    return next(filter(is_plain, (name.partition(".")[0] for name in path.split("/"))), "")
 
 
 def _stated(path: str) -> str:
