@@ -25,6 +25,9 @@ def test_a_folder_of_an_earlier_release():
     assert ds.spec == {"image": Column("image"), "label": Column("int64", classes=[*"0123456789"])}
     assert len(ds) == 10_000 and ds[-1]["image"].startswith(b"\x89PNG")
     assert np.bincount(ds[:]["label"])[:3].tolist() == [980, 1135, 1032]
+    backwards = {"label": Column("int64", classes=[*"9876543210"])}
+    renumbered = colsnap.convert("mnist", "backwards", split="test", spec=backwards)
+    assert (renumbered[:]["label"] == 9 - ds[:]["label"]).all()
     info = Path("mnist/3.0.1/dataset_info.json")
     put(info, info.read_text().replace('"10000"', '"10001"'))
     refused("mnist", CorruptError, "has 10,000 examples, but .* says 10,001", split="test")

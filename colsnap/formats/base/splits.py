@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -84,17 +84,22 @@ def of_paths(paths: Sequence[str]) -> list[str]:
             return stated
     if not any(words):
         return []
-    # In `eval/train.csv` beside `eval/test.csv`, the folder that holds them all says nothing.
-    start = len(os.path.commonprefix(paths).rpartition("/")[0])
-    inner = [path[start:].lstrip("/") for path in paths]
-    if any(map(plain_in, inner)) or len({*map(tuple, map(words_in, inner))} - {()}) > 1:
-        paths = inner
+    paths = _below_shared_folder(paths)
     # In `train/test_tube.csv`, the plain name decides.
     words = [words_in(plain_in(path) or path) for path in paths]
     common = set(words[0]).intersection(*words)  # as in `eval_train.csv` beside `eval_test.csv`
     telling = [[word for word in some if word not in common] for some in words]
     words = telling if all(telling) else words
     return ["_".join(some) or _stem(path) for some, path in zip(words, paths, strict=True)]
+
+
+def _below_shared_folder(paths: Sequence[str]) -> Sequence[str]:
+    """In `eval/train.csv` beside `eval/test.csv`, the folder that holds them all says nothing."""
+    shared = posixpath.commonpath([path.rpartition("/")[0] for path in paths])
+    inner = [path[len(shared) :].lstrip("/") for path in paths]
+    said = set(words_in("/".join(inner)))
+    tells = len(said) > 1 or (said - set(words_in(shared)) and any(map(plain_in, inner)))
+    return inner if tells else paths
 
 
 def plain_in(path: str) -> str:
