@@ -79,7 +79,7 @@ def header_of(file: Location, options: TextOptions) -> Header | None:
     first = options.header_row or 1 + bool(said)
     if not any(map(bytes.strip, lines[first - 1 : first if options.header_row else None])):
         raise FormatError(f"{blocks.place(file, first)}: there is no header on this line")
-    tables = [_table(lines, first, mark, options.header_row is None) for mark in delimiters]
+    tables = [_table(lines, first, mark, options) for mark in delimiters]
     table = _best(file, [table for table in tables if table.rows])
     head = table.rows[table.start]
     names, size = head.cells, sum(map(len, lines[: head.last_line]))
@@ -99,10 +99,13 @@ def header_of(file: Location, options: TextOptions) -> Header | None:
     return Header(table.delimiter, names, size, padded)
 
 
-def _table(lines: list[bytes], first: int, delimiter: str, search: bool) -> _Table:
+def _table(lines: list[bytes], first: int, delimiter: str, options: TextOptions) -> _Table:
     text = map(bytes.decode, lines[first - 1 :])
     spaced = delimiter not in " \t"
-    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    quote = None if options.quotes is False else '"'
+    reader = csv.reader(
+        text, delimiter=delimiter, quotechar=quote, skipinitialspace=spaced, strict=True
+    )
     rows: list[_Row] = []
     with suppress(csv.Error):  # the sample ends at a cell that is cut off, malformed or very long
         for cells in islice(reader, _SAMPLE_ROWS):
@@ -110,7 +113,7 @@ def _table(lines: list[bytes], first: int, delimiter: str, search: bool) -> _Tab
             rows.append(_Row(line, first - 1 + reader.line_num, cells, sum(map(bool, cells))))
     rows = rows[len(list(takewhile(lambda row: not row.filled, rows))) :]
     table, start = _Table(delimiter, rows, 0), 0
-    if not rows or not search:
+    if not rows or options.header_row is not None:
         return table
     # A title has one cell, unless an empty row sets it off from a fuller one.
     for at, row in enumerate(rows[:_TITLE_ROWS]):

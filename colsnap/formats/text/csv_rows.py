@@ -32,6 +32,7 @@ _QUOTE = ord('"')
 _ALL_IS_DATA = (
     "remove it, or give the header's line as header_row= (--header-row) and all below is data"
 )
+_AS_TEXT = "if quotes are just text in this file, pass quotes=False (--no-quotes)"
 _BLANKS = ["\t", *(" " * size for size in range(1, 81))]  # Arrow indexes these for each column
 _COLUMN_BYTES = 32 << 10  # less of each column in a block, and Python's work on it shows
 
@@ -174,7 +175,7 @@ def rows_of(file: Location, options: TextOptions) -> Iterator[Rows]:
     """A file's rows. One that has a header gives at least one block, if only of a blank line."""
     if (header := header_of(file, options)) is None:
         return
-    cutter, block = _Cutter(header), None
+    cutter, block = _Cutter(header, options.quotes), None
     size = min(max(blocks.BLOCK_BYTES, _COLUMN_BYTES * len(header.names)), 4 * blocks.BLOCK_BYTES)
     for block in blocks.blocks(file, options.encoding, cutter.cut, size, header.size):
         yield Rows(block, header, cutter.quoting is not False)
@@ -204,9 +205,9 @@ class _Cutter:
             quoting at all, so there it is None until the first quotes have shown which it is.
     """
 
-    def __init__(self, header: Header) -> None:
+    def __init__(self, header: Header, quotes: bool | None) -> None:
         self.header = header
-        self.quoting: bool | None = None if header.delimiter == "\t" else True
+        self.quoting = True if quotes is None and header.delimiter != "\t" else quotes
         self._borders = np.zeros(256, bool)
         self._borders[[ord(header.delimiter), _QUOTE, LF, CR]] = True
 
@@ -228,12 +229,28 @@ class _Cutter:
         if self._borders.take(neighbours).all() and not (is_last and len(quotes) % 2):
             while (before := int(np.searchsorted(quotes, end))) % 2:
                 end = blocks.last_line_end(data[: quotes[before - 1]])
-            self.quoting = True if before else self.quoting
+            if before and self.quoting is None:
+                self._refuse_two_readings(block, quotes[:before])
+                self.quoting = True
             return end
         if self.quoting is None:
             self.quoting = False
             return end
         return self._cut_by_grammar(block, is_last)
+
+    def _refuse_two_readings(self, block: Block, quotes: Array) -> None:
+        """Raise if quotes would join cells, though each line is a whole row without them."""
+        text = block.data.tobytes()
+        lines = filter(None, text[: text.find(b"\n", quotes[-1]) + 1 or None].splitlines())
+        if {line.count(b"\t") for line in lines} != {len(self.header.names) - 1}:
+            return
+        for start, stop in quotes.reshape(-1, 2).tolist():
+            if b"\t" in text[start:stop]:
+                raise FormatError(
+                    f"{blocks.place(block.file, block.line_at(start))}: this quote may be text, or "
+                    "open a cell of several lines; say whether quotes enclose cells with quotes= "
+                    "(--quotes or --no-quotes)"
+                )
 
     def _cut_by_grammar(self, block: Block, is_last: bool) -> int:
         """The slower way, for quotes within a bare cell, as in `5" pipe`, and for faults."""
@@ -245,9 +262,9 @@ class _Cutter:
             opened = f", in the row that starts on line {first}" * (line != first)
             raise CorruptError(
                 f"{blocks.place(block.file, line)}: text follows a closing quote{opened}; within a "
-                "quoted cell, each quote must be written twice"
+                f"quoted cell, each quote must be written twice; {_AS_TEXT}"
             )
         if is_last:
             place = blocks.place(block.file, block.line_at())
-            raise CorruptError(f"{place}: a quote is never closed")
+            raise CorruptError(f"{place}: a quote is never closed; {_AS_TEXT}")
         return 0

@@ -80,6 +80,8 @@ def _checked(options: TextOptions) -> TextOptions:
         raise UsageError(f"delimiter must be one ASCII character such as ';', found {mark!r}")
     if options.decimal not in (None, ".", ","):
         raise UsageError(f"decimal must be '.' or ',', found {options.decimal!r}")
+    if not isinstance(options.quotes, bool | None):
+        raise UsageError(f"quotes must be True or False, found {options.quotes!r}")
     if row is not None and (type(row) is not int or row < 0):
         raise UsageError(f"header_row must be a line's number from 1, or 0 for none; found {row!r}")
     if (format := options.date_format) is not None:

@@ -210,6 +210,18 @@ def test_quotes_that_enclose_nothing_are_text(size):
         assert [row["a"] for row in rows] == cells
 
 
+def test_quotes_in_doubt_name_the_option_that_settles_them():
+    joins, late = 'a\tb\n1\t"hi\n2\tyou"\n', 'a\tb\n1\t"x"\n' + "2\ty\n" * 50 + '3\t"x" y\n'
+    with pytest.raises(colsnap.FormatError, match=r"line 2: this quote may be text.*quotes="):
+        converted("a.tsv", joins)
+    assert converted("a.tsv", joins, quotes=True)[1] == [{"a": 1, "b": "hi\n2\tyou"}]
+    assert [row["b"] for row in converted("a.tsv", joins, quotes=False)[1]] == ['"hi', 'you"']
+    with small_blocks(), pytest.raises(colsnap.CorruptError, match=r"line 53: .*quotes=False"):
+        converted("a.tsv", late)
+    assert converted("a.tsv", late, quotes=False)[1][0] == {"a": 1, "b": '"x"'}
+    assert converted("a.csv", '"a,b\n"x,y\n', quotes=False)[1] == [{'"a': '"x', "b": "y"}]
+
+
 def test_a_single_column_keeps_its_quoted_blanks():
     assert converted("a.csv", 'a\nx;y\n""\n\n  \n" "\n')[1] == [{"a": "x;y"}, {"a": ""}, {"a": " "}]
     assert converted("a.csv", "a\n1,5\n", decimal=",")[1] == [{"a": 1.5}]
