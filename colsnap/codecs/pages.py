@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import groupby
 from typing import Any
@@ -241,10 +241,10 @@ def page_shift(rows: Any) -> int:
     return max(1, PAGE_BYTES * len(rows) // max(rows.nbytes, len(rows))).bit_length() - 1
 
 
-def encode(rows: Any, shift: int) -> list[Any]:
+def encode(rows: Any, shift: int) -> Iterator[Any]:
     """The rows as pages of `1 << shift` rows."""
     batch = pa.record_batch([rows], schema=_schema(rows.type))
-    return [batch.slice(start, 1 << shift).serialize() for start in range(0, len(rows), 1 << shift)]
+    return (batch.slice(start, 1 << shift).serialize() for start in range(0, len(rows), 1 << shift))
 
 
 def decode(page: Any, type: pa.DataType) -> Any:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -123,6 +124,10 @@ class Layout:
         return layout
 
 
+Segment: TypeAlias = tuple[Layout, dict[str, Iterable[Array]]]
+"""A layout, and the pieces of each of its parts, which may be gone through once: values first."""
+
+
 def _is_possible(cut: Cut) -> bool:
     over, piece = cut
     return type(over) is type(piece) is int and 0 < piece <= over < 1 << 31 and not piece % 64
@@ -154,14 +159,17 @@ class Encoder:
         self._page_shift: int | None = None
         self._cut: Cut | None = None
 
-    def encode(self, chunks: list[Chunk]) -> tuple[Layout, dict[str, list[Array]]]:
-        """The layout of a segment that holds `chunks`, and the pieces of each of its parts."""
+    def encode(self, chunks: list[Chunk]) -> Segment:
+        """The segment that holds `chunks`."""
         column, shift = chunks[0].column, 0
         pieces = [chunk.values for chunk in chunks]
         parts: dict[str, list[Array]] = {}
         if isinstance(form := form_of(column), Paged):
-            pieces, shift = form.paginate(pieces, self._page_shift)
+            pages, shift = form.paginate(pieces, self._page_shift)
             self._page_shift = shift
+            if not self._compressor:
+                return Layout(column, page_shift=shift), _as_they_are_made(pages)
+            pieces = list(pages)
             parts["offsets"] = [offsets_of([len(page) for page in pieces])]
         elif column.row_items is None:
             parts["offsets"] = [_joined_offsets(chunks)]
@@ -197,6 +205,21 @@ class Encoder:
         self._range = (low, high)
         fitting = (d for d in options if np.iinfo(d).min <= low and high <= np.iinfo(d).max)
         return next((dtype.name for dtype in fitting), None)
+
+
+def _as_they_are_made(pages: Iterator[Array]) -> dict[str, Iterable[Array]]:
+    """The parts for pages, so that each page's memory is used again once it is written."""
+    sizes: list[int] = []
+
+    def values() -> Iterator[Array]:
+        for page in pages:
+            sizes.append(len(page))
+            yield page
+
+    def offsets() -> Iterator[Array]:
+        yield as_bytes(offsets_of(sizes))
+
+    return {"values": values(), "offsets": offsets()}
 
 
 def _joined_offsets(chunks: list[Chunk]) -> Array:

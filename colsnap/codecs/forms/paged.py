@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -40,12 +41,12 @@ class Paged(Form):
     def chunk(self, rows: list[Any]) -> Chunk:
         return Chunk(self.column, len(rows), pages.from_rows(rows, self.column.dtype))
 
-    def paginate(self, arrays: list[Any], last_shift: int | None) -> tuple[list[Array], int]:
+    def paginate(self, arrays: list[Any], last_shift: int | None) -> tuple[Iterator[Array], int]:
         """Arrow arrays as pages, and the shift: `last_shift` if that is near enough to the best."""
         rows = pages.join(arrays, self.column.dtype)
         shift = pages.page_shift(rows)
         shift = shift if last_shift is None or abs(shift - last_shift) > 1 else last_shift
-        return [np.frombuffer(page, np.uint8) for page in pages.encode(rows, shift)], shift
+        return (np.frombuffer(page, np.uint8) for page in pages.encode(rows, shift)), shift
 
     def page(self, stored: Any, rows: int) -> Any:
         """A page's bytes as an Arrow array over them."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import struct
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from colsnap.codecs.column import Column
-from colsnap.codecs.forms.layout import Layout, as_bytes
+from colsnap.codecs.forms.layout import Layout, Segment, as_bytes
 from colsnap.codecs.tensors import Array
 from colsnap.engine.catalog.manifest import ShardEntry
 from colsnap.engine.storage import Location, Span
@@ -44,53 +44,63 @@ class Part(NamedTuple):
 
 
 def write_shard(
-    file: Location, name: str, rows: int, segments: dict[str, tuple[Layout, dict[str, list[Array]]]]
-) -> ShardEntry:
-    """Write and sync a shard. Values come first, so that one request fetches all the indexes."""
-    pieces: list[Any] = []
-    sums: list[int] = []
+    file: Location, name: str, rows: int, segments: dict[str, Segment]
+) -> tuple[ShardEntry, dict[str, int]]:
+    """Write and sync a shard. Returns its entry, and the size of each column.
+
+    Values come first, so that one request fetches all the indexes.
+    """
     parts: dict[str, dict[str, list[int]]] = {column: {} for column in segments}
-    position = tail = 0
-    roles = [(column, role) for column, (_, content) in segments.items() for role in content]
-    for column, role in sorted(roles, key=lambda pair: pair[1] != "values"):
-        layout, content = segments[column]
-        size = sum(map(len, content[role]))
-        parts[column][role] = [position, size, len(sums)]
-        sums += _checksums(content[role], layout.block(role))
-        pieces += [*content[role], bytes(-size % ALIGNMENT)]
-        position += size + -size % ALIGNMENT
-        tail = position if role == "values" else tail
-    table = as_bytes(np.array(sums, np.uint64))
-    stored = {
-        "rows": rows,
-        "checksums": [position, len(sums), xxh3_64_hexdigest(table.data)],
-        "layouts": {column: layout.to_json() for column, (layout, _) in segments.items()},
-        "parts": parts,
-    }
-    footer = json.dumps(stored, separators=(",", ":")).encode()
-    footer += TRAILER.pack(len(footer), MAGIC)
-    file.write([*pieces, table, footer])
-    return ShardEntry(
-        name, rows, position + len(table) + len(footer), tail, xxh3_64_hexdigest(footer)
-    )
+    entries: list[ShardEntry] = []
+
+    def pieces() -> Iterator[Any]:
+        sums: list[int] = []
+        position = tail = 0
+        roles = [(column, role) for column, (_, content) in segments.items() for role in content]
+        for column, role in sorted(roles, key=lambda pair: pair[1] != "values"):
+            (layout, content), first = segments[column], len(sums)
+            size = yield from _summed(content[role], layout.block(role), sums)
+            yield bytes(-size % ALIGNMENT)
+            parts[column][role] = [position, size, first]
+            position += size + -size % ALIGNMENT
+            tail = position if role == "values" else tail
+        table = as_bytes(np.array(sums, np.uint64))
+        stored = {
+            "rows": rows,
+            "checksums": [position, len(sums), xxh3_64_hexdigest(table.data)],
+            "layouts": {column: layout.to_json() for column, (layout, _) in segments.items()},
+            "parts": parts,
+        }
+        footer = json.dumps(stored, separators=(",", ":")).encode()
+        footer += TRAILER.pack(len(footer), MAGIC)
+        size = position + len(table) + len(footer)
+        entries.append(ShardEntry(name, rows, size, tail, xxh3_64_hexdigest(footer)))
+        yield from (table, footer)
+
+    file.write(pieces())
+    sizes = {column: sum(size for _, size, _ in own.values()) for column, own in parts.items()}
+    return entries[0], sizes
 
 
-def _checksums(pieces: list[Array], block: int) -> Iterator[int]:
-    """The checksum of each block of the pieces end to end, without joining them."""
-    carried = b""
+def _summed(pieces: Iterable[Array], block: int, sums: list[int]) -> Generator[Array, None, int]:
+    """The pieces, and at last their size. The checksum of each block of them goes to `sums`."""
+    carried, size = b"", 0
     for piece in pieces:
         view = piece.data
+        size += len(view)
         if carried:
             missing = block - len(carried)
             carried, view = carried + view[:missing], view[missing:]
-            if len(carried) < block:
-                continue
-            yield xxh3_64_intdigest(carried)
-        whole = len(view) - len(view) % block
-        yield from [xxh3_64_intdigest(view[at : at + block]) for at in range(0, whole, block)]
-        carried = view[whole:].tobytes()
+            if len(carried) == block:
+                sums.append(xxh3_64_intdigest(carried))
+        if len(carried) in (0, block):
+            whole = len(view) - len(view) % block
+            sums += [xxh3_64_intdigest(view[at : at + block]) for at in range(0, whole, block)]
+            carried = view[whole:].tobytes()
+        yield piece
     if carried:
-        yield xxh3_64_intdigest(carried)
+        sums.append(xxh3_64_intdigest(carried))
+    return size
 
 
 @lru_cache(maxsize=4096)

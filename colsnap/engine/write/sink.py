@@ -142,18 +142,17 @@ class Sink:
     def _write(
         self, name: str, columns: dict[str, Column], batches: list[list[Chunk]]
     ) -> WrittenShard:
-        segments, items, sizes, raw_sizes = {}, {}, {}, {}
+        segments, items, raw_sizes = {}, {}, {}
         for (key, column), *stored in zip(columns.items(), *batches, strict=True):
             chunks = [fit.conform(chunk, column) for chunk in stored]
             segments[key] = self._encoders[key].encode(chunks)
             items[key] = sum(len(chunk.values) for chunk in chunks)
             raw_sizes[key] = sum(chunk.size(chunk.count) for chunk in chunks)
-            sizes[key] = sum(len(piece) for part in segments[key][1].values() for piece in part)
         file = versions.shard_file(self.root, name)
         if self._lease is None:
             file.parent.make_folder()
             self._lease = versions.lease_file(self.root, self.writer_id).hold()
-        entry = write_shard(file, name, sum(batch[0].count for batch in batches), segments)
+        entry, sizes = write_shard(file, name, sum(batch[0].count for batch in batches), segments)
         return WrittenShard(entry, items, sizes, raw_sizes)
 
     def mark(self) -> Mark:

@@ -242,7 +242,7 @@ def test_impossible_content_under_valid_checksums_is_refused(
     def encode(self, chunks, real=Encoder.encode):
         layout, parts = real(self, chunks)
         assert layout.codec == compression
-        change(data := np.concatenate(parts[role]))
+        change(data := np.concatenate(list(parts[role])))
         return layout, {**parts, role: [data]}
 
     monkeypatch.setattr(Encoder, "encode", encode)
