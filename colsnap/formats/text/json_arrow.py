@@ -7,7 +7,7 @@ into floats, and does not mind where lines end. Its result counts only if none o
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,7 @@ from pyarrow import types
 from colsnap.codecs import arrow_arrays
 from colsnap.codecs.arrow.batches import one_array
 from colsnap.codecs.tensors import Array
+from colsnap.errors import SpecError
 from colsnap.formats.text import blocks, json_kinds
 from colsnap.formats.text.json_kinds import Kind
 from colsnap.formats.text.json_rows import BATCH_CELLS
@@ -27,8 +28,17 @@ class Doubt(Exception):
     """Arrow's result may not be what the text says."""
 
 
-def parse(data: Array, known: dict[Any, Kind]) -> tuple[pa.StructArray, dict[Any, Kind]]:
-    """The rows, and what each key's values add to its kind. Raises `Doubt`, or Arrow's errors."""
+DECLINED = (Doubt, pa.ArrowException, SpecError)
+"""After these, the slower parser gives the rows, or an error with a line."""
+
+
+def parse(
+    data: Array, known: dict[Any, Kind], others: Literal["error", "ignore"] = "error"
+) -> tuple[pa.StructArray, dict[Any, Kind]]:
+    """The rows, and what each key's values add to its kind. Raises one of `DECLINED`.
+
+    `others` says what becomes of keys that are not known.
+    """
     fields = {key: json_kinds.type_of(kind) for key, kind in known.items()}
     if any(type is None for type in fields.values()):
         raise Doubt
@@ -38,7 +48,7 @@ def parse(data: Array, known: dict[Any, Kind]) -> tuple[pa.StructArray, dict[Any
     table = arrow_json.read_json(
         pa.BufferReader(pa.py_buffer(data)),
         arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-        arrow_json.ParseOptions(pa.schema(fields), unexpected_field_behavior="error"),
+        arrow_json.ParseOptions(pa.schema(fields), unexpected_field_behavior=others),
     )
     if len(table) != len(starts):
         raise Doubt

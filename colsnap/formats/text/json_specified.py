@@ -5,21 +5,27 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from colsnap.codecs import nest
 from colsnap.codecs.aliases import Batch, Key
+from colsnap.codecs.arrow import inward
 from colsnap.codecs.column import Column
+from colsnap.codecs.forms import fit
 from colsnap.codecs.forms.stage import Misfit, encode_rows
 from colsnap.engine.storage import Location
 from colsnap.errors import SpecError
-from colsnap.formats.text import json_records, json_rows
+from colsnap.formats.text import json_arrow, json_records, json_rows
 from colsnap.formats.text.guessing import Parser
+from colsnap.formats.text.json_kinds import IRREGULAR, Kind
 from colsnap.formats.text.json_records import Records
 from colsnap.formats.text.json_rows import Rows, rows_of
+from colsnap.formats.text.seen import Seen
 
+_SEEN = {"str": Seen.TEXT, "bool": Seen.BOOL, "float64": Seen.FLOAT}
 _NAIVE_TIME = re.compile(r"\d{4}-[\d-]+([T ][\d:.]+)?")
 
 
@@ -30,7 +36,21 @@ class Specified(Parser[Records, bool]):
         return json_records.records(file, self.options.encoding)
 
     def parse(self, piece: Records, known: bool | None) -> tuple[bool, Iterator[Batch]]:
+        with suppress(*json_arrow.DECLINED):
+            return True, iter([self._through_arrow(piece)])
         return True, self._batches(piece)
+
+    def _through_arrow(self, piece: Records) -> Batch:
+        if not isinstance(self.spec, dict):
+            raise json_arrow.Doubt
+        kinds = {str(key): _kind_for(spec) for key, spec in self.spec.items()}
+        parsed, _ = json_arrow.parse(piece.block.data, kinds, others="ignore")
+        piece.block.check()
+        batch = {}
+        for key, column in self.spec.items():
+            chunk = inward.chunk_of(parsed.field(str(key)), column, True, "")
+            batch[key] = replace(fit.fit("", chunk, column, 0, True), owned=True)
+        return batch
 
     def _batches(self, piece: Records) -> Iterator[Batch]:
         by_key = isinstance(self.spec, dict) or hasattr(self.spec, "_fields")
@@ -46,6 +66,15 @@ class Specified(Parser[Records, bool]):
 
     def suits(self, before: bool, after: bool) -> bool:
         return True
+
+
+def _kind_for(spec: Any) -> Kind:
+    """The kind of the values that Arrow may parse for a part of a spec."""
+    if not isinstance(spec, Column) or spec.classes or spec.kind != "dense" or len(spec.dims) > 1:
+        return IRREGULAR
+    integer = Seen.INTEGER if "int" in str(spec.dtype) else Seen.IRREGULAR
+    item = Kind(_SEEN.get(spec.dtype, integer))
+    return Kind(Seen.LIST, item) if spec.dims else item
 
 
 def _under(rows: Rows, key: Key | None, spec: Any) -> Any:

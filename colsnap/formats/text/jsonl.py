@@ -20,7 +20,7 @@ from colsnap.codecs.aliases import Batch
 from colsnap.codecs.arrow import inward
 from colsnap.codecs.column import JSON
 from colsnap.engine.storage import Location
-from colsnap.errors import Error, FormatError, SpecError, UsageError
+from colsnap.errors import Error, FormatError, UsageError
 from colsnap.formats import table
 from colsnap.formats.base import streams
 from colsnap.formats.base.foreign import Foreign, Request
@@ -65,7 +65,7 @@ class _Inferred(Parser[Records, Kinds]):
 
     def parse(self, piece: Records, known: Kinds | None) -> tuple[Kinds | None, Iterator[Batch]]:
         if known and None not in known:
-            with suppress(pa.ArrowException, SpecError, json_arrow.Doubt):
+            with suppress(*json_arrow.DECLINED):
                 return self._through_arrow(piece, known)
         if not (start := re.search(rb"\S", piece.block.data.data)):
             return known, iter(())

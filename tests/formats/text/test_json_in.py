@@ -196,6 +196,26 @@ def test_a_spec_picks_keys_and_gives_their_types():
         converted("a.json", '[\n{"a": {"b": ""}},\n{"a": {}}]', spec={"a": {"b": "str"}})
 
 
+@settings(max_examples=150)
+@given(
+    st.lists(scalars | st.lists(scalars, max_size=2), min_size=1, max_size=2),
+    st.sampled_from(["str", "bool", "uint8", "int64", "float64"]),
+    st.sampled_from([(), (None,), (2,)]),
+    st.booleans(),
+)
+def test_a_spec_gives_the_same_through_either_parser(values, dtype, shape, optional):
+    def outcome(text):
+        try:
+            return exactly(
+                converted("a.jsonl", text, spec={"v": Column(dtype, shape, optional=optional)})
+            )
+        except colsnap.SpecError as error:
+            return str(error).partition("line")[2]
+
+    text = json_lines([{"v": value, "other": [{}]} for value in values])
+    assert outcome(text) == outcome(" " + text)  # Arrow gets no line that starts with a space
+
+
 def test_columns_may_be_nested_or_come_late():
     text = CLEAN * 50 + json_lines([ROWS[0] | {"late": 1}])
     with small_blocks():
