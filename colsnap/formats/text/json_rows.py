@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import compress
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
@@ -40,11 +41,16 @@ class Rows(NamedTuple):
         return [row.get(key, b"null") for row in self.rows]
 
     def values(self, key: str | None) -> list[Any]:
-        texts = self.texts(key)
+        """The value under a key, for each row that has it."""
         with suppress(ValueError):
+            texts = [row[key] for row in self.rows if key in row]
             values: list[Any] = json_text.decode(b"[%b]" % b",".join(texts))
             return values
-        return self.each(json_text.decode, list(map(bytes, texts)))
+        values = self.each(json_text.decode, list(map(bytes, self.texts(key))))
+        return list(compress(values, self.having(key)))
+
+    def having(self, key: str | None) -> list[bool]:
+        return [key in row for row in self.rows]
 
     def each(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         """`function` of an item for each row, with the row's line in any error."""

@@ -84,7 +84,10 @@ def _under(rows: Rows, key: Key | None, spec: Any) -> Any:
         chunk = rows.json_chunk(rows.texts(name))
         if spec.optional or not chunk.column.optional:
             return chunk
-    return _fitted(rows, rows.values(name), spec, name or "")
+    present = iter(rows.values(name))
+    return _fitted(
+        rows, [next(present) if has else None for has in rows.having(name)], spec, name or ""
+    )
 
 
 def _time(value: Any, dtype: np.dtype[Any]) -> Any:

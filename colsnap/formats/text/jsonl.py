@@ -13,11 +13,13 @@ from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
 from colsnap.codecs import json_text, nest
 from colsnap.codecs.aliases import Batch
 from colsnap.codecs.arrow import inward
+from colsnap.codecs.arrow_arrays import from_numbers
 from colsnap.codecs.column import JSON
 from colsnap.engine.storage import Location
 from colsnap.errors import Error, FormatError, UsageError
@@ -86,9 +88,10 @@ class _Inferred(Parser[Records, Kinds]):
 
         starts = range(0, len(rows.rows), step)
         for first in starts:
+            part = some(first)
             settled = {key for key, kind in (known or {}).items() if _is_json(kind)}
             found = {
-                key: IRREGULAR if key in settled else json_kinds.kind_of(values(first, key))
+                key: IRREGULAR if key in settled else _kind_of(part, values(first, key))
                 for key in keys
             }
             known = found if known is None else self.join(known, found)
@@ -100,7 +103,7 @@ class _Inferred(Parser[Records, Kinds]):
                     {
                         key: part.json_chunk(part.texts(key))
                         if _is_json(kind)
-                        else _from_values(part, values(first, key), kind)
+                        else _from_values(part, key, values(first, key), kind)
                         for key, kind in kinds.items()
                     }
                 )
@@ -166,17 +169,26 @@ def _is_json(kind: Kind) -> bool:
     return bool(json_kinds.spec_of(kind) == JSON)
 
 
-def _from_values(rows: Rows, values: list[Any], kind: Kind) -> Any:
-    """Parsed values as a chunk or a nest of them."""
+def _kind_of(rows: Rows, values: list[Any]) -> Kind:
+    """The kind of the values under a key, which some of the rows may lack."""
+    return json_kinds.kind_of(values if len(values) == len(rows.rows) else [*values, None])
+
+
+def _from_values(rows: Rows, top: str | None, values: list[Any], kind: Kind) -> Any:
+    """Values from the rows that have the key `top`, as a chunk for all rows or a nest of them."""
     spec = json_kinds.spec_of(kind)
     if kind.fields and isinstance(spec, dict):
         return {
-            key: _from_values(rows, [value[key] for value in values], field)
+            key: _from_values(rows, top, [value[key] for value in values], field)
             for key, field in kind.fields.items()
         }
     if spec == JSON:
         return rows.json_chunk(rows.each(json_text.encode, values))
-    return _from_array(json_kinds.array_of(values, json_kinds.type_of(kind)), spec)
+    array = json_kinds.array_of(values, json_kinds.type_of(kind))
+    if len(values) < len(rows.rows):
+        having = np.frombuffer(bytes(rows.having(top)), bool)
+        array = array.take(from_numbers(having.cumsum() - 1, valid=having))
+    return _from_array(array, spec)
 
 
 def _from_array(array: pa.Array, spec: Any) -> Any:
