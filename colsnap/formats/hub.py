@@ -21,6 +21,7 @@ from colsnap.formats.base.foreign import Foreign, Request, changed
 
 _CARD = "README.md"
 _FRONT_MATTER = re.compile(r"\ufeff?\s*---\r?\n(.*?)\r?\n---\s", re.DOTALL)
+_NUMBER = re.compile("bool|u?int(8|16|32|64)|float(16|32|64)")
 _MAX_CARD = 8 << 20
 _TEXT_OPTIONS = {"sep": "delimiter", "delimiter": "delimiter", "encoding": "encoding"}
 _UNDERSTOOD = {"config_name", "data_files", "data_dir", "default", "description", "version"}
@@ -49,14 +50,16 @@ def open_folder(folder: Location, request: Request) -> Foreign | None:
         stated: Any = {to: _name(config[key]) for key, to in _TEXT_OPTIONS.items() if key in config}
         infos = _listed(about.get("dataset_info"))
         info: Any = next((i for i in infos if i.get("config_name", "default") == subset), {})
-        counts, labels = _counts(info), _labels(info)
+        counts, types = _counts(info), _types(info)
     if unknown := sorted(set(map(str, config)) - _UNDERSTOOD - set(_TEXT_OPTIONS)):
         raise FormatError(
             f"{card} sets {unknown[0]!r}, which only its own library applies; "
             "load it with that and convert the result, or name the files"
         )
     given = {key: value for key, value in request.text._asdict().items() if value is not None}
-    request = replace(request, files=files, text=request.text._replace(**stated | given))
+    texts = frozenset(name for name, column in types.items() if column == Column(str))
+    options = request.text._replace(**stated | given)
+    request = replace(request, files=files, text=options, stay_text=texts)
     found = None
     if _are_loose(request):
         by_split: dict[str, list[str]] = {name: [] for name in patterns}
@@ -67,8 +70,8 @@ def open_folder(folder: Location, request: Request) -> Foreign | None:
             folder, folders.paths_below(folder, files), replace(request, by_split=by_split)
         )
     found = found or recognise.read_files(request)
-    if labels and found.spec is None:  # the files do not say so themselves
-        found = changed(found, partial(_labelled, labels))
+    if types and found.spec is None:  # the files do not say so themselves
+        found = changed(found, partial(_typed, types))
     if not all(name in counts for name in wanted):
         return found
     count = sum(counts[name] for name in wanted)
@@ -135,26 +138,36 @@ def _counts(info: Any) -> dict[str, int]:
     return {_name(split["name"]): int(split["num_examples"]) for split in stated}
 
 
-def _labels(info: Any) -> dict[str, Column]:
-    """The top-level columns that the README gives class names."""
+def _types(info: Any) -> dict[str, Column]:
+    """The top-level columns that the README calls classes, text, numbers or lists of numbers."""
     found = {}
     for feature in _listed(info.get("features")):
-        if isinstance(dtype := feature.get("dtype"), dict) and "class_label" in dtype:
+        dtype, item = feature.get("dtype"), feature.get("list", feature.get("sequence"))
+        if isinstance(dtype, dict) and "class_label" in dtype:
             names = (dtype["class_label"] or {}).get("names") or []
             if isinstance(names, dict):
                 names = [names[number] for number in sorted(names, key=int)]
             if names and len(set(classes := list(map(_name, names)))) == len(classes):
                 found[_name(feature["name"])] = Column("int64", classes=classes)
+        elif dtype in ("string", "large_string"):
+            found[_name(feature["name"])] = Column(str)
+        elif isinstance(dtype, str) and _NUMBER.fullmatch(dtype):
+            found[_name(feature["name"])] = Column(dtype)
+        elif isinstance(item, str) and _NUMBER.fullmatch(item):
+            found[_name(feature["name"])] = Column(item, (None,))
     return found
 
 
-def _labelled(labels: dict[str, Column], batch: Batch) -> Batch:
-    """A batch of text, which has a class as its number or its name, with labels in their place."""
+def _typed(types: dict[str, Column], batch: Batch) -> Batch:
+    """A batch of text with its stated types. It may have a class as its number or its name."""
     if not isinstance(batch, dict):
         return batch
     made = dict(batch)
-    for name in labels.keys() & batch.keys():
+    for name in types.keys() & batch.keys():
         if isinstance(chunk := batch[name], Chunk):
-            column = replace(labels[name], optional=chunk.column.optional)
-            made[name] = fit(name, list(rows.decode(chunk)), column, 0, True)
+            column = replace(types[name], optional=chunk.column.optional)
+            if chunk.column != column:
+                # As Python's own numbers, they take any dtype that holds them.
+                values = [r.tolist() if hasattr(r, "tolist") else r for r in rows.decode(chunk)]
+                made[name] = fit(name, values, column, 0, True)
     return made

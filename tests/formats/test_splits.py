@@ -220,6 +220,44 @@ def test_class_names_in_a_readme(name, text, workers):
     refused("in", colsnap.SpecError, "fair|the label 5")
 
 
+@pytest.mark.parametrize("workers", [None, 0])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "id,day,n,x\n12,03/04/2020,300,1\n13,05/06/2020,4,2\n"),
+        (
+            "a.jsonl",
+            '{"id": "12", "day": "03/04/2020", "n": 300, "x": 1}\n'
+            '{"id": "13", "day": "05/06/2020", "n": 4, "x": 2}',
+        ),
+    ],
+)
+def test_types_in_a_readme_are_honoured_or_checked(name, text, workers):
+    def describe(**types):
+        features = ", ".join(f"{{name: {key}, dtype: {dtype}}}" for key, dtype in types.items())
+        about = f"configs: [{{data_files: {name}}}]\ndataset_info: {{features: [{features}]}}"
+        put("in/README.md", f"---\n{about}\n---\n")
+
+    put(f"in/{name}", text)
+    describe(id="string", day="string", n="int16", x="float32")
+    assert converted("in", workers=workers)[0] == {
+        "id": "12",
+        "day": "03/04/2020",
+        "n": 300,
+        "x": 1,
+    }
+    assert list(map(str, colsnap.open("ds").spec.values())) == ["str", "str", "int16", "float32"]
+    describe(day="string", n="int8")
+    refused("in", colsnap.SpecError, "column 'n'.*int8")
+
+
+def test_lists_of_numbers_in_a_readme():
+    about = "configs: [{data_files: a.jsonl}]\ndataset_info: {features: [{name: x, list: int32}]}"
+    put("in/README.md", f"---\n{about}\n---\n"), put("in/a.jsonl", '{"x": [1, 2]}\n{"x": []}')
+    assert [row["x"] for row in converted("in")] == [[1, 2], []]
+    assert colsnap.open("ds").spec["x"] == colsnap.Column("int32", (None,))
+
+
 @pytest.mark.parametrize("with_context", [False, True])
 @pytest.mark.parametrize("names", ["a", "ab"])
 def test_lists_of_examples_are_kept_as_bytes(with_context, names):

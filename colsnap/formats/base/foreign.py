@@ -44,6 +44,7 @@ class Request:
         format: the user's choice among the `names` in the table.
         text: options, of which only those in the format's row can be set.
         by_split: for a tree whose source says which files make a split, the paths of each.
+        stay_text: the columns that the source says are text, whatever they look like.
     """
 
     named: list[Location]
@@ -54,6 +55,7 @@ class Request:
     format: str | None = None
     text: TextOptions = field(default_factory=TextOptions)
     by_split: dict[str, list[str]] = field(default_factory=dict)
+    stay_text: frozenset[str] = frozenset()
 
 
 class Part(NamedTuple):

@@ -171,7 +171,7 @@ class _Csv(Parser[Rows, _Known]):
     def _readers(self, name: str) -> dict[str, Reader]:
         """The readings that a column starts with."""
         if (column := self._wanted.get(name)) is None:
-            return self._every_reader
+            return {} if name in self.stay_text else self._every_reader
         if not _is_scalar(column):
             return {}
         readers = csv_cells.readers(self.options.decimal, self.options.date_format, codes=False)

@@ -49,6 +49,7 @@ class Parser(ABC, Generic[Piece, Known]):
     options: TextOptions
     spec: Spec | None
     columns: list[Key] | None
+    stay_text: frozenset[str] = frozenset()
 
     @abstractmethod
     def pieces(self, file: Location) -> Iterator[Piece]:
@@ -86,6 +87,7 @@ def open_text(title: str, kind: type[Parser[Any, Any]], request: Request) -> For
         parser = kind(request.text, spec and {key: stated[key] for key in own}, columns and own)
     else:
         parser = kind(request.text, spec, None if added else columns)
+    parser = replace(parser, stay_text=request.stay_text)
     constants = {file: {key: values.get(key) for key in added} for file, values in files.items()}
     whole = _Reading(parser, request.files, constants, added)
     title += f", {len(request.files):,} files" if len(request.files) > 1 else ""
