@@ -15,6 +15,7 @@ from colsnap.cli.group import (
     json_option,
     report,
     size_option,
+    source_options,
     version_option,
 )
 from colsnap.formats import table
@@ -71,12 +72,12 @@ def _report(path: str, count: int, as_json: bool) -> None:
     "convert more.tfrecord train --mode append",
     help=f"""Copy data in another format to a dataset.
 
-    SOURCES are {table.either(table.readers("files"))} files, folders or patterns of these, or the
-    folder of a {table.either(table.readers("folder"))}.
+    SOURCES are files, folders or patterns. colsnap reads {table.summary()}.
     """,
 )
 @click.argument("sources", nargs=-1, required=True)
 @click.argument("path")
+@source_options
 @columns_option
 @click.option(
     "--spec",

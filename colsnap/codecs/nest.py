@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import namedtuple
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sized
 from dataclasses import replace
 from functools import cache
 from itertools import count
@@ -55,7 +55,8 @@ def _escaped(key: Key) -> str:
     return str(key).replace("\\", "\\\\").replace("/", "\\/")
 
 
-def _join(path: tuple[Key, ...]) -> str:
+def name_of(path: tuple[Key, ...]) -> str:
+    """The name of the column at these keys."""
     return "/".join(map(_escaped, path))
 
 
@@ -123,6 +124,44 @@ def unflatten(nest: Any, leaves: Iterable[Any]) -> Any:
     return builder(nest)(leaves)
 
 
+def replaced(
+    node: Any,
+    places: Container[tuple[Key, ...]],
+    change: Callable[[Any, tuple[Key, ...]], Any],
+    path: tuple[Key, ...] = (),
+) -> Any:
+    """The same nest, with `change(node, path)` in place of the node at each of these key paths."""
+    if path in places:
+        return change(node, path)
+    if (items := children(node)) is None:
+        return node
+    return like(node, {k: replaced(item, places, change, (*path, k)) for k, item in items.items()})
+
+
+def optional_keys(spec: Spec) -> list[Key]:
+    """The keys that a dict may lack: those under which `spec` has only optional columns."""
+    items = spec.items() if isinstance(spec, dict) else ()
+    leaves = {key: flatten(node).values() for key, node in items}
+    return [key for key, found in leaves.items() if found and all(c.optional for c in found)]
+
+
+def filled(spec: Spec, value: Any, absent: Any = None) -> Any:
+    """`value` with `absent` at each leaf under the `optional_keys` that it lacks."""
+    if (expected := children(spec)) is None or (found := children(value)) is None:
+        return value
+    items = {key: filled(expected.get(key, NONE), item, absent) for key, item in found.items()}
+    for key in () if isinstance(value, tuple) else optional_keys(spec):
+        if key not in items:
+            items[key] = map_leaves(lambda _: absent, expected[key])
+    return like(value, items)
+
+
+def filled_batch(spec: Spec, batch: Any) -> Any:
+    """`filled` for a batch, with a None for each row."""
+    count = next((len(leaf) for leaf in flatten(batch).values() if isinstance(leaf, Sized)), 0)
+    return filled(spec, batch, [None] * count)
+
+
 def match(nest: Any, value: Any, path: tuple[Key, ...] = ()) -> list[Any]:
     """What `value` has at each leaf of `nest`. Raises if it is nested otherwise."""
     expected = children(nest)
@@ -134,7 +173,7 @@ def match(nest: Any, value: Any, path: tuple[Key, ...] = ()) -> list[Any]:
         or isinstance(nest, tuple) != isinstance(value, tuple)
         or found.keys() != expected.keys()
     ):
-        where = f"at {_join(path)!r}, " if path else ""
+        where = f"at {name_of(path)!r}, " if path else ""
         keyed = found is not None and not isinstance(nest, tuple) and not isinstance(value, tuple)
         if found is not None and keyed:
             missing = [f"no {key!r}" for key in expected if key not in found]
@@ -142,12 +181,19 @@ def match(nest: Any, value: Any, path: tuple[Key, ...] = ()) -> list[Any]:
             difference = ", ".join((missing + extra)[:8])
         else:
             difference = _outline(value)
-        raise SpecError(f"{where}expected {_outline(nest)}, found {difference}")
+        way_out = ""
+        if keyed and path:
+            way_out = '; a spec with Column("json") there takes any keys'
+        elif keyed:
+            way_out = "; with spec=, a key that it calls optional may be absent"
+        raise SpecError(f"{where}expected {_outline(nest)}, found {difference}{way_out}")
     return [leaf for key in expected for leaf in match(expected[key], found[key], (*path, key))]
 
 
 def _outline(node: Any) -> str:
     items = children(node)
+    if isinstance(column := getattr(node, "column", node), Column):  # it, or a chunk of it
+        return f"one column of {column}"
     if items is None:
         return "None" if node is None else f"a {type(node).__name__}"
     if isinstance(node, tuple) and not hasattr(node, "_fields"):
@@ -173,9 +219,15 @@ def join_specs(stored: Spec, other: Spec) -> Any:
     """The narrowest spec that holds the elements of both, nested as `stored` is."""
     joined = []
     for (name, mine), theirs in zip(flatten(stored).items(), match(stored, other), strict=True):
-        column = None if children(theirs) is not None else mine.join(theirs)
-        if column is None:
-            raise SpecError(f"column {name!r}: expected {mine}, found {theirs}")
+        if children(theirs) is not None:
+            way_out = "; copy that side first with the other's spec" if mine.is_json else ""
+            raise SpecError(f"column {name!r}: expected {mine}, found {_outline(theirs)}{way_out}")
+        column = mine.join(theirs)
+        # Numbers that were written without names may stand for anything.
+        unnamed = any(side.dtype is not None and not side.classes for side in (mine, theirs))
+        if column is None or (column.classes and unnamed):
+            way_out = mine.way_out(theirs)
+            raise SpecError(f"column {name!r}: expected {mine}, found {theirs}{way_out}")
         causes = {
             cause: getattr(theirs, cause)
             for cause in ("variable_since", "optional_since")
@@ -185,11 +237,23 @@ def join_specs(stored: Spec, other: Spec) -> Any:
     return unflatten(stored, joined)
 
 
+def with_classes_of(stored: Spec, given: Spec) -> Any:
+    """A user's spec for an append, with the stored class names where it leaves them out."""
+    known = flatten(stored)
+
+    def named(name: str, column: Column) -> Column:
+        mine = known.get(name, column)
+        takes = mine.base == column.base and not column.classes and column.stored_as == "numbers"
+        return replace(column, classes=mine.classes) if takes else column
+
+    return _map(named, given)
+
+
 def resolve(spec: Spec, wanted: Key) -> list[str]:
     """The names of the columns at or under `wanted`: a top-level key, a name or a key path."""
     names = list(flatten(spec))
     path = wanted if isinstance(wanted, tuple) else (wanted,)
-    for prefix in (_join(path), str(wanted)):
+    for prefix in (name_of(path), str(wanted)):
         if found := [name for name in names if f"{name}/".startswith(f"{prefix}/")]:
             return found
     raise UsageError(f"there is no column {wanted!r}; the columns are {names[:50]}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import groupby
 from typing import Any
@@ -16,6 +16,7 @@ from colsnap.errors import SpecError
 PAGE_BYTES = 1 << 14
 MAX_DEPTH = 60  # Arrow's IPC reader stops at 64
 
+_JSON_TYPES = (pa.null(), pa.bool_(), pa.int64(), pa.float64(), pa.string(), pa.large_string())
 _MAX_COPY = 1 << 20
 _ITEM_COST = 64  # of the Python objects that hold an item
 
@@ -59,6 +60,31 @@ def unify(first: Any, second: Any) -> Any:
         digits = scale + max(first.precision - first.scale, second.precision - second.scale)
         return pa.decimal128(digits, scale) if digits <= 38 else None
     return None
+
+
+def fits_json(type: pa.DataType) -> bool:
+    """Whether JSON has every value of this type, and this is a type that Python's values take."""
+    if pa.types.is_struct(type) or pa.types.is_list(type) or pa.types.is_large_list(type):
+        return all(fits_json(type.field(at).type) for at in range(type.num_fields))
+    return type in _JSON_TYPES
+
+
+def is_better_as_json(given: Any, row: Any) -> bool:
+    """Whether the row that `from_python` gave has a float where `given` has an integer.
+
+    Or an empty dict, which as a struct could neither take a key later nor go to Parquet.
+    """
+
+    def differs(given: Any, kept: Any) -> bool:
+        if isinstance(given, Mapping) and isinstance(kept, dict):
+            return any(differs(given[key], kept[key]) for key in given)
+        if isinstance(given, list):
+            return any(map(differs, given, kept))
+        return isinstance(given, int) and isinstance(kept, float)
+
+    name = str(row.type)
+    odd = "struct<>" in name or ("double" in name and differs(given, row[0].as_py()))
+    return odd and fits_json(row.type)
 
 
 def from_python(value: Any, type: pa.DataType) -> Any:
@@ -215,10 +241,10 @@ def page_shift(rows: Any) -> int:
     return max(1, PAGE_BYTES * len(rows) // max(rows.nbytes, len(rows))).bit_length() - 1
 
 
-def encode(rows: Any, shift: int) -> list[Any]:
+def encode(rows: Any, shift: int) -> Iterator[Any]:
     """The rows as pages of `1 << shift` rows."""
     batch = pa.record_batch([rows], schema=_schema(rows.type))
-    return [batch.slice(start, 1 << shift).serialize() for start in range(0, len(rows), 1 << shift)]
+    return (batch.slice(start, 1 << shift).serialize() for start in range(0, len(rows), 1 << shift))
 
 
 def decode(page: Any, type: pa.DataType) -> Any:

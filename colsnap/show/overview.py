@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import base64
+import json
 import math
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import islice, repeat
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from colsnap.codecs import nest
 from colsnap.codecs.aliases import ColumnNames, Element, Spec
-from colsnap.codecs.column import UNTYPED
-from colsnap.codecs.tensors import Ragged, Sparse, Variant
+from colsnap.codecs.column import UNTYPED, Column
+from colsnap.codecs.tensors import Array, Ragged, Sparse, Variant
 from colsnap.engine.catalog import versions
 from colsnap.engine.catalog.manifest import Manifest
 from colsnap.engine.storage import Location, locate
+from colsnap.errors import UsageError
+from colsnap.show import players, thumbnails
 from colsnap.show.display import counted, printable, size
 
 if TYPE_CHECKING:
     from colsnap.engine.read.source import Source
     from colsnap.formats.base.foreign import Foreign
+
+_Show: TypeAlias = Callable[[Any, int], str]
 
 KIND = "colsnap dataset"
 _SHOWN_ITEMS = 8
@@ -48,25 +53,33 @@ class Overview(NamedTuple):
     places: Sequence[Location] = ()
 
 
-def stored(path: str, version: int | None) -> tuple[Location, Manifest | None]:
-    """A path's place, and its manifest unless it may hold data in another format."""
+def stored(path: str, version: int | None, **reading: Any) -> tuple[Location, Manifest | None]:
+    """A path's place, and its manifest unless it may hold data in another format.
+
+    `reading` is `convert`'s options for such data, with None for those that are not given.
+    """
     root = locate(path)
-    if version is None and (newest := versions.latest(root)):
-        return root, newest
-    if version is not None or not root.can_list or (root / "shards").is_folder():
-        return root, versions.load(root, version)
-    return root, None
+    manifest = versions.latest(root) if version is None else None
+    if not manifest and (version is not None or not root.can_list or (root / "shards").is_folder()):
+        manifest = versions.load(root, version)
+    if manifest and (given := [name for name, value in reading.items() if value is not None]):
+        raise UsageError(f"{root} is a colsnap dataset, to which {given[0]} does not apply")
+    return root, manifest
 
 
 def of_path(
-    path: str, count: int, columns: ColumnNames | None = None, version: int | None = None
+    path: str,
+    count: int,
+    columns: ColumnNames | None = None,
+    version: int | None = None,
+    **reading: Any,
 ) -> Overview:
     """A dataset or anything that `convert` reads, with its first `count` elements."""
     from colsnap.engine.read.reader import Reader
 
-    root, manifest = stored(path, version)
+    root, manifest = stored(path, version, **reading)
     if manifest is None:
-        return of_foreign(root, count, columns)
+        return of_foreign(root, count, columns, **reading)
     found = of_source(Reader(root, manifest, columns), count)
     return found._replace(places=versions.folders(root))
 
@@ -78,26 +91,29 @@ def of_source(source: Source, count: int) -> Overview:
 
 
 def of_foreign(
-    root: Location, count: int, columns: ColumnNames | None = None, scan: bool = False
+    root: Location,
+    count: int,
+    columns: ColumnNames | None = None,
+    scan: bool = False,
+    **reading: Any,
 ) -> Overview:
     """Data in another format, read only as far as needed, or with `scan` to its end."""
-    from colsnap.formats.base.foreign import Restart
+    from colsnap.formats.base.foreign import settled
     from colsnap.formats.recognise import open_foreign
 
-    foreign = open_foreign(root, None, columns)
-    with suppress(Restart):
-        return _read(foreign, count, scan)
-    return _read(foreign, count, scan)
+    foreign = open_foreign(root, None, columns, **reading)
+    return settled(lambda: _read(foreign, count, scan))
 
 
 def _read(foreign: Foreign, count: int, scan: bool) -> Overview:
     from colsnap.codecs.forms import rows
+    from colsnap.formats.base.foreign import chunks_of
 
     spec, total, seen = foreign.spec, foreign.count, 0
     elements: list[Any] = []
     for batch in foreign.batches():
         known = {} if spec is None else nest.flatten(spec)
-        nested = _chunks(batch, foreign.spec, spec if seen else None, seen)
+        nested = chunks_of(batch, foreign.spec, spec if seen else None, seen)
         chunks = nest.flatten(nested)
         joined = (known.get(name, UNTYPED).join(c.column) or c.column for name, c in chunks.items())
         spec = nest.unflatten(nested, joined)
@@ -114,19 +130,19 @@ def _read(foreign: Foreign, count: int, scan: bool) -> Overview:
     return Overview(foreign.kind, total, spec, foreign.metadata, elements, guessed, foreign.places)
 
 
-def _chunks(batch: Any, spec: Spec | None, so_far: Any, first: int) -> Any:
-    from colsnap.codecs.forms.fit import fit
-    from colsnap.engine.write.intake import speaks_arrow
-
-    if speaks_arrow(batch):
-        from colsnap.codecs.arrow import batches as arrow_batches
-        from colsnap.codecs.arrow import inward as arrow_in
-
-        return arrow_in.chunks_of(next(arrow_batches.open_stream(batch)[1]), so_far, False)
-    spec = nest.map_leaves(lambda _: UNTYPED, batch) if spec is None else spec
-    pairs = zip(nest.flatten(spec).items(), nest.match(spec, batch), strict=True)
-    chunks = [fit(name, leaf, column, first, False) for (name, column), leaf in pairs]
-    return nest.unflatten(spec, chunks)
+def brief_as(column: Column, value: Any, limit: int) -> str:
+    """`brief`, with what a column says of its values: class names, the kind of a file, JSON."""
+    if value is None or column.bare is column:
+        return brief(value, limit)
+    if column.is_json:
+        return printable(json.dumps(value, ensure_ascii=False), limit)
+    if isinstance(value, np.ndarray):
+        return _array(value, limit, partial(brief_as, column))
+    if column.classes:
+        named = 0 <= value < len(column.classes)
+        return f"{value} ({printable(column.classes[value], limit) if named else 'no class'})"
+    is_image = column.media == "image"
+    return thumbnails.caption(value) if is_image else players.caption(value, column.dtype)
 
 
 def brief(value: Any, limit: int) -> str:
@@ -145,9 +161,7 @@ def brief(value: Any, limit: int) -> str:
     if isinstance(value, Sparse):
         return f"Sparse of shape {list(value.shape)}: {brief(value.values, limit)}"
     if isinstance(value, np.ndarray):
-        items = _items(repeat(""), value.flat, value.size, limit)
-        whole = value.ndim == 1 and not items.endswith("...")
-        return f"[{items}]" if whole else f"[{items}] shape {list(value.shape)}"
+        return _array(value, limit, brief)
     if isinstance(value, dict):
         keys = (f"{printable(str(key), 40)}: " for key in value)
         return f"{{{_items(keys, value.values(), len(value), limit)}}}"
@@ -156,12 +170,20 @@ def brief(value: Any, limit: int) -> str:
     return printable(str(value), limit)
 
 
-def _items(labels: Iterable[str], items: Iterable[Any], count: int, limit: int) -> str:
+def _array(array: Array, limit: int, show: _Show) -> str:
+    items = _items(repeat(""), array.flat, array.size, limit, show)
+    whole = array.ndim == 1 and not items.endswith("...")
+    return f"[{items}]" if whole else f"[{items}] shape {list(array.shape)}"
+
+
+def _items(
+    labels: Iterable[str], items: Iterable[Any], count: int, limit: int, show: _Show = brief
+) -> str:
     shown = []
     for label, item in islice(zip(labels, items, strict=False), max(_SHOWN_ITEMS, limit // 8)):
         if limit <= 0:
             break
-        shown.append(label + brief(item, max(limit, 24)))
+        shown.append(label + show(item, max(limit, 24)))
         limit -= len(shown[-1]) + 2
     return ", ".join([*shown, "..."] if len(shown) < count else shown)
 

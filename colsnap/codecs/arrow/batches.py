@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import datetime
 import json
+import re
+import sys
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,12 +15,17 @@ import pyarrow as pa
 
 from colsnap import lazy
 from colsnap.codecs import arrow_arrays, arrow_types
+from colsnap.codecs.aliases import Spec
+from colsnap.codecs.arrow import from_features, from_pandas
 from colsnap.errors import SpecError
 
 _BATCH_BYTES = 4 << 20
 _COLUMN_BYTES = 64 << 10  # less of each column, and Python's work on it outweighs the copying
 _MAX_JOINED = 1 << 16  # arrays; each small one costs far more memory than its values
-_LOST: dict[Any, type] = {pa.date32(): datetime.datetime, pa.binary(): str}  # in a mixed column
+# Types whose lists must have 32-bit offsets, as Polars, which has only 64-bit ones, spells them.
+_NARROW_TENSOR = re.compile(
+    rf"Extension\('(?:{arrow_types.VARIABLE_TENSOR}|datasets\.features\.features\.(Array\w+))'"
+)
 
 
 @dataclass(frozen=True)
@@ -37,18 +43,47 @@ def batch_bytes(columns: Sized) -> int:
     return min(max(_BATCH_BYTES, _COLUMN_BYTES * len(columns)), 16 * _BATCH_BYTES)
 
 
-def open_stream(data: Any) -> tuple[Any, Iterator[Any], int | None]:
-    """The schema, the batches and, if it is known, the number of rows."""
+def open_stream(data: Any, spec: Spec | None = None) -> tuple[Any, Iterator[Any], int | None]:
+    """The schema, the batches and, if it is known, the number of rows. See `from_features`."""
     if isinstance(data, Owned):
         return data.batch.schema, iter([data.batch]), len(data.batch)
+    if lazy.is_instance(data, "datasets", "Dataset"):
+        return *from_features.translated(*_of_hugging_face(data), spec, embedded), len(data)
+    schema, batches, count = _open_stream(data, spec)
+    return *from_features.translated(schema, batches, spec), count
+
+
+def is_transformed(dataset: Any) -> bool:
+    """Whether iterating a Hugging Face `Dataset` gives other values than its table has."""
+    return bool(dataset.format["type"] == "custom" or dataset.format["format_kwargs"])
+
+
+def _of_hugging_face(dataset: Any) -> tuple[Any, Iterator[Any]]:
+    if is_transformed(dataset):
+        raise SpecError("this Dataset has a transform or format options; pass it to convert")
+    if not dataset.format["output_all_columns"]:
+        shown = set(dataset.format["columns"])
+        dataset = dataset.select_columns([name for name in dataset.column_names if name in shown])
+    table = dataset.data.table
+    # After `cast_column`, the table's own note may be out of date.
+    noted = (table.schema.metadata or {}) | dataset.features.arrow_schema.metadata
+    rows = 1 + _BATCH_BYTES * len(table) // max(1, table.get_total_buffer_size())
+    tables = dataset.with_format("arrow").iter(rows)  # in its shuffled order
+    return table.schema.with_metadata(noted), (b for t in tables for b in t.to_batches())
+
+
+def embedded(files: pa.Array) -> Any:
+    """An `Embed` that finds files as `datasets` does: on disk, in archives or on the web."""
+    image = sys.modules["datasets"].Image()  # which embeds a file of any kind
     try:
-        if lazy.is_instance(data, "datasets", "Dataset"):
-            rows = 1 + _BATCH_BYTES * len(data.data) // max(
-                1, data.data.table.get_total_buffer_size()
-            )
-            tables = data.with_format("arrow").iter(rows)  # in its shuffled order
-            return data.data.schema, (b for t in tables for b in t.to_batches()), len(data)
-        data = _as_pyarrow(data)
+        return image.embed_storage(files).flatten()[0]
+    except OSError as error:
+        raise SpecError(f"cannot read a file that a row names: {error}") from error
+
+
+def _open_stream(data: Any, spec: Spec | None) -> tuple[Any, Iterator[Any], int | None]:
+    try:
+        data = _as_pyarrow(data, spec)
     except SpecError:
         raise
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
@@ -61,17 +96,17 @@ def open_stream(data: Any) -> tuple[Any, Iterator[Any], int | None]:
     return *with_pandas_index(data.schema, data.to_reader(), len(data)), len(data)
 
 
-def _as_pyarrow(data: Any) -> Any:
+def _as_pyarrow(data: Any, spec: Spec | None) -> Any:
     """A table or a reader."""
     if isinstance(data, pa.Table | pa.RecordBatchReader):
         return data
     if isinstance(data, pa.RecordBatch):
         return pa.Table.from_batches([data])
     if lazy.is_instance(data, "pandas", "DataFrame"):
-        return _from_pandas(data)
+        return from_pandas.table_of(data, spec)
     if lazy.is_instance(data, "pandas", "Series"):
         frame = data.reset_index(drop=True).to_frame(arrow_types.LONE_NAME)
-        return arrow_types.lone_table(_from_pandas(frame).column(0))
+        return arrow_types.lone_table(from_pandas.table_of(frame, spec).column(0))
     if lazy.is_instance(data, "polars", "DataFrame"):
         return pa.table(_polars_mended(data))
     if lazy.is_instance(data, "polars", "LazyFrame"):
@@ -107,51 +142,27 @@ def _polars_query(query: Any) -> Any:
 
 
 def _polars_mended(frame: Any) -> Any:
-    """A frame, lazy or not, whose tensors of variable shape have a name that pyarrow lets in."""
+    """A frame, lazy or not, whose tensors have names under which pyarrow takes large lists."""
     with lazy.IMPORTING:
         import polars
 
     def renamed(column: Any, dtype: Any) -> Any:
-        if isinstance(dtype, polars.Struct) and arrow_types.VARIABLE_TENSOR in str(dtype):
+        if isinstance(dtype, polars.Struct) and _NARROW_TENSOR.search(str(dtype)):
             fields = [renamed(column.struct[at], f.dtype) for at, f in enumerate(dtype.fields)]
             return column.struct.with_fields(fields)
-        if not str(dtype).startswith(f"Extension('{arrow_types.VARIABLE_TENSOR}'"):
+        if not (found := _NARROW_TENSOR.match(str(dtype))):
             return column
+        # The older name of Hugging Face's type is one that it no longer registers.
+        name = f"datasets.features.{found[1]}" if found[1] else arrow_types.POLARS_TENSOR
         parameters = dtype.ext_storage(), dtype.ext_metadata()
-        return column.ext.storage().ext.to(polars.Extension(arrow_types.POLARS_TENSOR, *parameters))
+        return column.ext.storage().ext.to(polars.Extension(name, *parameters))
 
     for at, (name, dtype) in enumerate(frame.collect_schema().items()):
         if dtype.is_object():  # Polars would hand over their addresses
             raise TypeError(f"column {name!r} holds Python objects; drop it from the frame")
-        if arrow_types.VARIABLE_TENSOR in str(dtype):
+        if _NARROW_TENSOR.search(str(dtype)):
             frame = frame.with_columns(renamed(polars.nth(at), dtype))
     return frame
-
-
-def _from_pandas(frame: Any) -> Any:
-    table = pa.Table.from_pandas(frame)
-    for at, dtype in enumerate(frame.dtypes):
-        if isinstance(dtype, np.dtype) and dtype.kind in "fO":
-            field = table.field(at)
-            table = table.set_column(at, field, _exact(frame.iloc[:, at], table.column(at), field))
-    return table
-
-
-def _exact(series: Any, column: Any, field: pa.Field) -> Any:
-    """A column of floats or objects, without what pyarrow does to them unasked."""
-    values, type = series.to_numpy(), field.type
-    if values.dtype.kind == "f":
-        return pa.array(values, from_pandas=False) if column.null_count else column
-    if (lost := _LOST.get(type)) and any(isinstance(value, lost) for value in values):
-        raise TypeError(
-            f"column {field.name!r} mixes {lost.__name__} with other values, and would become "
-            f"{type}; give it one type, or drop it from the frame"
-        )
-    parts = (part for chunk in column.chunks for part in arrow_arrays.parts(chunk))
-    if type.num_fields and any(p.null_count and pa.types.is_floating(p.type) for p in parts):
-        with suppress(pa.ArrowException):  # where a NaN stands for missing text, say
-            return pa.array(values, type, mask=series.isna().to_numpy(), from_pandas=False)
-    return column
 
 
 def with_pandas_index(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
-from colsnap.codecs import nest
+from colsnap.codecs import features, nest
 from colsnap.codecs.aliases import Spec
 from colsnap.codecs.column import Column, known_fields
 from colsnap.engine.catalog import lists
@@ -302,6 +302,7 @@ class Manifest:
             decoded = {"spec": nest.from_json(stored["spec"]), "groups": groups}
             if "size" not in stored:  # format 1
                 decoded["size"] = _size(groups)
+                decoded["spec"] = features.with_noted_classes(decoded["spec"], stored["metadata"])
             manifest = cls(**{**known_fields(cls, stored), **decoded})
             manifest._check()
         except FormatError as error:

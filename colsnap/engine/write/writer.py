@@ -9,7 +9,7 @@ from dataclasses import replace
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypedDict, cast
 
-from colsnap.codecs import nest
+from colsnap.codecs import features, nest
 from colsnap.codecs.aliases import Batch, Element, Spec
 from colsnap.codecs.column import UNTYPED, Column
 from colsnap.engine.catalog import versions
@@ -101,6 +101,7 @@ class Writer:
         self._lineage = base.lineage if base and mode == "append" else None
         start = None if spec is None else nest.as_spec(spec)
         if base and mode == "append" and not _is_blank(base):
+            start = None if start is None else nest.with_classes_of(base.spec, start)
             joined = base.spec if start is None else nest.join_specs(base.spec, start)
             start = joined if start is None else nest.unflatten(joined, nest.match(joined, start))
         first = base.count if base and mode == "append" else 0
@@ -141,8 +142,8 @@ class Writer:
         if (source := copying.source_behind(elements)) is not None:
             if self._inherits_metadata:
                 self._inherited = _checked_metadata(source.metadata | self._inherited)
-            if copying.has_same_columns(source, self._intake.spec):
-                write, elements = self._intake.write_batch, copying.batches_of(source)
+            if copying.has_same_columns(source, spec := self._intake.spec):
+                write, elements = self._intake.write_batch, copying.batches_of(source, spec)
         for element in elements:
             try:
                 write(element)
@@ -210,12 +211,15 @@ class Writer:
             )
         else:
             target = base
+            features.check_noted_classes(base.metadata, self._inherited | self._metadata, base.spec)
             try:
                 spec = base.spec if found is None else nest.join_specs(base.spec, spec)
             except SpecError as error:
                 raise ConflictError(f"another writer changed {self.root} first: {error}") from None
         metadata = self._inherited | (base.metadata if base and appends else {}) | self._metadata
-        return replace(target.appended(written, spec), metadata=metadata)
+        return replace(
+            target.appended(written, spec), metadata=features.with_classes_of(spec, metadata)
+        )
 
     def close(self) -> None:
         """Commit, and end the writer."""
