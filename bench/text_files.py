@@ -112,7 +112,7 @@ def _timed(bench: Bench, work: Callable[[Path], int], count: int, syncs: bool) -
     folder = bench.scratch()
     folder.mkdir()
     counts = []
-    system.warm_memory(0 if bench.quick else 512 << 20)
+    system.warm_memory(0 if bench.quick else 3 << 29)  # for any side's copies and files
     taken = timing.seconds(lambda: counts.append(work(folder / "out")))
     if not syncs:
         taken += timing.seconds(system.sync, folder)

@@ -53,7 +53,7 @@ def populate(mapping: Array, offset: int, size: int, huge: bool) -> None:
     """
     address = memory.address_of(mapping)
     if huge := huge and size >= _MIN_HUGE:
-        memory.advise(address + offset, size, mmap.MADV_HUGEPAGE)
+        memory.advise(address, len(mapping), mmap.MADV_HUGEPAGE)
     memory.advise(address + offset, size, _POPULATE_READ)
     if huge:  # or any later fault would read as much
         memory.advise(address, len(mapping), mmap.MADV_NOHUGEPAGE)

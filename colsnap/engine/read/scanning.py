@@ -84,8 +84,9 @@ class Scanner:
             return
         for old in list(self._loading)[:-_MAX_LOADING]:
             self._loading.pop(old, None)
-        scan = name is None
-        arguments = long, scan, self._loading.get(None) if scan else None
+        if scan := name is None:
+            self.wait(None)  # for the stretch that is read next
+        arguments = long, scan
         thread = threading.Thread(target=_load, args=arguments, name="colsnap-paging", daemon=True)
         with suppress(RuntimeError):  # no more threads
             thread.start()
@@ -97,9 +98,7 @@ class Scanner:
             thread.join()
 
 
-def _load(spans: list[tuple[Shard, Span]], scan: bool, before: threading.Thread | None) -> None:
-    if before:
-        before.join()
+def _load(spans: list[tuple[Shard, Span]], scan: bool) -> None:
     for shard, (offset, size) in spans:
         if shard.data is not None:
             populate(shard.data, offset, size, huge=scan and shard.fleeting)
