@@ -166,7 +166,7 @@ def test_a_copied_export_is_replaced_and_keeps_what_systems_left(ds):
 
 @pytest.mark.parametrize("format", table.writers())
 def test_the_proof_reads_as_a_file_without_elements(format):
-    ds = colsnap.write("records", [b"a", b"b", b"c"])
+    ds = colsnap.write("records", list("abc") if format == "jsonl" else [b"a", b"b", b"c"])
     for compression in None, table.writers()[format].compressions[0]:
         colsnap.export(ds, "out", format, shards=2, compression=compression, overwrite=True)
         every = [f"out/{name}" for name in sorted(os.listdir("out"))]
