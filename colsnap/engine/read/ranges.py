@@ -126,13 +126,14 @@ class Ranges:
             for at, (name, role) in enumerate(self._names):
                 if (part := (name, role == "values")) in residence.tight:
                     ways[at] = max(ways[at], residence.way(part, request.shards, offsets[at]))
-        if np.count_nonzero(ways) and (
-            found := self._fetch(request, ways, starts, sizes, addresses)
-        ):
-            if len(rest := np.flatnonzero(ways == Way.MAPPED)):
-                return found._replace(check=self._in_mapping(request, rest, starts, sizes))
+        fetches = np.count_nonzero(ways)
+        found = self._fetch(request, ways, starts, sizes, addresses) if fetches else None
+        if found is None:
+            return Located(addresses, self._in_mapping(request, slice(None), starts, sizes))
+        if fetches == len(ways):
             return found
-        return Located(addresses, self._in_mapping(request, slice(None), starts, sizes))
+        rest = np.flatnonzero(ways == Way.MAPPED)
+        return found._replace(check=self._in_mapping(request, rest, starts, sizes))
 
     def _in_mapping(self, request: Request, parts: _Some, starts: Array, sizes: Array) -> Check:
         """Tell any `advice` of all that is to be read in some parts, and plan its check."""
@@ -143,8 +144,8 @@ class Ranges:
             ranges = [(addresses.ravel(), np.broadcast_to(sizes, starts.shape).ravel())]
             if blocks:
                 ranges += (blocks.starts, blocks.sizes), (blocks.sums, np.full_like(blocks.sums, 8))
-            # Where memory is short, a fault that a sample let through pushes out the next rows.
             firsts, lengths = np.concatenate(ranges, axis=1)
+            # Where memory is short, a fault that a sample let through pushes out the next rows.
             every = bool(request.residence and request.residence.is_missing())
             request.advice.announce_all(firsts, lengths, every=every)
         return partial(self._check, request, blocks) if blocks else _nothing
@@ -229,9 +230,8 @@ class Ranges:
         ranges = np.arange(len(keys)) if ranges is None else ranges
         blocks = self._distinct(request, parts, keys, ranges)
         apart = np.ones(len(blocks.keys), bool)
-        apart[1:] = (blocks.keys[1:] - blocks.keys[:-1] != 1) | (
-            blocks.parts[1:] != blocks.parts[:-1]
-        )
+        apart[1:] = blocks.keys[1:] - blocks.keys[:-1] != 1
+        apart[1:] |= blocks.parts[1:] != blocks.parts[:-1]
         heads, run_of = np.flatnonzero(apart), apart.cumsum() - 1
         transfer, runs, sums = self._transfer(request, blocks, heads, ways)
         _heed_refusal(request, transfer)

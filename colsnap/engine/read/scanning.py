@@ -64,7 +64,7 @@ class Scanner:
         return found
 
     def load(self, name: Hashable, wanted: Wanted) -> None:
-        """Start bringing in spans. A `name` is for `wait`, and None goes on with a scan."""
+        """Start bringing in spans. A `name` is for `wait`; None is a scan's, and () nobody's."""
         if self._shards.remote:
             with suppress(Error):
                 download(wanted, wait=False)
@@ -86,8 +86,9 @@ class Scanner:
             self._loading.pop(old, None)
         if scan := name is None:
             self.wait(None)  # for the stretch that is read next
-        arguments = long, scan
-        thread = threading.Thread(target=_load, args=arguments, name="colsnap-paging", daemon=True)
+        thread = threading.Thread(
+            target=_load, args=(long, scan), name="colsnap-paging", daemon=True
+        )
         with suppress(RuntimeError):  # no more threads
             thread.start()
             self._loading[name] = thread

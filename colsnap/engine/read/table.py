@@ -153,8 +153,8 @@ class Table:
         return (self._ahead.claim(indices) or self._begin(indices, copy))()
 
     def _begin(self, indices: Array, copy: bool) -> Callable[[], FlatBatch]:
-        local = self.shards.advice.has_missed and not self.shards.remote
-        if local and self._is_scan(indices, self.runs.total, 1):
+        from_disk = self.shards.advice.has_missed and not self.shards.remote
+        if from_disk and self._is_scan(indices, self.runs.total, 1):
             self.scanner.reading(indices.item(0), indices.item(-1) + 1, gaps=True)
         shards, rows = self.runs.find(indices)
         requests = self.requests(shards, indices, self.runs.total)
@@ -180,10 +180,8 @@ class Table:
 
     def is_cold(self) -> bool:
         """Whether reads have lately been waiting for the disk, or may wait for a bucket."""
-        advice = self.shards.advice
-        return (
-            advice.is_cold(peek=True) or self.crowded or (self.shards.remote and not self.settled)
-        )
+        fetching = self.shards.remote and not self.settled
+        return self.shards.advice.is_cold(peek=True) or self.crowded or fetching
 
     def read_range(self, start: int, stop: int, copy: bool) -> FlatBatch:
         """A batch for each column. Without `copy`, it is in place where one shard holds it all."""
