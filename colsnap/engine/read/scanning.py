@@ -84,8 +84,8 @@ class Scanner:
             return
         for old in list(self._loading)[:-_MAX_LOADING]:
             self._loading.pop(old, None)
-        if scan := name is None:
-            self.wait(None)  # for the stretch that is read next
+        if (scan := name is None) and long[0][0].fleeting:
+            self.wait(None)  # or the reader's own faults would fill the cache with small pages
         thread = threading.Thread(
             target=_load, args=(long, scan), name="colsnap-paging", daemon=True
         )
