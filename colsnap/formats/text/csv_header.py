@@ -185,9 +185,12 @@ def _check_start(file: Location, table: _Table) -> None:
             f"{_HEADER_ROW}"
         )
     below = {whole[0][at] for at in numeric}.difference(MISSING)
-    if len(numeric) > 1 and len(whole) > 2 and below and not re.search(r"\d", "".join(below)):
+    words_below = len(whole) > 2 and below and not re.search(r"\d", "".join(below))
+    # A comment or a title splits as a header does, if it happens to have as many commas.
+    comment = head.cells[0].startswith("# ") and len(whole) > 1 and (words_below or not numeric)
+    if comment or (words_below and (len(numeric) > 1 or len(head.cells) == 2)):
         line = next(row.line for row in table.rows if row.cells is whole[0])
         raise FormatError(
-            f"{blocks.place(file, line)}: this looks like more of the header, such as its units; "
-            f"remove it, or give the line of the names as {_HEADER_ROW} and all below is data"
+            f"{blocks.place(file, line)}: this may be the header, or more of it, such as its "
+            f"units; give the line of the names as {_HEADER_ROW}, and all below it is data"
         )

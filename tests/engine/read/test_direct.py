@@ -259,3 +259,20 @@ def test_a_transfer_gives_any_ranges(noise, seed, count, share, cold):
     assert not transfer.refused
     for number, offset, size, place in zip(numbers, offsets, sizes, transfer.places, strict=True):
         assert transfer.buffer[place : place + size].tobytes() == contents[number][offset:][:size]
+
+
+def test_a_loaders_workers_read_for_themselves(documents, monkeypatch):
+    pytest.importorskip("torch")
+    from colsnap.torch import Loader
+
+    ds, path = documents
+    expected = [np.concatenate(batch["tokens"]).tolist() for batch in ds.iterate(64, shuffle=True)]
+    submitted = read_directly(monkeypatch)
+
+    def joined(batch):
+        return np.concatenate(batch["tokens"]).tolist(), len(submitted)
+
+    options = {"num_workers": 2, "multiprocessing_context": "fork", "transform": joined}
+    with Loader(colsnap.open(path), 64, shuffle=True, **options) as loader:
+        found, calls = zip(*loader, strict=True)
+    assert list(found) == expected and min(calls) > 0 and not submitted

@@ -268,7 +268,7 @@ GOOD = "a,b\n" + '1,"x\ny"\n\n' * 20
         ("a,b\n1,2,3\n4,5,6\n", "line 2: expected 2 cells"),
         ("a,a\n1,2\n", "line 1: several columns are named 'a'"),
         ("5.1,setosa\n4.9,setosa\n", "line 1: '5.1' looks like data.*header_row="),
-        ("a,b\nkg,m\n1,2\n3,4\n", "line 2: this looks like more of the header.*header_row="),
+        ("a,b\nkg,m\n1,2\n3,4\n", "line 2: this may be the header, or more of it.*header_row="),
         ("text\nhi, you\nso, long\n", "line 2: this may be the header.*header_row="),
         ("From,x,,\nBy,y,,\n,,,\n" + CLEAN, "line 4: this may be the header.*header_row="),
         (GOOD + "Total,20\n", "line 62: this looks like a row of totals.*header_row="),
@@ -325,3 +325,17 @@ def test_files_may_differ_in_their_dialects_and_columns(workers):
         {"a": "2.5", "day": date(2020, 4, 13), "b": "x"},
         {"a": "007", "day": None, "b": None},
     ]
+
+
+@pytest.mark.parametrize(
+    ("above", "table"),
+    [
+        ("# made by hand, 2020", "name,city\nAl,Rome\nBo,Oslo\n"),
+        ("# made by hand, in May", "name,age\nAl,3\nBo,4\n"),
+        ("Ages, in years", "name,age\nAl,3\nBo,4\n"),
+    ],
+)
+def test_a_title_that_splits_as_the_header_does_is_asked_about(above, table):
+    with pytest.raises(colsnap.FormatError, match=r"line 2: .*header_row="):
+        converted("a.csv", f"{above}\n{table}")
+    assert converted("a.csv", f"{above}\n{table}", header_row=2) == converted("a.csv", table)
