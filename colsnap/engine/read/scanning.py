@@ -100,9 +100,11 @@ class Scanner:
 
 
 def _load(spans: list[tuple[Shard, Span]], scan: bool) -> None:
+    # A short window means little memory, where the huge pages that are read too many hurt.
+    huge = scan and sum(size for _, (_, size) in spans) > _WINDOW_BYTES // 2
     for shard, (offset, size) in spans:
         if shard.data is not None:
-            populate(shard.data, offset, size, huge=scan and shard.fleeting)
+            populate(shard.data, offset, size, huge=huge and shard.fleeting)
         else:
             with suppress(Error):
                 shard.file.warm(offset, size)
