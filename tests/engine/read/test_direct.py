@@ -12,6 +12,7 @@ import pytest
 from crowding import read_directly
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mishaps import may_fork
 from samples import every_kind, exact
 
 import colsnap
@@ -190,6 +191,7 @@ def test_a_file_cut_short_is_named(documents, monkeypatch):
         epoch(ds)
 
 
+@may_fork
 def test_a_child_takes_over_an_iterator_with_a_read_in_flight(documents, monkeypatch):
     ds, path = documents
     expected = epoch(ds)
@@ -261,6 +263,7 @@ def test_a_transfer_gives_any_ranges(noise, seed, count, share, cold):
         assert transfer.buffer[place : place + size].tobytes() == contents[number][offset:][:size]
 
 
+@may_fork
 def test_a_loaders_workers_read_for_themselves(documents, monkeypatch):
     pytest.importorskip("torch")
     from colsnap.torch import Loader
