@@ -121,6 +121,17 @@ def expand(starts: Array, counts: Array) -> Array:
     return expanded
 
 
+def merged(starts: Array, sizes: Array, gap: int = 0) -> tuple[Array, Array]:
+    """Ranges in rising order, with those at most `gap` apart as one."""
+    if not len(starts):
+        return starts, sizes
+    order = starts.argsort()
+    starts, stops = starts[order], np.maximum.accumulate((starts + sizes)[order])
+    apart = np.flatnonzero(starts[1:] - stops[:-1] > gap)
+    starts = starts[np.append(0, apart + 1)]
+    return starts, stops[np.append(apart, -1)] - starts
+
+
 def split(values: Any, offsets: Array) -> list[Any]:
     """The slices of `values` between neighbouring offsets."""
     empty = values[:0]

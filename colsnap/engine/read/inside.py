@@ -13,7 +13,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from colsnap.codecs.chunk import end_to_end, split
+from colsnap.codecs.chunk import end_to_end, merged, split
 from colsnap.codecs.compression import CutDecompressor
 from colsnap.codecs.tensors import Array
 from colsnap.engine.catalog.shard import Part
@@ -24,6 +24,7 @@ from colsnap.engine.read.segment import Segment
 from colsnap.engine.storage import Span
 
 _PAIR = struct.Struct("<2q")
+_SHARED_PAGE = 4095  # spans no further apart may lie in one page
 # Beyond these, the kernel's own read-ahead adds little. Announcing costs most where the bytes are
 # in memory, as checked ones mostly are.
 _MAX_ANNOUNCED, _MAX_ANNOUNCED_AGAIN = 1 << 24, 1 << 18
@@ -62,7 +63,8 @@ def _read_unmapped(shard: Shard, wanted: Sequence[tuple[Part, int, int]]) -> lis
     blocks = [(part, start // part.block, -(-stop // part.block)) for part, start, stop in wanted]
     spans = [_spans(shard, *run) for run in blocks]
     if shard.file.is_remote:  # the cache fetches across the gaps within a request, not between two
-        apart = _merged([span for pair in spans for span in pair])
+        starts, sizes = np.array(spans).reshape(-1, 2).T
+        apart = zip(*(one.tolist() for one in merged(starts, sizes, _SHARED_PAGE)), strict=True)
         shard.file.fill_cache([(shard.file, [span]) for span in apart])
     runs = [
         (shard.file, offset, size, part.block, sums)
@@ -78,17 +80,6 @@ def _read_unmapped(shard: Shard, wanted: Sequence[tuple[Part, int, int]]) -> lis
         data = buffer[place + start % part.block :][: stop - start]
         found.append(data.copy() if stop - start < part.block else data)  # or it pins its blocks
     return found
-
-
-def _merged(spans: list[Span]) -> list[Span]:
-    """The same bytes, with spans that may share a page as one."""
-    merged: list[Span] = []
-    for start, size in sorted(spans):
-        if merged and start < sum(merged[-1]) + 4096:
-            first, before = merged.pop()
-            start, size = first, max(before, start + size - first)
-        merged.append((start, size))
-    return merged
 
 
 class Row(NamedTuple):

@@ -11,7 +11,7 @@ from itertools import chain, starmap
 
 import numpy as np
 
-from colsnap.codecs.chunk import end_to_end
+from colsnap.codecs.chunk import end_to_end, merged
 from colsnap.codecs.forms.rows import merge_items
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read.ahead import Ahead, Need, in_turn
@@ -60,11 +60,7 @@ class Items:
         return self._table.is_cold()
 
     def _wanted(self, starts: Array, sizes: Array) -> Wanted:
-        order = starts.argsort()
-        starts, stops = starts[order], np.maximum.accumulate((starts + sizes)[order])
-        apart = np.flatnonzero(starts[1:] > stops[:-1])
-        starts, stops = starts[np.append(0, apart + 1)], stops[np.append(apart, -1)]
-        pieces = self.runs.split(starts, stops - starts)
+        pieces = self.runs.split(*merged(starts, sizes))
         self._shards.expect(set(pieces[0].tolist()))
         return [(one.shard, _spans(one, a, b)) for one, a, b in self._pieces(*pieces)]
 

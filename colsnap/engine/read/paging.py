@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from colsnap.codecs.chunk import expand
+from colsnap.codecs.chunk import expand, merged
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read import memory
 from colsnap.engine.storage.transfers import bytes_from_disk, major_faults
@@ -103,12 +103,7 @@ class DiskAdvice:
             every or self._caused_reads(_announce, addresses[sample], sizes[sample])
         ):
             return
-        order = addresses.argsort()
-        starts = addresses[order]
-        ends = np.maximum.accumulate(starts + sizes[order])
-        apart = np.flatnonzero(starts[1:] - ends[:-1] > _MAX_GAP)
-        starts = starts[np.append(0, apart + 1)]
-        self._caused_reads(_announce, starts, ends[np.append(apart, -1)] - starts)
+        self._caused_reads(_announce, *merged(addresses, sizes, _MAX_GAP))
 
     def _caused_reads(self, announce: Callable[[T, T], None], where: T, size: T) -> bool:
         before = bytes_from_disk()
