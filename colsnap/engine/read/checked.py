@@ -1,8 +1,8 @@
 """Checked bytes from one shard, whether it is mapped, on a disk or in a bucket.
 
 A mapped shard checks a block the first time that it is used, and remembers that. Any other reads
-whole blocks with their checksums, and checks them every time. `compare` and `read_blocks` are the
-only places that do either, here and for the many shards of a gather in `ranges`.
+whole blocks with their checksums, and checks them every time. `compare` is the only place that
+checks, here and for the many shards of a gather in `ranges`.
 """
 
 from __future__ import annotations

@@ -49,8 +49,7 @@ def _expect(shards: Shards, numbers: list[int]) -> None:
     if not shards.remote:
         return
     requests: list[tuple[Location, list[Span]]] = []
-    owners = [(one, n) for one in shards.groups for n in range(len(one.group.shards["rows"]))]
-    for owner, number in map(owners.__getitem__, numbers):
+    for owner, number in map(shards.owner, numbers):
         entry = owner.group.entry(number)
         (start, size), guess = entry.tail_span, _TAIL_END + _INDEX_BYTES * entry.rows
         ends = [(start, guess), (start + size - _TAIL_END, _TAIL_END)]

@@ -95,14 +95,15 @@ class Shards:
     def __len__(self) -> int:
         return self._firsts[-1]
 
-    def _owner(self, number: int) -> tuple[GroupShards, int]:
+    def owner(self, number: int) -> tuple[GroupShards, int]:
+        """The group that has a shard, and its number there."""
         place = bisect_right(self._firsts, number) - 1
         return self.groups[place], number - self._firsts[place]
 
     def file(self, number: int) -> Location:
         """Where a shard is."""
         if (file := self._files.get(number)) is None:
-            file = GroupShards.file(*self._owner(number))
+            file = GroupShards.file(*self.owner(number))
             if len(self._files) < _MAX_KEPT_PATHS:
                 self._files[number] = file
         return file
@@ -111,7 +112,7 @@ class Shards:
         """One shard."""
         if len(self.groups) == 1:
             return self.groups[0].open(number)
-        return GroupShards.open(*self._owner(number))
+        return GroupShards.open(*self.owner(number))
 
     def shard(self, number: int) -> Shard:
         """One shard, without its segments."""
@@ -127,7 +128,7 @@ class Shards:
         if self.remote and (
             requests := [
                 (owner.file(own), [owner.group.entry(own).tail_span])
-                for owner, own in map(self._owner, numbers)
+                for owner, own in map(self.owner, numbers)
                 if not owner.is_open(own)
             ]
         ):
