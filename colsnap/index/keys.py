@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from colsnap.codecs.tensors import Array
-from colsnap.errors import RangeError
+from colsnap.errors import RangeError, UsageError
 
 _INT64 = np.dtype(np.int64)
 
@@ -64,3 +64,13 @@ def as_indices(key: Any, count: int) -> Array:
         raise out_of_range(low if low < -count else high, count)
     indices = indices.astype(_INT64, copy=False)
     return np.where(indices < 0, indices + count, indices) if low < 0 else indices
+
+
+def whole(name: str, value: Any, least: int = 0) -> int:
+    """An argument that must be an integer of at least `least`."""
+    try:
+        if not isinstance(value, bool) and (number := operator.index(value)) >= least:
+            return number
+    except TypeError:
+        pass
+    raise UsageError(f"{name} must be an integer of at least {least}, found {value!r:.80}")

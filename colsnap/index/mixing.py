@@ -16,8 +16,8 @@ import numpy as np
 from colsnap.codecs.chunk import expand
 from colsnap.codecs.tensors import Array
 from colsnap.errors import UsageError
-from colsnap.index.cursor import Run
 from colsnap.index.runs import Runs, group
+from colsnap.index.schedule import Run
 from colsnap.index.shuffle import Order, noise
 
 _PERIOD = 1 << 16

@@ -14,8 +14,9 @@ import numpy as np
 
 from colsnap.codecs.tensors import Array
 from colsnap.errors import UsageError
-from colsnap.index.cursor import Run, whole
+from colsnap.index.keys import whole
 from colsnap.index.runs import group
+from colsnap.index.schedule import Run
 
 _MAX_SORTED = 1024  # a Feistel network mixes poorly when its halves have only a few values
 _ROUNDS = 6

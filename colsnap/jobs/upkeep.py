@@ -22,7 +22,7 @@ from colsnap.engine.write.receipts import Receipt, Recipe
 from colsnap.engine.write.sink import SHARD_SIZE, Sink
 from colsnap.engine.write.writer import Compression
 from colsnap.errors import ConflictError, ExistsError, SpecError, UsageError
-from colsnap.index.cursor import whole
+from colsnap.index.keys import whole
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

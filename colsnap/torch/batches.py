@@ -21,8 +21,8 @@ from colsnap.codecs.forms.rows import writable
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read.elements import tree
 from colsnap.errors import Error
-from colsnap.index.cursor import Run
 from colsnap.index.picks import Picks
+from colsnap.index.schedule import Run
 from colsnap.torch.transfer import Sender
 from colsnap.views.padding import Joined, Padded, varies_in_length
 from colsnap.views.stream import Read, Stream

@@ -15,7 +15,8 @@ import torch.distributed
 
 from colsnap.dataset import Dataset
 from colsnap.errors import UsageError
-from colsnap.index.cursor import TRAINER_KEY, Cursor, whole
+from colsnap.index.cursor import TRAINER_KEY, Cursor
+from colsnap.index.keys import whole
 from colsnap.mixture import Mix
 from colsnap.torch.tally import Resume, Tally
 from colsnap.views.iterator import rest_of

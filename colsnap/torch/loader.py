@@ -10,9 +10,11 @@ from typing import Any, Self, Unpack
 import torch.utils.data
 
 from colsnap.codecs.aliases import Batch, Element
-from colsnap.dataset import Dataset, StepOptions
+from colsnap.dataset import Dataset
+from colsnap.dataset.iterating import StepOptions
 from colsnap.errors import UsageError
-from colsnap.index.cursor import Run, whole
+from colsnap.index.keys import whole
+from colsnap.index.schedule import Run
 from colsnap.mixture import Mix
 from colsnap.torch.batches import Batches, pinned
 from colsnap.torch.epochs import Epochs, distributed_place

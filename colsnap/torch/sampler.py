@@ -12,9 +12,10 @@ from typing import Any, NoReturn, Self, Unpack
 
 import torch.utils.data
 
-from colsnap.dataset import Dataset, StepOptions
+from colsnap.dataset import Dataset
+from colsnap.dataset.iterating import StepOptions
 from colsnap.errors import UsageError
-from colsnap.index.cursor import whole
+from colsnap.index.keys import whole
 from colsnap.index.picks import as_array
 from colsnap.mixture import Mix
 from colsnap.torch.epochs import Epochs, TrainerHook, distributed_place

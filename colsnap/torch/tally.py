@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from colsnap.errors import UsageError
-from colsnap.index.cursor import whole
+from colsnap.index.keys import whole
 
 ADVICE = "train on a colsnap.torch.Loader with the callback colsnap.torch.lightning.ExactResume()"
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from colsnap.engine.read.source import Source
 from colsnap.engine.storage import allowance
-from colsnap.index.cursor import Run, Schedule
 from colsnap.index.picks import Picks, as_array
+from colsnap.index.schedule import Run, Schedule
 from colsnap.index.shuffle import Order
 
 PlannedReads: TypeAlias = Iterator[tuple[Run, Picks]]

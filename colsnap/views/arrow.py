@@ -16,7 +16,7 @@ from colsnap.codecs.arrow_arrays import from_numbers
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read.source import Source
 from colsnap.errors import CorruptError, SpecError
-from colsnap.index.cursor import whole
+from colsnap.index.keys import whole
 from colsnap.index.picks import as_array, consecutive, within
 from colsnap.index.runs import group
 from colsnap.views.concat import Concat

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, Self, TypeAlias
 from colsnap.codecs.aliases import Batch, Element, Rows
 from colsnap.codecs.forms.rows import sizes_of_rows
 from colsnap.errors import UsageError
-from colsnap.index.cursor import Cursor, whole
+from colsnap.index.cursor import Cursor
+from colsnap.index.keys import whole
 from colsnap.views.prefetch import Prefetcher
 from colsnap.views.stream import Read, Stream
 

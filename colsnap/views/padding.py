@@ -15,7 +15,7 @@ from colsnap.codecs.column import Column
 from colsnap.codecs.forms import fit
 from colsnap.codecs.tensors import Array
 from colsnap.errors import SpecError, UsageError
-from colsnap.index.cursor import whole
+from colsnap.index.keys import whole
 
 
 class Padded(NamedTuple):

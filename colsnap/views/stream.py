@@ -19,8 +19,8 @@ from colsnap.codecs.forms.rows import writable
 from colsnap.engine.read import elements
 from colsnap.engine.read.source import Source
 from colsnap.errors import Error
-from colsnap.index.cursor import Run, Schedule
 from colsnap.index.picks import Picks
+from colsnap.index.schedule import Run, Schedule
 from colsnap.index.shuffle import Order
 from colsnap.views.announcing import PlannedReads, announce
 from colsnap.views.padding import Padder

@@ -26,7 +26,7 @@ from colsnap.engine.read.leaves import Bounds, Leaf, Ranged
 from colsnap.engine.read.source import Source
 from colsnap.engine.read.stored import Stored
 from colsnap.errors import Error, UsageError
-from colsnap.index.cursor import whole
+from colsnap.index.keys import whole
 from colsnap.index.picks import Picks, as_array, consecutive, within
 from colsnap.index.runs import Runs, group
 from colsnap.views.base import View, fingerprint

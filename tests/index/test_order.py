@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import colsnap
 from colsnap.index import mixing
-from colsnap.index.cursor import Schedule
+from colsnap.index.schedule import Schedule
 from colsnap.index.shuffle import BlockShuffled, order_of
 
 

@@ -17,7 +17,7 @@ from colsnap.engine.storage import PathLike, StorageOptions, locate
 from colsnap.engine.storage.leases import EXPIRY
 from colsnap.engine.write.writer import elements_of
 from colsnap.errors import UsageError
-from colsnap.index.cursor import whole
+from colsnap.index.keys import whole
 from colsnap.jobs.cache.call import Call, Function, Mode, Settings, pass_through
 from colsnap.jobs.fingerprint.inputs import Inputs, as_list
 from colsnap.jobs.workers import Workers

@@ -4,66 +4,43 @@ from __future__ import annotations
 
 import operator
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any, BinaryIO, Self, SupportsIndex, TypeAlias, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, BinaryIO, Self, SupportsIndex, Unpack
 
 import numpy as np
 
 from colsnap.codecs import nest
 from colsnap.codecs.aliases import Batch, ColumnBatch, ColumnNames, Element, Key, Spec
 from colsnap.codecs.tensors import Array
+from colsnap.dataset.base import Indices
+from colsnap.dataset.base import source_of as source_of
+from colsnap.dataset.curating import Curating
+from colsnap.dataset.iterating import Iterating
+from colsnap.dataset.sequences import Sequences
 from colsnap.engine.catalog import versions
 from colsnap.engine.read.elements import Outdated, tree
 from colsnap.engine.read.reader import Reader
-from colsnap.engine.read.source import KnownRuns, Source, SourceHolder
+from colsnap.engine.read.source import Source
 from colsnap.engine.storage import PathLike, StorageOptions, locate
 from colsnap.errors import CorruptError, NotFoundError, RangeError, UsageError
 from colsnap.index import keys
-from colsnap.index.cursor import Schedule, Splits, whole
 from colsnap.lazy import IMPORTING
-from colsnap.views import iterator
 from colsnap.views.concat import Concat
-from colsnap.views.padding import padders
-from colsnap.views.select import Select
-from colsnap.views.stream import Stream
-from colsnap.views.windows import Windows
 
 if TYPE_CHECKING:
     import pyarrow as pa
-    import tensorflow as tf
 
     from colsnap.engine.write.writer import WriterOptions
 
-Indices: TypeAlias = "slice | Sequence[int] | Sequence[bool] | Array"
-Pad: TypeAlias = bool | complex | Mapping[Key, complex] | None
 
-
-class StepOptions(TypedDict, total=False):
-    """The options of `Dataset.iterate` that a `Loader` or `Sampler` passes on."""
-
-    shuffle: bool | str
-    seed: int
-    epoch: int
-    start: int
-    drop_last: bool
-    uneven: str
-    pad: Pad
-    pad_multiple: int
-
-
-class Dataset(SourceHolder):
+class Dataset(Iterating, Sequences, Curating):
     """An immutable sequence of elements, from `colsnap.open` or `colsnap.write`.
 
     It can be shared between threads, inherited through a fork, and pickled, as its path.
     """
 
-    __slots__ = ("__weakref__", "_count", "_ends", "_known")
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._count, self._ends = source.count, source.ends
-        self._known: KnownRuns = {}
+    __slots__ = ()
 
     @property
     def spec(self) -> Spec:
@@ -176,75 +153,6 @@ class Dataset(SourceHolder):
             raise keys.out_of_range(number, self._count)
         return number % self._count
 
-    def __iter__(self) -> Iterator[Element]:
-        return iter(iterator.rest_of(self.iterate()))
-
-    def iterate(
-        self,
-        batch_size: int | None = None,
-        shuffle: bool | str = False,
-        seed: int = 0,
-        epoch: int = 0,
-        epochs: int | None = 1,
-        start: int = 0,
-        rank: int = 0,
-        world_size: int = 1,
-        drop_last: bool = False,
-        uneven: str = "error",
-        *,
-        pad: Pad = None,
-        pad_multiple: int = 1,
-        prefetch: int = 0,
-    ) -> iterator.Iterator:
-        """An iterator that starts, skips, saves and restores in constant time.
-
-        Args:
-            batch_size: elements in each of this rank's batches. None yields single elements.
-            shuffle: True for a global shuffle, `"blocks"` for one that reads long stretches.
-            seed: with the epoch, fixes the shuffle. All ranks need the same.
-            epoch: the first epoch.
-            epochs: how many to run. None never ends.
-            start: how many elements to pass over first, counted over all ranks.
-            rank: which of the `world_size` shares of each step to yield.
-            world_size: how many ranks share the stream.
-            drop_last: leave out an epoch's last elements unless they fill every rank's batch.
-            uneven: where ranks cannot take equally many steps: `"error"`, `"drop"` the odd
-                elements, `"repeat"` some, or `"allow"` it.
-            pad: give variable-shape columns as `Padded`: True for zeros, a number to fill with,
-                or a dict of such numbers by column.
-            pad_multiple: round padded sizes up to a multiple of this.
-            prefetch: how many steps a thread keeps ready.
-        """
-        source, batched = source_of(self), batch_size is not None
-        order, size = source.order(shuffle, seed), 1 if batch_size is None else batch_size
-        first = whole("epoch", epoch) * order.count
-        stop = None if epochs is None else first + whole("epochs", epochs) * order.count
-        schedule = Schedule(order.count, stop, size, rank, world_size, bool(drop_last), uneven)
-        padding = padders(source.spec, pad, pad_multiple, batched)
-        first += whole("start", start)
-        stream = Stream(source, order, schedule, first, batched, padding, frozenset(padding))
-        return iterator.Iterator(stream, prefetch)
-
-    def splits(self, size: int, *, rank: int = 0, world_size: int = 1) -> Splits:
-        """This rank's ranges of up to `size` elements, for threads to pull at their own pace."""
-        size = whole("size", size, 1)
-        stream = iterator.rest_of(
-            self.iterate(size, rank=rank, world_size=world_size, uneven="allow")
-        )
-        return Splits(stream.schedule, stream.identity)
-
-    def to_tf(
-        self, *args: Any, state: Mapping[str, Any] | None = None, prefetch: int = 0, **options: Any
-    ) -> tf.data.Dataset:
-        """A `tf.data.Dataset` of what `iterate` would yield with these options, from `state` on."""
-        with IMPORTING:
-            from colsnap.tf import from_iterator
-
-        steps = self.iterate(*args, prefetch=prefetch, **options)
-        if state is not None:
-            steps.load_state_dict(state)
-        return from_iterator(steps).prefetch(prefetch) if prefetch else from_iterator(steps)
-
     def to_arrow(
         self, columns: ColumnNames | None = None, *, extension_types: bool = True
     ) -> pa.Table:
@@ -282,17 +190,6 @@ class Dataset(SourceHolder):
 
         return None if self._source is None else preview.of_source(self._source)
 
-    def select(self, indices: Indices) -> Dataset:
-        """A view of the elements that a slice, integers or a boolean mask pick, in that order."""
-        return Dataset(Select.of(source_of(self), indices))
-
-    def windows(self, column: Key | None, length: int, stride: int | None = None) -> Dataset:
-        """A view of one column's rows, laid end to end and cut into windows of `length` items.
-
-        A window starts every `stride` items, by default `length`. A short last one is left out.
-        """
-        return Dataset(Windows(source_of(self), column, length, stride))
-
     def verify(self) -> None:
         """Read every byte from the disk and check it.
 
@@ -326,13 +223,6 @@ class Dataset(SourceHolder):
         return (
             f"<colsnap.Dataset {self._source.fingerprint}: {self._count} elements of {{{columns}}}>"
         )
-
-
-def source_of(dataset: Dataset) -> Source:
-    """What a dataset reads from. For colsnap's own modules."""
-    if dataset._source is None:
-        raise UsageError("this dataset is closed")
-    return dataset._source
 
 
 def _reshape(batch: ColumnBatch, shape: tuple[int, ...]) -> Any:
