@@ -220,9 +220,8 @@ class Dataset(Iterating, Sequences, Curating):
         if self._source is None:
             return "<colsnap.Dataset, closed>"
         columns = ", ".join(f"{name!r}: {column}" for name, column in self._source.columns.items())
-        return (
-            f"<colsnap.Dataset {self._source.fingerprint}: {self._count} elements of {{{columns}}}>"
-        )
+        named = self._source.contents
+        return f"<colsnap.Dataset {named}: {self._count} elements of {{{columns}}}>"
 
 
 def _reshape(batch: ColumnBatch, shape: tuple[int, ...]) -> Any:

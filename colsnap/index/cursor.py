@@ -8,11 +8,9 @@ from typing import Any, Self
 
 from colsnap.errors import UsageError
 from colsnap.forks import mend_after_fork
+from colsnap.index.identity import Identity
 from colsnap.index.keys import whole
 from colsnap.index.schedule import Schedule
-
-TRAINER_KEY = "trainer"
-"""The key under which a state holds a trainer's own count. It has no bearing on the order."""
 
 
 class Cursor:
@@ -23,7 +21,7 @@ class Cursor:
     any two lines. The lock only makes threads take turns.
     """
 
-    def __init__(self, schedule: Schedule, identity: dict[str, Any], position: int = 0) -> None:
+    def __init__(self, schedule: Schedule, identity: Identity, position: int = 0) -> None:
         self._schedule, self._identity = schedule, identity
         self._position = self._clamped(position)
         self._renew_lock()
@@ -86,16 +84,7 @@ class Cursor:
         """Go on from a state, whatever batch size and world size it was saved under."""
         if not isinstance(state, Mapping) or not {"data", "position"} <= state.keys():
             raise UsageError(f"expected a dict from state_dict(), found {state!r:.200}")
-        # Keys that only the state has must agree too: a mix or a later release wrote them.
-        for key in {**self._identity, **state}:
-            if key in ("position", TRAINER_KEY):
-                continue
-            if (saved := state.get(key)) != (mine := self._identity.get(key)):
-                what = "other data" if key == "data" else "another order"
-                raise UsageError(
-                    f"the state was saved for {what}: its {key} is {saved!r}, and here it is "
-                    f"{mine!r}"
-                )
+        self._identity.check(state)
         position = whole("a state's position", state["position"])
         if position != self._clamped(position):
             raise UsageError(
@@ -117,10 +106,10 @@ class Cursor:
 class Splits(Cursor):
     """Ranges of element numbers, each handed out once, from `Dataset.splits`."""
 
-    def __init__(self, schedule: Schedule, identity: dict[str, Any]) -> None:
+    def __init__(self, schedule: Schedule, identity: Identity) -> None:
         if schedule.world_size > 1:  # ranks move at their own pace, so each has its own state
             ranks = {"rank": schedule.rank, "world_size": schedule.world_size}
-            identity = {**identity, **ranks, "size": schedule.batch_size}
+            identity = identity.plus({**ranks, "size": schedule.batch_size})
         super().__init__(schedule, identity)
 
     def __iter__(self) -> Self:

@@ -176,8 +176,9 @@ def _with_columns(base: Manifest, added: dict[Any, Any], written: list[WrittenSh
     nest.flatten(spec)  # refuses 1 beside "1"
     groups = [rest for group in base.groups if (rest := group.without(replaced)).sizes]
     groups += Manifest.empty(added, "").appended(written, added).groups
-    fingerprint = base.fingerprint_with(written, spec)
-    return dataclasses.replace(base.regrouped(groups), spec=spec, fingerprint=fingerprint)
+    names = [*replaced, *nest.flatten(added)]
+    stamped = base.with_other_values(base.fingerprint_with(written, spec), names)
+    return dataclasses.replace(stamped.regrouped(groups), spec=spec)
 
 
 def compact(

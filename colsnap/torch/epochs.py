@@ -15,7 +15,8 @@ import torch.distributed
 
 from colsnap.dataset import Dataset
 from colsnap.errors import UsageError
-from colsnap.index.cursor import TRAINER_KEY, Cursor
+from colsnap.index.cursor import Cursor
+from colsnap.index.identity import TRAINER_KEY
 from colsnap.index.keys import whole
 from colsnap.mixture import Mix
 from colsnap.torch.tally import Resume, Tally
@@ -226,7 +227,7 @@ class TrainerHook:
         if not new or state is None or tally.resume or tally.epoch is None:
             return
         # Other data begins at the trainer's epoch, but a mix has no such place.
-        if owner._endless or owner._identity.items() <= state.items():
+        if owner._endless or owner._identity.fits(state):
             owner.load_state_dict(state)
             owner._follow_trainer(tally.epoch)
 

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from colsnap.index.cursor import TRAINER_KEY
+from colsnap.index.identity import TRAINER_KEY
 from colsnap.torch.loader import Loader
 from colsnap.torch.tally import Resume
 

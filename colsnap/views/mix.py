@@ -26,7 +26,7 @@ class Mixture(Concat):
     def __reduce__(self) -> tuple[Any, ...]:
         return Mixture, (self._sources, self._slots)
 
-    def order(self, shuffle: bool | str, seed: int) -> Order:
+    def order(self, shuffle: bool | str, seed: int, lanes: int | None = None) -> Order:
         orders = [
             order_of(source.count, source.nbytes, shuffle, seed, f"{number}:")
             for number, source in enumerate(self._sources)

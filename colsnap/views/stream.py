@@ -19,6 +19,7 @@ from colsnap.codecs.forms.rows import writable
 from colsnap.engine.read import elements
 from colsnap.engine.read.source import Source
 from colsnap.errors import Error
+from colsnap.index.identity import Identity
 from colsnap.index.picks import Picks
 from colsnap.index.schedule import Run, Schedule
 from colsnap.index.shuffle import Order
@@ -53,9 +54,9 @@ class Stream:
     copied_later: frozenset[int] = frozenset()  # the places of columns that padding or torch copies
 
     @property
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Identity:
         """What a saved state must agree on."""
-        return {"data": self.source.fingerprint, **self.order.identity}
+        return self.source.identity.plus(self.order.identity)
 
     def planned_reads(
         self, position: int, size: int | None = None, here: bool = True

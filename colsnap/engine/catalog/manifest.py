@@ -16,6 +16,7 @@ from colsnap.engine.catalog import lists
 from colsnap.engine.catalog.lists import MALFORMED, Entries, Section, check_counts
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, FormatError
+from colsnap.index.identity import GAINED
 from colsnap.lazy import cached_property
 
 FORMAT = 2
@@ -203,6 +204,9 @@ class Manifest:
         lineage: changes only when the dataset is replaced, so row `i` stays row `i` within one.
         size: the bytes in this version's shards.
         condemned: writers whose unpublished shards a clean may be deleting.
+        elements: the fingerprint of the version that settled which elements there are, if only
+            columns have been written since.
+        changed: a stamp for each column that has been added, changed or dropped since then.
     """
 
     spec: Spec
@@ -215,6 +219,8 @@ class Manifest:
     operation: str = ""
     time: float = 0.0
     condemned: list[str] = field(default_factory=list)
+    elements: str = ""
+    changed: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def columns(self) -> dict[str, Column]:
@@ -254,12 +260,27 @@ class Manifest:
         """This dataset with more shards, and a spec that is as wide as they need."""
         columns = nest.flatten(spec)
         return replace(
-            self,
+            self.with_other_elements(self.fingerprint_with(written, spec)),
             spec=spec,
             groups=[group.extended(written, self.columns, columns) for group in self.groups],
-            fingerprint=self.fingerprint_with(written, spec),
             size=self.size + sum(shard.entry.size for shard in written),
         )
+
+    def with_other_elements(self, fingerprint: str) -> Manifest:
+        """Stamped for a commit that adds, removes or moves elements. No saved state fits it."""
+        return replace(self, fingerprint=fingerprint, elements="", changed={})
+
+    def with_other_values(self, fingerprint: str, names: Iterable[str]) -> Manifest:
+        """Stamped for a commit that adds, changes or drops the columns of these names.
+
+        A saved state still fits it, unless the run reads one that was there before.
+        """
+        changed = dict(self.changed)
+        for name in names:
+            old = changed.get(name, "" if name in self.columns else GAINED)
+            changed[name] = GAINED * old.startswith(GAINED) + fingerprint[:16]
+        elements = self.elements or self.fingerprint
+        return replace(self, fingerprint=fingerprint, elements=elements, changed=changed)
 
     def regrouped(self, groups: list[Group]) -> Manifest:
         """This dataset with other groups."""
@@ -317,6 +338,8 @@ class Manifest:
         ) != sorted(self.columns):
             raise ValueError("its groups do not hold each column once")
         check_counts([count := self.count, self.size])
+        if not all(type(stamp) is str for stamp in (self.elements, *self.changed.values())):
+            raise ValueError("its stamps are not strings")
         for group in self.groups:
             if group.count != count:
                 raise ValueError("its groups disagree on the number of elements")

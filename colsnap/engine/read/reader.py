@@ -40,7 +40,8 @@ class Reader(Stored):
         kept = manifest.columns if chosen is None else nest.names_under(manifest.spec, chosen)
         spec = manifest.spec if chosen is None else nest.select(manifest.spec, kept)
         nbytes = sum(g.raw_sizes[name] for g in manifest.groups for name in g.sizes if name in kept)
-        super().__init__(spec, manifest.count, manifest.fingerprint, nbytes, copy)
+        named = manifest.elements or manifest.fingerprint
+        super().__init__(spec, manifest.count, named, nbytes, copy)
         self.root, self.manifest, self.metadata = root, manifest, manifest.metadata
         self._chosen, self._mmap = chosen, mmap
         # Selecting from a tuple renumbers it, so stored names may differ from those in `columns`.
@@ -72,7 +73,7 @@ class Reader(Stored):
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = self._chosen, self._mmap, self.copy
-        return _reopen, (self.root, self.manifest.version, self.fingerprint, *options)
+        return _reopen, (self.root, self.manifest.version, self.manifest.fingerprint, *options)
 
     def origins(self) -> list[Origin]:
         return [Origin(self.root, self.manifest, self.stored_names)]

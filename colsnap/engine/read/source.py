@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from xxhash import xxh3_128_hexdigest
 
 from colsnap.codecs import nest
 from colsnap.codecs.aliases import Element, FlatBatch, Key, Rows, Spec
@@ -21,6 +22,7 @@ from colsnap.engine.read.elements import Outdated
 from colsnap.engine.read.leaves import Leaf, Loaded, stored_length
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, NotFoundError, UsageError
+from colsnap.index.identity import Identity, joint_stamps
 from colsnap.index.picks import Picks, as_array
 from colsnap.index.shuffle import Order, order_of
 from colsnap.lazy import cached_property
@@ -50,7 +52,8 @@ class Source(ABC):
     without it they may be read-only views of the files.
 
     Attributes:
-        fingerprint: the same wherever the same elements come in the same order.
+        fingerprint: the same wherever the same elements come in the same order, whichever
+            columns they have.
         nbytes: about how large the elements are in all.
         copy: whether the user wants copies.
         ends: where each run of elements ends that `elements` serves.
@@ -70,6 +73,23 @@ class Source(ABC):
     def signature(self) -> str:
         """The same for sources whose flat batches are alike. Equal specs may differ in order."""
         return repr(self.spec)
+
+    @cached_property
+    def identity(self) -> Identity:
+        """What a saved state records of the elements."""
+        origins = self.origins()
+        stamps = joint_stamps(origin.manifest.changed for origin in origins)
+        read = {name for origin in origins for name in origin.stored_names}
+        return Identity.of(self.fingerprint, stamps, sorted(read))
+
+    @property
+    def contents(self) -> str:
+        """As `fingerprint`, but it also differs where a column that is read has other values."""
+        stamps = self.identity.get("changed", {})
+        own = [stamps[name] for name in self.identity.read if name in stamps]
+        return (
+            xxh3_128_hexdigest(repr([self.fingerprint, own]).encode()) if own else self.fingerprint
+        )
 
     @abstractmethod
     def take(self, indices: Array, copy: bool) -> FlatBatch:
@@ -152,7 +172,7 @@ class Source(ABC):
         """Into how many reads one `take` may fall apart, each with its fixed cost."""
         return 1
 
-    def order(self, shuffle: bool | str, seed: int) -> Order:
+    def order(self, shuffle: bool | str, seed: int, lanes: int | None = None) -> Order:
         """The order in which `iterate` goes through the elements."""
         return order_of(self.count, self.nbytes, shuffle, seed)
 

@@ -123,7 +123,7 @@ class Values:
             return self._state(dataclasses.replace(value))
         if isinstance(value, Source):  # a choice of columns keeps its dataset's fingerprint
             columns = [reader.stored_names for reader in value.origins()]
-            return f"dataset{value.fingerprint, columns, value.spec, value.metadata}"
+            return f"dataset{value.contents, columns, value.spec, value.metadata}"
         if isinstance(value, Location):
             self.mentions.append(value)
             return f"path {value}"
