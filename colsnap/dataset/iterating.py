@@ -27,6 +27,7 @@ class StepOptions(TypedDict, total=False):
 
     shuffle: bool | str
     seed: int
+    lanes: int | None
     epoch: int
     start: int
     drop_last: bool
@@ -56,6 +57,7 @@ class Iterating(Base):
         drop_last: bool = False,
         uneven: str = "error",
         *,
+        lanes: int | None = None,
         pad: Pad = None,
         pad_multiple: int = 1,
         prefetch: int = 0,
@@ -64,7 +66,8 @@ class Iterating(Base):
 
         Args:
             batch_size: elements in each of this rank's batches. None yields single elements.
-            shuffle: True for a global shuffle, `"blocks"` for one that reads long stretches.
+            shuffle: True for a global shuffle, `"blocks"` for one that reads long stretches,
+                `"lanes"` for one in which each machine reads its own part of the data.
             seed: with the epoch, fixes the shuffle. All ranks need the same.
             epoch: the first epoch.
             epochs: how many to run. None never ends.
@@ -74,13 +77,14 @@ class Iterating(Base):
             drop_last: leave out an epoch's last elements unless they fill every rank's batch.
             uneven: where ranks cannot take equally many steps: `"error"`, `"drop"` the odd
                 elements, `"repeat"` some, or `"allow"` it.
+            lanes: into how many parts `shuffle="lanes"` deals the data.
             pad: give variable-shape columns as `Padded`: True for zeros, a number to fill with,
                 or a dict of such numbers by column.
             pad_multiple: round padded sizes up to a multiple of this.
             prefetch: how many steps a thread keeps ready.
         """
         source, batched = source_of(self), batch_size is not None
-        order, size = source.order(shuffle, seed), 1 if batch_size is None else batch_size
+        order, size = source.order(shuffle, seed, lanes), 1 if batch_size is None else batch_size
         first = whole("epoch", epoch) * order.count
         stop = None if epochs is None else first + whole("epochs", epochs) * order.count
         schedule = Schedule(order.count, stop, size, rank, world_size, bool(drop_last), uneven)
