@@ -39,6 +39,10 @@ class Run(NamedTuple):
         moved = first * stride
         return Run(position + moved, stride, min(most, steps - first), epoch, offset + moved, size)
 
+    def rows(self, first: int, most: int) -> slice:
+        """Where the elements of that `part` are among the rank's elements of all the steps."""
+        return slice(first * self.size, (first + most) * self.size)
+
     def offsets(self) -> Array:
         """The offsets of the rank's elements, step after step."""
         if self.steps == 1 or self.stride == self.size:
