@@ -13,6 +13,13 @@ from colsnap.index.keys import whole
 from colsnap.index.schedule import Schedule
 
 
+def as_state(state: object) -> Mapping[str, Any]:
+    """What a user gave as a saved state, if it looks like one."""
+    if not isinstance(state, Mapping) or not {"data", "position"} <= state.keys():
+        raise UsageError(f"expected a dict from state_dict(), found {state!r:.200}")
+    return state
+
+
 class Cursor:
     """A position in a stream. `identity` says which data, in which order.
 
@@ -78,21 +85,27 @@ class Cursor:
     def state_dict(self) -> dict[str, Any]:
         """The position and what it is a position in, as a small dict that JSON can hold."""
         # No lock, so that saving never waits for a thread that is inside a slow `next`.
-        return {**self._identity, "position": self._position}
+        return self._state_at(self._position)
+
+    def _state_at(self, position: int) -> dict[str, Any]:
+        return {**self._identity, "position": position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, whatever batch size and world size it was saved under."""
-        if not isinstance(state, Mapping) or not {"data", "position"} <= state.keys():
-            raise UsageError(f"expected a dict from state_dict(), found {state!r:.200}")
-        self._identity.check(state)
+        position = self._position_in(as_state(state), self._identity)
+        with self._lock:
+            self._move(position)
+
+    def _position_in(self, state: Mapping[str, Any], identity: Identity) -> int:
+        """A state's position, if a cursor with this identity can go on from it."""
+        identity.check(state)
         position = whole("a state's position", state["position"])
         if position != self._clamped(position):
             raise UsageError(
                 f"the state is in epoch {self._schedule.epoch_of(position)}, past the end of this "
                 "iterator: pass the epoch and epochs of the run that saved it"
             )
-        with self._lock:
-            self._move(position)
+        return position
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_lock"}

@@ -1,5 +1,8 @@
 """The order of a mix: a table that repeats, and names a source for each position.
 
+A mix that goes on after another keeps the position, so its table may begin anywhere. Each source's
+draws are counted from where that source stood there.
+
 Saved states rely on this order, so it may never change.
 """
 
@@ -16,6 +19,7 @@ import numpy as np
 from colsnap.codecs.chunk import expand
 from colsnap.codecs.tensors import Array
 from colsnap.errors import UsageError
+from colsnap.index.progress import ENDLESS, Progress
 from colsnap.index.runs import Runs, group
 from colsnap.index.schedule import Run
 from colsnap.index.shuffle import Order, noise
@@ -24,7 +28,6 @@ _PERIOD = 1 << 16
 _MAX_PERIOD = 1 << 22
 _MIN_TABLE = 1 << 14
 _FEWEST_SLOTS = 128  # so that rounding moves no weight by more than 0.4% of itself
-_ENDLESS = 1 << 62
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio, which spreads bits well
 
 
@@ -64,7 +67,7 @@ class Table:
     """
 
     def __init__(self, slots: Sequence[int]) -> None:
-        self.slots = np.array(slots, np.int64)
+        self._fewest, self.slots = slots, np.array(slots, np.int64)
         self.slots *= -(-_MIN_TABLE // sum(slots)) | 1
         sources = np.arange(len(slots)).repeat(self.slots)
         turns = expand(np.zeros_like(self.slots), self.slots)
@@ -72,6 +75,14 @@ class Table:
         ranked = ((turns + within) / self.slots[sources]).argsort(kind="stable")
         self.sources = sources[ranked].astype(np.min_scalar_type(len(slots)))  # quickest to sort
         self.turns = turns[ranked]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Table, (self._fewest,)
+
+    def drawn(self, position: int) -> Array:
+        """How often each source comes before a position."""
+        periods, place = divmod(position, len(self.sources))
+        return periods * self.slots + np.bincount(self.sources[:place], minlength=len(self.slots))
 
 
 def _hash(numbers: Array) -> Array:
@@ -85,12 +96,22 @@ def _hash(numbers: Array) -> Array:
 class Mixed(Order):
     """One endless epoch over sources laid end to end, each going through its own epochs."""
 
-    def __init__(self, table: Table, orders: Sequence[Order], **identity: Any) -> None:
-        super().__init__(_ENDLESS, **identity)
-        self._table, self._orders = table, orders
+    def __init__(
+        self, table: Table, orders: Sequence[Order], begun: Progress, **identity: Any
+    ) -> None:
+        super().__init__(ENDLESS, **identity)
+        self._table, self._orders, self._standings = table, orders, begun.standings
+        given = [standing.given for standing in begun.standings[: len(orders)]]
+        self._ahead = np.array(given, np.int64) - table.drawn(begun.position)
         self.reach = min(order.reach for order in orders)
         self.window = sum(o.window for o, slots in zip(orders, table.slots, strict=True) if slots)
         self._runs = Runs([order.count for order in orders])
+
+    def entries(self, position: int) -> list[dict[str, Any]]:
+        """Where each dataset stands at a position, for a state."""
+        given = (self._ahead + self._table.drawn(position)).tolist()
+        given += [standing.given for standing in self._standings[len(given) :]]
+        return [standing.entry(n) for standing, n in zip(self._standings, given, strict=True)]
 
     def deal(self, run: Run) -> Array:
         """Give each rank every source's share, though the table repeats.
@@ -117,6 +138,7 @@ class Mixed(Order):
         for source, mine in group(sources):
             order, first = self._orders[source], self._runs.starts[source]
             drawn = periods[mine] * table.slots[source] + table.turns[places[mine]]
+            drawn += self._ahead[source]
             epochs = drawn // order.count
             own = drawn - epochs * order.count
             for number, some in group(epochs):
