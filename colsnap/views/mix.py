@@ -95,10 +95,11 @@ class Mixture(View):
             order = self._order(self.begun, **options)
             return order, {**self.identity, **order.identity, "position": self.begun.position}
         Identity(options).check(options_of(state))
+        same_data = state["data"] == self.fingerprint
+        what = "another order, such as other weights" if same_data else "other data"
         raise UsageError(
-            f"the state was saved for other data or weights: its mix is {state.get('mix')!r} of "
-            f"{state['data']!r}, and here it is {order.identity['mix']!r} of {self.fingerprint!r}. "
-            "To go on from it, pass it to colsnap.mix as after="
+            f"the state was saved for {what}. For each dataset to go on from where it stood, "
+            "pass the state to colsnap.mix as after="
         )
 
     def take(self, indices: Array, copy: bool) -> FlatBatch:
