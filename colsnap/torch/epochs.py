@@ -15,16 +15,16 @@ import torch.distributed
 
 from colsnap.dataset import Dataset
 from colsnap.errors import UsageError
-from colsnap.index.cursor import Cursor
 from colsnap.index.identity import TRAINER_KEY
 from colsnap.index.keys import whole
 from colsnap.mixture import Mix
 from colsnap.torch.tally import Resume, Tally
 from colsnap.views.iterator import rest_of
+from colsnap.views.restoring import StreamCursor
 from colsnap.views.stream import Stream
 
 
-class Epochs(Cursor):
+class Epochs(StreamCursor):
     """A cursor that each `for` loop takes through one epoch."""
 
     def __init__(
@@ -114,9 +114,6 @@ class Epochs(Cursor):
 
     def __bool__(self) -> bool:
         return True  # without asking for a length, which a mix lacks
-
-    def _state_at(self, position: int) -> dict[str, Any]:
-        return {**self._identity, "position": position}
 
     def _state_after(self, steps: int) -> dict[str, Any]:
         """The state after some steps of the latest loop."""

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, Self, TypeAlias
 from colsnap.codecs.aliases import Batch, Element, Rows
 from colsnap.codecs.forms.rows import sizes_of_rows
 from colsnap.errors import UsageError
-from colsnap.index.cursor import Cursor
 from colsnap.index.keys import whole
 from colsnap.views.prefetch import Prefetcher
+from colsnap.views.restoring import StreamCursor
 from colsnap.views.stream import Read, Stream
 
 _Feed: TypeAlias = abc.Iterator[tuple[Read, Rows]]
@@ -50,7 +50,7 @@ class _Loaded:
     sizes: abc.Sequence[list[int]] = ()  # of each row, in each column that does not stack
 
 
-class Iterator(Cursor):
+class Iterator(StreamCursor):
     """Elements or batches, from `iterate`. Threads may share it, and each value goes to one.
 
     A `next` that raises, even for a Ctrl-C, takes no step. A forked child has its own copy, which
