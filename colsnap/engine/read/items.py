@@ -1,7 +1,8 @@
-"""A column of numbers as one long sequence, which is what windows are cut from."""
+"""A column of numbers as one long sequence, from which windows and parts of rows are cut."""
 
 from __future__ import annotations
 
+import math
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
@@ -24,9 +25,11 @@ from colsnap.engine.read.table import Table
 from colsnap.engine.storage import Span
 from colsnap.index.runs import Runs, group
 
+_BLOCK_GAP = 1 << 14  # bytes between the ranges of a block that cost less to load than to skip
+
 
 class Items:
-    """A one-dimensional column of numbers, as the items of all its rows end to end.
+    """A column of numbers that is not optional, as the items of all its rows end to end.
 
     Attributes:
         runs: which items each shard has.
@@ -36,7 +39,11 @@ class Items:
         groups, self._name, self._column = table.shards.groups, name, table.columns[name]
         self._table = Table(groups, {name: self._column})
         self._shards, self._ahead = self._table.shards, Ahead[Array]()
-        counts = (one.group.item_counts(name, one.columns[name]) for one in groups)
+        if self._column.stores_shapes:  # manifests do not count the items of such rows
+            self._shards.expect(range(len(self._shards)))
+            counts = [list(map(_items_in, map(self._segment, range(len(self._shards)))))]
+        else:
+            counts = [one.group.item_counts(name, one.columns[name]) for one in groups]
         self.runs = Runs(list(chain.from_iterable(counts)))
 
     def _segment(self, shard: int) -> Segment:
@@ -59,8 +66,8 @@ class Items:
         """Whether reads have lately been waiting for the disk, or may wait for a bucket."""
         return self._table.is_cold()
 
-    def _wanted(self, starts: Array, sizes: Array) -> Wanted:
-        pieces = self.runs.split(*merged(starts, sizes))
+    def _wanted(self, starts: Array, sizes: Array, gap: int = 0) -> Wanted:
+        pieces = self.runs.split(*merged(starts, sizes, gap // self._column.item_dtype.itemsize))
         self._shards.expect(set(pieces[0].tolist()))
         return [(one.shard, _spans(one, a, b)) for one, a, b in self._pieces(*pieces)]
 
@@ -70,7 +77,8 @@ class Items:
         if need == "now":
             self._table.scanner.wait(name)
         elif need == "later" or self._shards.remote:
-            self._table.scanner.load(name, self._wanted(starts, sizes))
+            gap = _BLOCK_GAP if need == "later" else 0
+            self._table.scanner.load(name, self._wanted(starts, sizes, gap))
         else:
             self._ahead.keep(np.append(starts, sizes), self._begin(starts, sizes))
 
@@ -114,6 +122,11 @@ class Items:
         """`gather`, slower for many ranges, but with nothing read ahead."""
         pieces = self._pieces(*self.runs.split(starts, sizes))
         return end_to_end([_exactly(*piece) for piece in pieces], self._column.item_dtype)
+
+
+def _items_in(segment: Segment) -> int:
+    with _blaming(segment):
+        return _item_at(segment, segment.shard.rows)
 
 
 def _may_be_cut(segment: Segment, first: int, last: int) -> bool:
@@ -187,7 +200,7 @@ def _ends(
     for number in sorted({first, last - 1}):
         row, before = find_row(segment, number), _item_at(segment, number)
         assert row is not None
-        yield row, max(0, start - before), min(row.shape[0], stop - before)
+        yield row, max(0, start - before), min(math.prod(row.shape), stop - before)
 
 
 def _from_rows(segment: Segment, first: int, last: int, start: int, stop: int) -> Array:

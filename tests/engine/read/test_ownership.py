@@ -71,8 +71,8 @@ def test_views_of_a_dataset_without_copies_have_none_either(tmp_path):
 
 def test_a_dataset_shows_only_its_public_names():
     assert [name for name in dir(colsnap.Dataset) if not name.startswith("_")] == [
-        *["close", "iterate", "lengths", "metadata", "nbytes", "open_file", "read"],
-        *["select", "spec", "splits"],
+        *["clips", "close", "iterate", "lengths", "metadata", "nbytes", "open_file", "pack"],
+        *["read", "select", "spec", "splits"],
         *["to_arrow", "to_arrow_reader", "to_tf", "verify", "version", "windows"],
     ]
 
