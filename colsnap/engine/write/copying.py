@@ -20,7 +20,7 @@ from colsnap.engine.read.source import Source, SourceHolder
 
 def source_behind(elements: object) -> Source | None:
     """What `elements` reads from, if it is an open `Dataset`. A subclass may differ."""
-    plain = isinstance(elements, SourceHolder) and SourceHolder in type(elements).__bases__
+    plain = isinstance(elements, SourceHolder) and type(elements).__module__ == "colsnap.dataset"
     return cast(SourceHolder, elements)._source if plain else None
 
 
