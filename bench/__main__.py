@@ -35,6 +35,8 @@ SUITES = [
     "media_files",
     "remote",
     "training",
+    "packing",
+    "batching",
     "cache",
     "parallel",
 ]

@@ -69,7 +69,7 @@ def _short_while_cold(reads: PlannedReads, source: Source) -> PlannedReads:
         steps = max(1, _COLD_ROWS // run.size)
         if steps < run.steps and source.is_cold() and allowance.exceeds(source.nbytes) and local():
             for step in range(0, run.steps, steps):
-                yield run.part(step, steps), picks[step * run.size : (step + steps) * run.size]
+                yield run.part(step, steps), picks[run.rows(step, steps)]
         else:
             yield run, picks
 
