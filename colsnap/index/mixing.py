@@ -28,6 +28,7 @@ _PERIOD = 1 << 16
 _MAX_PERIOD = 1 << 22
 _MIN_TABLE = 1 << 14
 _FEWEST_SLOTS = 128  # so that rounding moves no weight by more than 0.4% of itself
+_START = Progress()
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio, which spreads bits well
 
 
@@ -97,12 +98,12 @@ class Mixed(Order):
     """One endless epoch over sources laid end to end, each going through its own epochs."""
 
     def __init__(
-        self, table: Table, orders: Sequence[Order], begun: Progress, **identity: Any
+        self, table: Table, orders: Sequence[Order], begun: Progress = _START, **identity: Any
     ) -> None:
         super().__init__(ENDLESS, **identity)
         self._table, self._orders, self._standings = table, orders, begun.standings
         given = [standing.given for standing in begun.standings[: len(orders)]]
-        self._ahead = np.array(given, np.int64) - table.drawn(begun.position)
+        self._ahead = np.array(given or 0, np.int64) - table.drawn(begun.position)
         self.reach = min(order.reach for order in orders)
         self.window = sum(o.window for o, slots in zip(orders, table.slots, strict=True) if slots)
         self._runs = Runs([order.count for order in orders])

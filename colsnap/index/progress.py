@@ -112,10 +112,10 @@ class Progress(NamedTuple):
         used = {standing.salt for standing in self.standings}
         salts = (salt for number in count() if (salt := f"{number}:") not in used)
         standings = []
-        for number, (member, standing) in enumerate(zip(members, found, strict=True)):
-            if standing is None:
+        for number, (member, known) in enumerate(zip(members, found, strict=True)):
+            if known is None:
                 _refuse_other_version(number, member, left)
-                standing = Standing(member.identity["data"], next(salts))
+            standing = known or Standing(member.identity["data"], next(salts))
             changed = member.identity.get("changed")
             standings.append(
                 standing._replace(changed=changed, lineage=member.lineage, stored=member.stored)
