@@ -135,7 +135,7 @@ def _claim(standings: list[Standing], identity: Identity) -> Standing | None:
 def _refuse_other_version(number: int, member: Member, left: list[Standing]) -> None:
     """Raise if a dataset only seems new, since it would silently give its elements again."""
     for standing in left:
-        if standing.data == member.identity["data"]:
+        if standing.data == member.identity["data"] or standing.lineage == member.lineage:
             try:
                 standing.check(member.identity)
             except UsageError as error:

@@ -306,3 +306,10 @@ def test_packed_datasets_mix_by_tokens_and_go_on(four):
     assert mixed.given() == [9, 3, 0]
     seen += rows(mixed.iterate(shuffle=True), 8)
     assert len(set(seen)) == 20
+
+
+def test_packs_of_other_tokens_never_silently_begin_again(tmp_path):
+    steps = colsnap.mix([write(tmp_path / "ds", 0, 50).pack(16)], [1]).iterate(start=2)
+    colsnap.add_columns(tmp_path / "ds", lambda _: {"tokens": np.arange(9)}, replace=True)
+    with pytest.raises(colsnap.UsageError, match="'tokens' has other values"):
+        colsnap.mix([colsnap.open(tmp_path / "ds").pack(16)], [1], after=steps)
