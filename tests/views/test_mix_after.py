@@ -310,6 +310,6 @@ def test_packed_datasets_mix_by_tokens_and_go_on(four):
 
 def test_packs_of_other_tokens_never_silently_begin_again(tmp_path):
     steps = colsnap.mix([write(tmp_path / "ds", 0, 50).pack(16)], [1]).iterate(start=2)
-    colsnap.add_columns(tmp_path / "ds", lambda _: {"tokens": np.arange(9)}, replace=True)
+    colsnap.add_columns(tmp_path / "ds", lambda e: {"tokens": e["tokens"].repeat(2)}, replace=True)
     with pytest.raises(colsnap.UsageError, match="'tokens' has other values"):
         colsnap.mix([colsnap.open(tmp_path / "ds").pack(16)], [1], after=steps)
