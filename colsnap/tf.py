@@ -20,8 +20,9 @@ from colsnap.codecs.forms import form_of
 from colsnap.codecs.tensors import Array, Ragged
 from colsnap.errors import SpecError
 from colsnap.formats.tensorflow.tf_messages import CODES
+from colsnap.index.budget_schedule import BudgetSchedule
 from colsnap.views import iterator as iterators
-from colsnap.views.padding import Joined, Padded, Padder, varies_in_length
+from colsnap.views.padding import Joined, Padder, padded_along, varies_in_length
 
 _READ_BYTES = 1 << 24
 # TensorFlow has these dtypes, but tf.data cannot build or optimise a graph that holds them.
@@ -66,6 +67,7 @@ class _JsonLeaf(_Leaf):
 class _PaddedLeaf(_Leaf):
     def __init__(self, column: Column, batch: tuple[int | None, ...], padder: Padder) -> None:
         super().__init__(column, batch)
+        self._kind = padded_along(padder.axes)
         self._lengths = (*batch, len(padder.axes)) if len(padder.axes) > 1 else batch
 
     def layout(self) -> list[tuple[Any, Any]]:
@@ -75,7 +77,7 @@ class _PaddedLeaf(_Leaf):
         return list(value)
 
     def build(self, *parts: Any) -> Any:
-        return Padded(self.typed(parts[0]), parts[1])
+        return self._kind(self.typed(parts[0]), parts[1])
 
 
 class _RaggedLeaf(_Leaf):
@@ -177,7 +179,9 @@ def from_iterator(iterator: iterators.Iterator) -> Any:
     stream = iterators.rest_of(iterator)
     source, schedule = stream.source, stream.schedule
     steps = schedule.steps_from(stream.first)
-    batch = (schedule.batch_size if schedule.drop_last else None,) if stream.batched else ()
+    alike = not isinstance(schedule, BudgetSchedule)  # whether the steps of a read have one size
+    size = schedule.batch_size if alike and schedule.drop_last else None
+    batch = (size,) if stream.batched else ()
     leaves = {
         place: _leaf(name, column, batch, stream.padders.get(place))
         for place, (name, column) in enumerate(source.columns.items())
@@ -189,7 +193,8 @@ def from_iterator(iterator: iterators.Iterator) -> Any:
     stacked = {
         place: leaf
         for place, leaf in leaves.items()
-        if type(leaf) is _Leaf and leaf.column.shape is not None and None not in leaf.column.shape
+        if alike and type(leaf) is _Leaf
+        if leaf.column.shape is not None and None not in leaf.column.shape
     }
     varying = {place: leaf for place, leaf in leaves.items() if place not in stacked}
     layouts = [part for leaf in varying.values() for part in leaf.layout()]

@@ -119,3 +119,32 @@ def test_heavy_padding_does_not_multiply_a_large_read(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 64 << 20  # all of it, padded, takes 78 MiB
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("pad", [None, True])
+def test_budgets_and_weights_give_the_iterators_steps(tmp_path, pad):
+    elements = ({"id": i, "text": str(i), "tokens": np.arange(i % 19)} for i in range(200))
+    ds = colsnap.write(tmp_path / "d", elements)
+    shared = {"shuffle": True, "epochs": 2, "rank": 1, "world_size": 3, "pad": pad}
+    budget = {"budget": 60, "by": "tokens"}
+    for options in (budget, budget | {"drop_last": True}, {"batch_size": 8, "weights": "id"}):
+        steps = ds.iterate(**shared, **options).skip_steps(2)
+        dataset, right = ds.to_tf(**shared, **options, state=steps.state_dict()), list(steps)
+        assert dataset.cardinality() == len(right)
+        for batch, expected in zip(dataset, right, strict=True):
+            if pad:
+                batch["tokens"], expected["tokens"] = batch["tokens"][0], expected["tokens"][0]
+            assert all(plain(batch[name]) == plain(expected[name]) for name in expected)
+
+
+def test_a_mask_is_made_inside_the_graph(tmp_path):
+    elements = [
+        {"a": np.ones(n), "b": np.ones((2, n)), "c": np.ones((4 - n, n))} for n in (1, 3, 2)
+    ]
+    ds = colsnap.write(tmp_path / "d", elements)
+
+    def masks(batch):
+        return [batch[name].mask for name in "abc"]
+
+    (found,) = ds.to_tf(3, pad=True).map(masks)
+    assert plain(list(found)) == plain(masks(next(ds.iterate(3, pad=True))))

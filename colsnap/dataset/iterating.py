@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 from colsnap.codecs.aliases import Element, Key
+from colsnap.codecs.tensors import Array
 from colsnap.dataset.base import Base, source_of
+from colsnap.errors import UsageError
+from colsnap.index.budget_schedule import BudgetSchedule
 from colsnap.index.cursor import Splits
 from colsnap.index.keys import whole
 from colsnap.index.schedule import Schedule
 from colsnap.lazy import IMPORTING
-from colsnap.views import iterator
+from colsnap.views import iterator, measures
 from colsnap.views.padding import padders
 from colsnap.views.stream import Stream
 
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 
 
 Pad: TypeAlias = bool | complex | Mapping[Key, complex] | None
+Weights: TypeAlias = "Key | Array | Sequence[float] | None"
 
 
 class StepOptions(TypedDict, total=False):
@@ -32,6 +36,9 @@ class StepOptions(TypedDict, total=False):
     start: int
     drop_last: bool
     uneven: str
+    budget: float | None
+    by: Key | None
+    weights: Weights
     pad: Pad
     pad_multiple: int
 
@@ -58,6 +65,9 @@ class Iterating(Base):
         uneven: str = "error",
         *,
         lanes: int | None = None,
+        budget: float | None = None,
+        by: Key | None = None,
+        weights: Weights = None,
         pad: Pad = None,
         pad_multiple: int = 1,
         prefetch: int = 0,
@@ -78,17 +88,38 @@ class Iterating(Base):
             uneven: where ranks cannot take equally many steps: `"error"`, `"drop"` the odd
                 elements, `"repeat"` some, or `"allow"` it.
             lanes: into how many parts `shuffle="lanes"` deals the data.
+            budget: in place of a `batch_size`, the most that one of this rank's batches may hold
+                when it is padded: its rows times the longest. Rows of similar lengths go together.
+            by: the column whose rows' lengths count for that, or a column of numbers that do.
+            weights: a number for each element, or a column of them. Elements are then drawn with
+                replacement in that proportion, as many in an epoch as the dataset has.
             pad: give variable-shape columns as `Padded`: True for zeros, a number to fill with,
                 or a dict of such numbers by column.
-            pad_multiple: round padded sizes up to a multiple of this.
+            pad_multiple: round padded sizes up to a multiple of this. A `budget` counts that.
             prefetch: how many steps a thread keeps ready.
         """
-        source, batched = source_of(self), batch_size is not None
-        order, size = source.order(shuffle, seed, lanes), 1 if batch_size is None else batch_size
+        source, batched = source_of(self), batch_size is not None or budget is not None
+        order, multiple = source.order(shuffle, seed, lanes), whole("pad_multiple", pad_multiple, 1)
+        padding = padders(source.spec, pad, multiple, batched)
         first = whole("epoch", epoch) * order.count
         stop = None if epochs is None else first + whole("epochs", epochs) * order.count
-        schedule = Schedule(order.count, stop, size, rank, world_size, bool(drop_last), uneven)
-        padding = padders(source.spec, pad, pad_multiple, batched)
+        sharing = rank, world_size, bool(drop_last), uneven
+        if budget is None:
+            if by is not None:
+                raise UsageError("by= needs a budget")
+            if multiple > 1 and (pad is None or pad is False):
+                raise UsageError("pad_multiple needs pad=, or a budget")
+            if weights is not None:
+                order = measures.drawn(source, order, weights, seed)
+            schedule = Schedule(
+                order.count, stop, 1 if batch_size is None else batch_size, *sharing
+            )
+        else:
+            if batch_size is not None or weights is not None:
+                raise UsageError("budget= makes the batches, so it takes no batch_size or weights")
+            order = measures.budgeted(source, order, budget, by, multiple)
+            mean = max(1, order.count // max(1, order.batches))
+            schedule = BudgetSchedule(order.count, stop, mean, *sharing, order=order)
         first += whole("start", start)
         stream = Stream(source, order, schedule, first, batched, padding, frozenset(padding))
         return iterator.Iterator(stream, prefetch)

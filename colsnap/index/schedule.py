@@ -6,8 +6,8 @@ many positions the epoch has left, so a position is all that there is to save.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from colsnap.index.keys import whole
 _UNEVEN = ("error", "drop", "repeat", "allow")
 
 
-class Run(NamedTuple):
+@dataclass(slots=True)
+class Run:
     """One rank's share of consecutive steps that are alike, all in one epoch."""
 
     position: int  # of the stream, before the first step
@@ -33,11 +34,23 @@ class Run(NamedTuple):
         """The position after the last step."""
         return self.position + self.steps * self.stride
 
+    def ends(self) -> Sequence[int]:
+        """The position after each step."""
+        return range(self.position + self.stride, self.end + 1, self.stride)
+
+    def firsts(self) -> Sequence[int]:
+        """The offset of the rank's first element in each step."""
+        return range(self.offset, self.offset + self.steps * self.stride, self.stride)
+
+    def bounds(self) -> Sequence[int]:
+        """Where each step starts among the rank's elements of all the steps, and the end."""
+        return range(0, self.steps * self.size + 1, self.size)
+
     def part(self, first: int, most: int) -> Run:
         """Up to `most` of the steps, from the one numbered `first`."""
-        position, stride, steps, epoch, offset, size = self
-        moved = first * stride
-        return Run(position + moved, stride, min(most, steps - first), epoch, offset + moved, size)
+        moved, steps = first * self.stride, min(most, self.steps - first)
+        position, offset = self.position + moved, self.offset + moved
+        return Run(position, self.stride, steps, self.epoch, offset, self.size)
 
     def rows(self, first: int, most: int) -> slice:
         """Where the elements of that `part` are among the rank's elements of all the steps."""
@@ -79,41 +92,47 @@ class Schedule:
         """How many positions there are from this one to the end of its epoch."""
         return self.count and self.count - position % self.count
 
-    def _odd(self, left: int) -> int:
-        """How many of an epoch's last `left` positions cannot be shared among all ranks."""
+    def _odd(self, position: int) -> int:
+        """How many ranks have something in the epoch's last step, if not all of them can."""
+        left = self._left(position)
         if self.drop_last or (self.batch_size > 1 and left >= self.world_size):
             return 0
         return left % self.world_size
 
-    def _used(self, left: int) -> int:
-        """How many of an epoch's last `left` positions are not dropped."""
+    def _used(self, position: int) -> int:
+        """How many of the positions that the epoch has left are not dropped."""
+        left = self._left(position)
         if self.drop_last:
             return left - left % (self.batch_size * self.world_size)
-        return left - self._odd(left) if self.uneven == "drop" else left
+        return left - self._odd(position) if self.uneven == "drop" else left
 
-    def _steps(self, left: int) -> int:
-        """How many steps an epoch's last `left` positions make."""
-        return -(-self._used(left) // (self.batch_size * self.world_size))
+    def _steps(self, position: int) -> int:
+        """How many steps the epoch has left."""
+        return -(-self._used(position) // (self.batch_size * self.world_size))
 
-    def _own_steps(self, left: int) -> int:
+    def _own_steps(self, position: int) -> int:
         """As `_steps`, less a last step that has no element for this rank."""
-        return self._steps(left) - (self.uneven == "allow" and 0 < self._odd(left) <= self.rank)
+        lacks_last = self.uneven == "allow" and 0 < self._odd(position) <= self.rank
+        return self._steps(position) - lacks_last
+
+    def _batching(self) -> str:
+        return f"batches of {self.batch_size}"
 
     def check(self, position: int) -> None:
         """Raise, on all ranks alike, unless every epoch from `position` on can be run."""
-        if self.stop is None and not self._steps(self.count):
+        if self.stop is None and not self._steps(0):
             raise UsageError(
-                f"{self.count} elements are too few for one step of {self.world_size} x "
-                f"{self.batch_size}, so endless epochs would yield nothing"
+                f"{self.count} elements are too few for one step of {self.world_size} ranks in "
+                f"{self._batching()}, so endless epochs would yield nothing"
             )
         if self.uneven != "error" or (self.stop is not None and position >= self.stop):
             return
-        first = self._left(position)
-        for left in (first,) if position + first == self.stop else (first, self.count):
-            if self._odd(left):
+        for start in (position,) if position + self._left(position) == self.stop else (position, 0):
+            if self._odd(start):
+                left = self._left(start)
                 raise UsageError(
                     f"{self.world_size} ranks cannot take equally many steps over the {left} "
-                    f"elements left in an epoch, in batches of {self.batch_size}: "
+                    f"elements left in an epoch, in {self._batching()}: "
                     "pass uneven='drop', 'repeat' or 'allow'"
                 )
 
@@ -124,30 +143,32 @@ class Schedule:
             return None
         if position >= self.stop:
             return 0
-        left = self._left(position)
-        later_epochs = (self.stop - position - left) // self.count
-        return self._own_steps(left) + later_epochs * self._own_steps(self.count)
+        later_epochs = (self.stop - position - self._left(position)) // self.count
+        return self._own_steps(position) + later_epochs * self._own_steps(0)
 
     def after(self, position: int, steps: int) -> int:
         """Where the stream stands once this rank has taken some steps, or all that it has."""
         self.check(position)
         while steps and (run := self.run(position, steps)):
             position, steps = run.end, steps - run.steps
-            if not position % self.count and (each := self._own_steps(self.count)):
+            if not position % self.count and (each := self._own_steps(0)):
                 epochs = max(0, steps - 1) // each
                 position, steps = position + epochs * self.count, steps - epochs * each
         return position if self.stop is None or not steps else self.stop
 
     def run(self, position: int, most: int) -> Run | None:
         """This rank's next steps, `most` at the most. None if it has no more."""
-        left = self._left(position)
-        if not self._own_steps(left):
-            position, left = position + left, self.count
-        if not self._own_steps(left) or (self.stop is not None and position >= self.stop):
+        if not self._own_steps(position):
+            position += self._left(position)
+        if not self._own_steps(position) or (self.stop is not None and position >= self.stop):
             return None
-        epoch, offset = divmod(position, self.count)
+        return self._run(position, most)
+
+    def _run(self, position: int, most: int) -> Run:
+        """`run`, where this rank has a step left in the epoch."""
+        (epoch, offset), left = divmod(position, self.count), self._left(position)
         size, ranks = self.batch_size, self.world_size
-        used, steps, full = self._used(left), self._steps(left), size * ranks
+        used, steps, full = self._used(position), self._steps(position), size * ranks
         # If the last step would leave a rank with nothing, the last two share their elements.
         borrows = size > 1 and steps > 1 and 0 < used % full < ranks
         if plain := steps - borrows - (left % full > 0):

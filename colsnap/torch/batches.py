@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,8 @@ from colsnap.codecs.tensors import Array
 from colsnap.engine.read.elements import tree
 from colsnap.errors import Error
 from colsnap.index.picks import Picks
-from colsnap.index.schedule import Run
+from colsnap.index.schedule import Run, Schedule
+from colsnap.index.shuffle import Order
 from colsnap.torch.transfer import Sender
 from colsnap.views.padding import Joined, Padded, varies_in_length
 from colsnap.views.stream import Read, Stream
@@ -46,7 +48,7 @@ def _tensors(value: Any) -> Any:
         return _converter(value.dtype)(np.asarray(value))
     if type(value) is list:
         return list(map(_tensors, value))
-    return Padded(*map(_tensors, value)) if type(value) is Padded else value
+    return type(value)(*map(_tensors, value)) if isinstance(value, Padded) else value
 
 
 def _rows(joined: Joined, column: Column) -> list[Any]:
@@ -107,13 +109,13 @@ class Batches:
         return map(self.stream.nested(leaves, run.steps).__getitem__, range(run.steps))
 
     def _as_elements(self, read: Read) -> Iterator[list[Any]]:
-        found, size = tree(self.stream.source.spec, map(writable, read.flat)), read.run.size
-        for first in range(0, read.run.steps * size, size):
-            yield [found[row] for row in range(first, first + size)]
+        found = tree(self.stream.source.spec, map(writable, read.flat))
+        for start, stop in pairwise(read.run.bounds()):
+            yield [found[row] for row in range(start, stop)]
 
     def _applied(self, run: Run, values: Iterator[Any]) -> Iterator[Any]:
-        for step, value in enumerate(values):
-            with _seeded(f"{self._seed}/{run.epoch}/{run.offset + step * run.stride}"):
+        for first, value in zip(run.firsts(), values, strict=True):
+            with _seeded(f"{self._seed}/{run.epoch}/{first}"):
                 for function in self._functions:
                     value = function(value)
             yield value
@@ -124,6 +126,13 @@ class Batches:
             return self._applied(read.run, self._as_elements(read))
         values = self._as_tensors(read.run, self._columns(read))
         return self._applied(read.run, values) if self.custom else values
+
+    def for_workers(self) -> Batches:
+        """A copy without the order, which may be large, since workers are told their elements."""
+        lean, source = copy.copy(self), self.stream.source
+        order, schedule = Order(source.count), Schedule(source.count, None, 1)
+        lean.stream = replace(self.stream, order=order, schedule=schedule)
+        return lean
 
     def __getitem__(self, task: tuple[Run, Picks]) -> tuple[Any, ...]:
         """In a worker: the steps and a message for `received`, or the task if it cannot be read."""

@@ -32,7 +32,8 @@ class Loader(Epochs):
 
     Args:
         data: a dataset, a view or a mix.
-        batch_size: elements in each of this rank's batches. None yields single elements.
+        batch_size: elements in each of this rank's batches. None yields single elements,
+            unless there is a `budget`.
         collate: makes each batch from a list of NumPy elements, in place of the loader.
         transform: applied to each batch, with the global generators of `random`, NumPy and torch
             seeded from the seed and the batch's place in the stream.
@@ -46,7 +47,7 @@ class Loader(Epochs):
     def __init__(
         self,
         data: Dataset | Mix,
-        batch_size: int | None,
+        batch_size: int | None = None,
         *,
         collate: Callable[[list[Element]], Batch] | None = None,
         transform: Callable[[Batch], object] | None = None,
@@ -61,8 +62,8 @@ class Loader(Epochs):
         for name, function in (("collate", collate), ("transform", transform)):
             if function is not None and not callable(function):
                 raise UsageError(f"{name} must be callable, found {function!r:.80}")
-        if collate is not None and (self._stream.padders or batch_size is None):
-            raise UsageError("collate= needs a batch_size, and does its own padding")
+        if collate is not None and (self._stream.padders or not self._stream.batched):
+            raise UsageError("collate= needs a batch_size or a budget, and does its own padding")
         self._batches = Batches(self._stream, collate, transform, int(options.get("seed", 0)))
         self._stream = self._batches.stream
         self._workers, self._context = whole("num_workers", num_workers), multiprocessing_context
@@ -110,9 +111,9 @@ class Loader(Epochs):
             else:
                 steps = self._here(stream.reads(stream.first))
             for run, values in steps:
-                position = run.position
-                for value in map(pinned, values) if self._pin else values:
-                    self._position = position = position + run.stride
+                ready = map(pinned, values) if self._pin else values
+                for position, value in zip(run.ends(), ready, strict=True):
+                    self._position = position
                     yield value
                     if self._running is not stream:
                         self._check_running(stream)
@@ -140,7 +141,7 @@ class Loader(Epochs):
     def _from_workers(self, stream: Stream) -> Iterator[tuple[Run, Iterator[Any]]]:
         if self._pool is None:
             self._pool = torch.utils.data.DataLoader(
-                self._batches,  # type: ignore[arg-type]
+                self._batches.for_workers(),  # type: ignore[arg-type]
                 batch_size=None,
                 sampler=_Tasks(),
                 collate_fn=tuple,

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any, NoReturn, Self, Unpack
 
 import torch.utils.data
@@ -30,7 +31,7 @@ _ASK_FOR_STEPS = (
 
 
 class Sampler(Epochs, torch.utils.data.Sampler[Any]):
-    """Indices for a `DataLoader`: lists for its `batch_sampler`, given a `batch_size`.
+    """Indices for a `DataLoader`: lists for its `batch_sampler`, given a `batch_size` or `budget`.
 
     The arguments are `Loader`'s, but on several ranks `rank` and `world_size` must be given:
     0 and 1 if a framework will share the batches out.
@@ -228,6 +229,7 @@ class _Draws:
 def _steps_of(stream: Stream) -> Iterator[tuple[int, Any]]:
     """The position after each step, and its index or indices."""
     for run, picks in stream.planned_reads(stream.first):
-        indices = as_array(picks).reshape(-1, run.size) if stream.batched else as_array(picks)
-        ends = range(run.position + run.stride, run.end + 1, run.stride)
-        yield from zip(ends, indices.tolist(), strict=True)
+        steps = as_array(picks).tolist()
+        if stream.batched:
+            steps = [steps[start:stop] for start, stop in pairwise(run.bounds())]
+        yield from zip(run.ends(), steps, strict=True)

@@ -118,6 +118,8 @@ class Trainer(transformers.Trainer):
             "rank": getattr(usual.batch_sampler, "process_index", 0),
             "world_size": ranks,
         }
+        if self._loader_options.get("budget") is not None:
+            del options["batch_size"]
         return Loader(data, **(options | self._loader_options))
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:

@@ -137,7 +137,8 @@ class Iterator(StreamCursor):
         self._stop_feed()
         self._check_open()
         stream = self._stream  # the thread must not hold `self`, or it would never be dropped
-        feed: _Feed = ((read, stream.values(read)) for read in stream.reads(position))
+        reads = (alike for read in stream.reads(position) for alike in read.alike())
+        feed: _Feed = ((read, stream.values(read)) for read in reads)
         if self._prefetch and position != self._schedule.stop:
             self._feed = feed = Prefetcher(feed, lambda item: item[0].run.steps, self._prefetch)
             feed.start()

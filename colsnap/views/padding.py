@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -15,7 +17,7 @@ from colsnap.codecs.column import Column
 from colsnap.codecs.forms import fit
 from colsnap.codecs.tensors import Array
 from colsnap.errors import SpecError, UsageError
-from colsnap.index.keys import whole
+from colsnap.lazy import is_instance
 
 
 class Padded(NamedTuple):
@@ -29,6 +31,60 @@ class Padded(NamedTuple):
 
     values: Any
     lengths: Any
+
+    @property
+    def mask(self) -> Any:
+        """True where `values` is no padding: `[rows, *sizes of the dimensions that vary]`.
+
+        It is made on each use, as the same kind of tensor as `lengths` and on its device.
+        """
+        several = len(self.lengths.shape) > 1
+        axes, mask = self._axes(self.lengths.shape[1] if several else 1), None
+        for number, axis in enumerate(axes):
+            lengths = self.lengths[:, number] if several else self.lengths
+            places = _places(self.values, axis + 1, lengths)
+            for later in range(len(axes)):
+                lengths, places = (
+                    lengths[..., None],
+                    places[..., None] if later > number else places,
+                )
+            mask = lengths > places if mask is None else mask & (lengths > places)
+        return mask
+
+    def _axes(self, count: int) -> tuple[int, ...]:
+        """Which `count` dimensions of a row vary."""
+        return tuple(range(count))
+
+
+def _places(values: Any, axis: int, lengths: Any) -> Any:
+    """0, 1, 2 and so on along one dimension of `values`, in the library of `lengths`."""
+    if is_instance(lengths, "torch", "Tensor"):
+        return sys.modules["torch"].arange(values.shape[axis], device=lengths.device)
+    if is_instance(lengths, "tensorflow", "Tensor"):
+        tf = sys.modules["tensorflow"]
+        return tf.range(tf.shape(values, lengths.dtype)[axis])
+    return np.arange(values.shape[axis])
+
+
+@cache
+def padded_along(axes: tuple[int, ...]) -> type[Padded]:
+    """The class for rows in which these dimensions vary.
+
+    A `Padded` has to stay a pair, and frameworks rebuild it from its class and the two arrays. So
+    where a fixed dimension comes before one that varies, only the class can tell `mask` so.
+    """
+    if axes == tuple(range(len(axes))):
+        return Padded
+    members = {
+        "__slots__": (),
+        "_axes": lambda self, count: axes,
+        "__reduce__": lambda self: (_unpickled, (axes, *self)),
+    }
+    return type("Padded", (Padded,), members)
+
+
+def _unpickled(axes: tuple[int, ...], values: Any, lengths: Any) -> Padded:
+    return padded_along(axes)(values, lengths)
 
 
 class Joined(NamedTuple):
@@ -65,7 +121,7 @@ class Padder:
 
     def __init__(self, name: str, column: Column, fill: Any, multiple: int) -> None:
         self._column, self._multiple = column, multiple
-        self.axes = [axis for axis, size in enumerate(column.dims) if size is None]
+        self.axes = tuple(axis for axis, size in enumerate(column.dims) if size is None)
         self._fill = np.zeros((), column.item_dtype)
         if fill is not True and not (type(fill) is int and fill == 0):
             number = fill.item() if isinstance(fill, np.number) else fill
@@ -89,7 +145,8 @@ class Padder:
         for padded, row in zip(values, rows, strict=True):
             if row is not None:
                 padded[tuple(map(slice, row.shape))] = row
-        return Padded(values, shapes.take(self.axes if len(self.axes) > 1 else self.axes[0], 1))
+        lengths = shapes.take(self.axes if len(self.axes) > 1 else self.axes[0], 1)
+        return padded_along(self.axes)(values, lengths)
 
     def _pad_joined(self, items: Array, lengths: Array) -> Padded:
         inner = items.shape[1:]
@@ -106,10 +163,7 @@ class Padder:
 
 def padders(spec: Spec, pad: Any, multiple: int, batched: bool) -> dict[int, Padder]:
     """What `iterate`'s `pad` asks for, by each column's place in a flat batch."""
-    multiple = whole("pad_multiple", multiple, 1)
     if pad is None or pad is False:
-        if multiple > 1:
-            raise UsageError("pad_multiple needs pad=")
         return {}
     columns = nest.flatten(spec)
     variable = [n for n, c in columns.items() if c.stored_as == "numbers" and c.row_items is None]

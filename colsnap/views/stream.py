@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -39,6 +39,14 @@ class Read(NamedTuple):
 
     run: Run
     flat: FlatBatch
+
+    def alike(self) -> Iterator[Read]:
+        """The same steps, in reads whose steps all have one size."""
+        if type(self.run) is Run:
+            yield self
+            return
+        for step, (start, stop) in enumerate(pairwise(self.run.bounds())):
+            yield Read(self.run.part(step, 1), [batch[start:stop] for batch in self.flat])
 
 
 @dataclass(frozen=True)
@@ -82,7 +90,7 @@ class Stream:
             else:
                 picks = self.order.indices(run.epoch, self.order.deal(run))
             for step in range(0, run.steps, per_read):
-                part = picks[step * run.size : (step + per_read) * run.size]
+                part = picks[run.rows(step, per_read)]
                 if len(part) == 1 or (in_order and per_read == 1):  # these can be read in place
                     part = range(int(part[0]), int(part[-1]) + 1)
                 yield run.part(step, per_read), part
@@ -111,20 +119,19 @@ class Stream:
             if run.steps == 1:
                 raise
             for step in range(run.steps):
-                part = picks[step * run.size : (step + 1) * run.size]
-                yield Read(run.part(step, 1), self.read(part))
+                yield Read(run.part(step, 1), self.read(picks[run.rows(step, 1)]))
         else:
             yield Read(run, flat)
 
     def columns(self, read: Read) -> list[Any]:
         """For each column, what has its value in each step of a read."""
-        steps, size = read.run.steps, read.run.size
         if not self.batched:
             return read.flat
+        run, bounds = read.run, read.run.bounds()
         columns: list[Any] = [
-            batch.reshape((steps, size, *batch.shape[1:]))
-            if isinstance(batch, np.ndarray)
-            else [batch[at : at + size] for at in range(0, steps * size, size)]
+            batch.reshape((run.steps, run.size, *batch.shape[1:]))
+            if isinstance(batch, np.ndarray) and type(run) is Run
+            else [batch[start:stop] for start, stop in pairwise(bounds)]
             for batch in read.flat
         ]
         for place, padder in self.padders.items():

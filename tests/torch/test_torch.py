@@ -420,3 +420,52 @@ def test_unbatched_tensors_from_a_plain_loader_may_be_edited(tmp_path, options):
             element["y"] += 1
     assert element["x"].tolist() == [1, 2, 3] and ds[1]["x"].tolist() == [0, 1, 2]
     assert pickle.loads(pickle.dumps(ds))[0]["x"].flags.writeable
+
+
+BUDGET = {"budget": 60, "by": "tokens", "shuffle": True}
+
+
+@pytest.fixture(scope="module")
+def varied(tmp_path_factory):
+    rows = ({"id": i, "tokens": np.ones(i % 19), "mel": np.ones((2, i % 5))} for i in range(200))
+    return colsnap.write(tmp_path_factory.mktemp("torch") / "varied", rows)
+
+
+def steps_of(batches):
+    return [batch["id"].tolist() for batch in batches]
+
+
+def collated(elements):
+    return {"id": np.array([element["id"] for element in elements]), "noise": random.random()}
+
+
+@pytest.mark.parametrize("options", [BUDGET, {"batch_size": 7, "weights": "id"}])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_budgets_and_weights_give_the_iterators_steps_and_resume(varied, options, workers):
+    options = options | {"rank": 1, "world_size": 3}
+    with Loader(varied, pad=True, num_workers=workers, **options) as loader:
+        for number in range(2):
+            right, states = varied.iterate(pad=True, epoch=number, **options), []
+            for batch in loader:
+                expected = next(right)
+                assert exact(as_numpy(batch)) == exact(expected)
+                for name in ("tokens", "mel"):
+                    assert torch.equal(batch[name].mask, torch.from_numpy(expected[name].mask))
+                states.append(loader.state_dict())
+                assert states[-1] == right.state_dict()
+            assert len(states) == len(loader) and next(right, None) is None
+        whole = steps_of(varied.iterate(epoch=1, **options))
+        for taken in (1, len(whole) - 1):
+            loader.load_state_dict(states[taken - 1])
+            assert steps_of(loader) == whole[taken:]
+    sampler = Sampler(varied, epoch=1, **options)
+    assert list(sampler) == whole and sampler.state_dict(3) == states[2]
+
+
+def test_a_collator_gets_budget_batches_and_a_seed_for_each(varied):
+    options = BUDGET | {"pad_multiple": 8}
+    whole = list(Loader(varied, collate=collated, **options))
+    assert steps_of(whole) == steps_of(varied.iterate(pad=True, **options))
+    assert len({batch["noise"] for batch in whole}) == len(whole)
+    with Loader(varied, collate=collated, num_workers=1, **options).skip_steps(5) as loader:
+        assert exact(list(loader)) == exact(whole[5:])
