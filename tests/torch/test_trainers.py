@@ -5,11 +5,22 @@ import re
 import subprocess
 import sys
 from importlib.util import find_spec
+from itertools import islice
 
 import pytest
 import trainer_cases
 from isolation import isolation
-from trainer_cases import CASES, COUNT, EPOCHS, MIX_STEPS, data_of, record
+from trainer_cases import (
+    CASES,
+    COUNT,
+    ENDLESS,
+    EPOCHS,
+    MIX_STEPS,
+    data_of,
+    ids_of,
+    options_of,
+    record,
+)
 
 
 @pytest.fixture(scope="module")
@@ -39,16 +50,15 @@ def test_the_steps_are_those_of_one_unbroken_stream_or_the_run_is_refused(folder
             return
     assert not refusals and not case.refusal
 
-    stream = data_of(folder, case.kind).iterate(None, True, epochs=None)
-    assert [sorted(step) for step in steps] == [
-        sorted(next(stream)["id"] for _ in step) for step in steps
-    ]
-    if case.kind == "mix":
-        assert len(steps) == MIX_STEPS or stream.position >= EPOCHS * COUNT
+    batches = data_of(folder, case.kind).iterate(shuffle=True, epochs=None, **options_of(case.kind))
+    stream = (id for batch in batches for id in ids_of(batch["id"]))
+    assert [sorted(step) for step in steps] == [sorted(islice(stream, len(step))) for step in steps]
+    if case.kind in ENDLESS:
+        assert len(steps) == MIX_STEPS or sum(map(len, steps)) >= EPOCHS * COUNT
     else:
-        assert stream.position == EPOCHS * COUNT
+        assert sum(map(len, steps)) == EPOCHS * COUNT
     validates = case.way.startswith("lightning") and not re.search("alone|cycles|beside", case.way)
-    if validates and case.kind != "mix" and "other_ranks" not in case.run:
+    if validates and case.kind not in ENDLESS and "other_ranks" not in case.run:
         limited = "validat" in case.way
         assert len(validations) >= EPOCHS - 1
         assert all(ids == (validations[0] if limited else [*range(COUNT)]) for ids in validations)

@@ -17,6 +17,8 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 import colsnap
 
 COUNT, BATCH, EPOCHS, MIX_STEPS = 24, 4, 3, 14
@@ -161,18 +163,56 @@ CASES += [
     Case("workers_around_loader", "dataset", "fresh", 1, 0, "num_workers"),
     Case("data_loader", "mix", "fresh", 1, 0, "use colsnap.torch.Loader"),
 ]
+# Five batches of two sizes, so that two ranks have to split one.
+BATCHING = {"budget": {"budget": 12, "by": "seconds"}, "drawn": {"weights": "seconds"}}
+ENDLESS = ("mix", "mix_after")
+CASES += [
+    Case(f"{trainer}_recipe", *rest)
+    for trainer in ("accelerate", "lightning", "trainer")
+    for rest in [
+        ("budget", "other_ranks_and_back", 1, 2),
+        ("budget", "last_step", 2),
+        ("drawn", "other_ranks", 1),
+        ("packs", "other_ranks", 2),
+        ("clips", "other_ranks", 1, 2),
+        ("mix_after", "other_ranks", 2),
+    ]
+]
+CASES += [Case("stateful", "budget", "other_ranks", 2)]
 
 
 def write_data(folder):
+    colsnap.write(folder / "timed", ({"id": n, "seconds": 2 + n % 2} for n in range(COUNT)))
+    colsnap.write(folder / "text", ({"id": np.full(1 + n % 2, n)} for n in range(2 * COUNT)))
+    colsnap.write(folder / "steps", ({"id": n, "episode": n // 4} for n in range(2 * COUNT)))
     colsnap.write(folder / "data", ({"id": number} for number in range(2 * COUNT)))
     colsnap.write(folder / "half", ({"id": number} for number in range(COUNT)))
 
 
 def data_of(folder, kind):
+    if kind in BATCHING:
+        return colsnap.open(folder / "timed")
+    if kind == "packs":
+        return colsnap.open(folder / "text").pack(3)
+    if kind == "clips":
+        return colsnap.open(folder / "steps").clips(2, 2, by="episode")
     ds = colsnap.open(folder / "data")
+    if kind == "mix_after":
+        earlier = data_of(folder, "mix").iterate(None, True, start=7)
+        return colsnap.mix([ds.select(range(10, 48)), ds.select(range(5))], [3, 1], after=earlier)
     if kind == "mix":
         return colsnap.mix([ds.select(range(10)), ds.select(range(10, 48))], [1, 2])
     return ds.select(range(1, 2 * COUNT, 2)) if kind == "view" else colsnap.open(folder / "half")
+
+
+def options_of(kind):
+    """How a kind of data is batched."""
+    return {"batch_size": None if kind == "budget" else BATCH, **BATCHING.get(kind, {})}
+
+
+def ids_of(column):
+    """An id for each element of a batch. A pack or a clip is known by its first."""
+    return column.reshape(len(column), -1)[:, 0].tolist()
 
 
 def record(folder, case, leg, rank):

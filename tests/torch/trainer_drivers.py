@@ -17,7 +17,17 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
-from trainer_cases import BATCH, COUNT, EPOCHS, MIX_STEPS, data_of
+from trainer_cases import (
+    BATCH,
+    BATCHING,
+    COUNT,
+    ENDLESS,
+    EPOCHS,
+    MIX_STEPS,
+    data_of,
+    ids_of,
+    options_of,
+)
 
 import colsnap
 from colsnap.torch import Loader, Sampler
@@ -46,7 +56,8 @@ class Leg:
 
     def __post_init__(self):
         self.data, self.checkpoint = data_of(self.folder.parent, self.kind), self.folder / "saved"
-        self.endless, self.place = self.kind == "mix", {"rank": self.rank, "world_size": self.ranks}
+        self.endless = self.kind in ENDLESS
+        self.place = {"rank": self.rank, "world_size": self.ranks}
 
     @property
     def step(self):
@@ -55,14 +66,14 @@ class Leg:
     def train(self, ids):
         if self.step == self.stop:
             raise Killed
-        self.steps.append(ids.tolist())
+        self.steps.append(ids_of(ids))
 
     def loader(self, **options):
         options = {"shuffle": True, "num_workers": self.workers} | options
-        return Loader(self.data, BATCH, **options)
+        return Loader(self.data, **options_of(self.kind), **options)
 
     def sampled(self, make=DataLoader, **place):
-        sampler = Sampler(self.data, BATCH, shuffle=True, **place)
+        sampler = Sampler(self.data, shuffle=True, **options_of(self.kind), **place)
         return make(self.data, batch_sampler=sampler, num_workers=self.workers)
 
 
@@ -205,7 +216,8 @@ def hugging_face(leg, make, **options):
 
 
 def trainer_recipe(leg):
-    assert hugging_face(leg, Trainer).state.epoch == EPOCHS or leg.endless
+    make = partial(Trainer, loader_options=BATCHING.get(leg.kind))
+    assert hugging_face(leg, make).state.epoch == EPOCHS or leg.endless
 
 
 def trainer_with_loader(leg):
