@@ -107,8 +107,6 @@ class Iterating(Base):
         if budget is None:
             if by is not None:
                 raise UsageError("by= needs a budget")
-            if multiple > 1 and (pad is None or pad is False):
-                raise UsageError("pad_multiple needs pad=, or a budget")
             if weights is not None:
                 order = measures.drawn(source, order, weights, seed)
             schedule = Schedule(
@@ -120,6 +118,8 @@ class Iterating(Base):
             order = measures.budgeted(source, order, budget, by, multiple)
             mean = max(1, order.count // max(1, order.batches))
             schedule = BudgetSchedule(order.count, stop, mean, *sharing, order=order)
+        if multiple > order.identity.get("pad_multiple", 1) and (pad is None or pad is False):
+            raise UsageError("pad_multiple needs pad=, or a budget by rows that vary in length")
         first += whole("start", start)
         stream = Stream(source, order, schedule, first, batched, padding, frozenset(padding))
         return iterator.Iterator(stream, prefetch)

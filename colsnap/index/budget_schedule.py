@@ -26,9 +26,11 @@ class VariedRun(Run):
     Attributes:
         cuts: for each step, the offsets where it starts, the rank's batch starts and stops, and
             the step stops.
+        row_bounds: what `bounds` gives.
     """
 
     cuts: Array
+    row_bounds: list[int]
 
     @classmethod
     def of(cls, epoch: int, base: int, cuts: Array) -> Run:
@@ -36,8 +38,8 @@ class VariedRun(Run):
         start, first, last, stop = cuts[0].tolist()
         if len(cuts) == 1:
             return Run(base + start, stop - start, 1, epoch, first, last - first)
-        size = int((cuts[:, 2] - cuts[:, 1]).sum()) // len(cuts)
-        return cls(base + start, 0, len(cuts), epoch, first, size, cuts)
+        bounds = offsets_of(cuts[:, 2] - cuts[:, 1]).tolist()
+        return cls(base + start, 0, len(cuts), epoch, first, bounds[-1] // len(cuts), cuts, bounds)
 
     @property
     def _base(self) -> int:
@@ -54,14 +56,13 @@ class VariedRun(Run):
         return list(self.cuts[:, 1].tolist())
 
     def bounds(self) -> list[int]:
-        return list(offsets_of(self.cuts[:, 2] - self.cuts[:, 1]).tolist())
+        return self.row_bounds
 
     def part(self, first: int, most: int) -> Run:
         return self.of(self.epoch, self._base, self.cuts[first : first + most])
 
     def rows(self, first: int, most: int) -> slice:
-        sizes = self.cuts[: first + most, 2] - self.cuts[: first + most, 1]
-        return slice(int(sizes[:first].sum()), int(sizes.sum()))
+        return slice(self.row_bounds[first], self.row_bounds[min(first + most, self.steps)])
 
     def offsets(self) -> Array:
         return expand(self.cuts[:, 1], self.cuts[:, 2] - self.cuts[:, 1])

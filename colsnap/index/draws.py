@@ -18,6 +18,7 @@ from colsnap.index.shuffle import Order, noise
 from colsnap.lazy import cached_property
 
 _MULTIPLIERS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)
+_STEPS = 4  # along the line from where the guide points, before a search is quicker
 _PIECE = 1 << 14  # draws made at once, so that the work stays in the processor's cache
 
 
@@ -38,6 +39,9 @@ class _Line:
         found: Array = self._guide.take(points >> self._shift)
         found += self.ends.take(found) <= points
         further = np.flatnonzero(self.ends.take(found) <= points)
+        for _ in range(_STEPS):
+            found[further] = stepped = found.take(further) + 1
+            further = further[self.ends.take(stepped) <= points.take(further)]
         found[further] = self.ends.searchsorted(points[further], "right")
         return found
 

@@ -217,6 +217,7 @@ def test_the_order_never_changes(tmp_path):
         ({"by": "seconds", "budget": 8.5}, r"element 1 has a length of 8.57"),
         *(({"budget": bad}, "above 0") for bad in (0, -1, np.nan, np.inf, "9", True)),
         ({"budget": None, "batch_size": 2}, "by= needs a budget"),
+        ({"by": "seconds", "pad_multiple": 8}, "pad_multiple needs pad="),
         ({"by": None}, "needs by="),
         ({"batch_size": 4}, "no batch_size"),
         ({"weights": "seconds"}, "or weights"),
