@@ -19,72 +19,66 @@ import numpy as np
 from colsnap.codecs.chunk import expand
 from colsnap.codecs.tensors import Array
 
-MAX_PIECES, MAX_CAPACITY = 1 << 16, 1 << 30
+MAX_CAPACITY = 1 << 30
+NUMBER_BITS = 17
+NUMBER = (1 << NUMBER_BITS) - 1
 
-# A piece's key is its stretch, `capacity - size` and its number. An open bin's has its room there.
-_NUMBER_BITS, _STRETCH_SHIFT = 16, 47
-_NUMBER, _SLACK = MAX_PIECES - 1, (1 << _STRETCH_SHIFT - _NUMBER_BITS) - 1
+# A piece's key is its stretch, `capacity - size` and its number. An open bin's key is its stretch,
+# how full it is and its number. So the first piece whose key is no lower is the largest that fits.
+_STRETCH_SHIFT, _MIDDLE = NUMBER_BITS + 31, (1 << 31) - 1
 
 
-def _slack(keys: Array) -> Array:
-    """`capacity` less each piece's size. For a bin, how full it is."""
-    slack: Array = keys >> _NUMBER_BITS & _SLACK
-    return slack
+def _middle(keys: Array) -> Array:
+    middle: Array = keys >> NUMBER_BITS & _MIDDLE
+    return middle
 
 
 def fit(stretches: Array, sizes: Array, numbers: Array, capacity: int) -> tuple[Array, Array]:
     """Pieces' numbers, and the bin of each. Bins are numbered from 0, across all stretches.
 
-    Sizes are from 1 to `capacity`. Numbers are distinct and below `MAX_PIECES`, and break ties.
+    Sizes are from 1 to `capacity`. Numbers are distinct and at most `NUMBER`, and break ties.
     """
-    free = stretches << _STRETCH_SHIFT | capacity - sizes << _NUMBER_BITS | numbers
+    free = stretches << _STRETCH_SHIFT | capacity - sizes << NUMBER_BITS | numbers
     free.sort()
     edges = np.arange(int(stretches.max(initial=0)) + 2) << _STRETCH_SHIFT
     bins, opened = free[:0], 0
     placed, homes = [bins], [bins]
     while len(free):
         bounds = free.searchsorted(edges)
-        smallest_room = np.where(bounds[1:] > bounds[:-1], _slack(free[bounds[1:] - 1]), -1)
-        bins = bins[_slack(bins) <= smallest_room[bins >> _STRETCH_SHIFT]]
-        bins.sort()
-        new = edges[:-1].repeat(_bins_to_open(free, bins, edges, bounds, capacity))
+        smallest = np.where(bounds[1:] > bounds[:-1], free[bounds[1:] - 1] | NUMBER, -1)
+        bins = bins.compress(bins <= smallest[bins >> _STRETCH_SHIFT])
+        new = edges[:-1].repeat(_bins_to_open(free, bins, edges[:-1], bounds[:-1], capacity))
         bins = np.concatenate([bins, new + np.arange(opened, opened + len(new))])
         bins.sort()
         opened += len(new)
 
-        starts, counts = _runs(free, bins, bounds, capacity)
-        places = expand(starts, counts)
-        taken = free[places]
-        filled = np.append(0, (capacity - _slack(taken)).cumsum())[np.append(0, counts.cumsum())]
-        placed.append(taken)
-        homes.append(bins.repeat(counts))
-        bins = bins + (filled[1:] - filled[:-1] << _NUMBER_BITS)
+        starts, counts = _runs(free, bins, bounds[1:], capacity)
+        places, takers = expand(starts, counts), np.arange(len(bins)).repeat(counts)
+        placed.append(free[places])
+        homes.append(bins[takers])
+        np.add.at(bins, takers, capacity - _middle(placed[-1]) << NUMBER_BITS)
         left = np.ones(len(free), bool)
         left[places] = False
         free = free[left]
-    return np.concatenate(placed) & _NUMBER, np.concatenate(homes) & _NUMBER
+    return np.concatenate(placed) & NUMBER, np.concatenate(homes) & NUMBER
 
 
-def _bins_to_open(free: Array, bins: Array, edges: Array, bounds: Array, capacity: int) -> Array:
+def _bins_to_open(free: Array, bins: Array, edges: Array, firsts: Array, capacity: int) -> Array:
     """For each stretch: enough for its pieces that are near its largest and fit no open bin."""
-    largest = capacity - _slack(free.take(bounds[:-1], mode="clip"))
+    largest = capacity - _middle(free.take(firsts, mode="clip"))
     near = np.minimum(capacity // (capacity // largest + 1), largest * 2 // 3)
-    each = capacity // (near + 1)
-    limits = edges[:-1] | capacity - near << _NUMBER_BITS
-    if len(bins):
-        emptiest = np.append(bins, edges[-1])[bins.searchsorted(edges[:-1])]
-        limits = np.minimum(limits, emptiest & ~_NUMBER)
-    homeless = free.searchsorted(limits) - bounds[:-1]
-    found: Array = np.maximum(homeless // each, homeless > 0)
+    limits = edges | capacity - near << NUMBER_BITS
+    np.minimum.at(limits, bins >> _STRETCH_SHIFT, bins)
+    homeless = free.searchsorted(limits & ~NUMBER) - firsts
+    found: Array = np.maximum(homeless // (capacity // (near + 1)), homeless > 0)
     return found
 
 
-def _runs(free: Array, bins: Array, bounds: Array, capacity: int) -> tuple[Array, Array]:
+def _runs(free: Array, bins: Array, ends: Array, capacity: int) -> tuple[Array, Array]:
     """Where each bin's run of free pieces starts, and how many it has. No two overlap."""
-    stretches = bins >> _STRETCH_SHIFT
-    firsts = free.searchsorted(bins & ~_NUMBER)
-    counts = (capacity - _slack(bins)) // (capacity - _slack(free[firsts]))
+    stretches, firsts = bins >> _STRETCH_SHIFT, free.searchsorted(bins & ~NUMBER)
+    counts = (capacity - _middle(bins)) // (capacity - _middle(free[firsts]))
     # Runs may overshoot their stretch, so each stretch is lifted clear of those before it.
     before = counts.cumsum() - counts - (stretches << _STRETCH_SHIFT)
     starts = np.maximum.accumulate(firsts - before) + before
-    return starts, np.clip(bounds[stretches + 1] - starts, 0, counts)
+    return starts, np.minimum(np.maximum(ends[stretches] - starts, 0), counts)

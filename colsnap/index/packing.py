@@ -20,7 +20,7 @@ import numpy as np
 
 from colsnap.codecs.chunk import expand, offsets_of
 from colsnap.codecs.tensors import Array
-from colsnap.index import fitting
+from colsnap.index.fitting import NUMBER, NUMBER_BITS, fit
 from colsnap.index.shuffle import noise, permute
 
 OVERLONG = ("split", "truncate", "drop", "error")
@@ -29,6 +29,8 @@ HUGE_ITEMS = 4096
 
 # Each stretch leaves about half a pack empty, and needs enough pieces to find exact fits.
 _STRETCH_PIECES, _STRETCH_PACKS = 1536, 64
+_PERIOD = 4096
+_MOST_ROWS = 40_000  # half as many again still fit in two bytes
 
 
 class Pieces(NamedTuple):
@@ -99,10 +101,9 @@ class Plan(NamedTuple):
 
 def plan(lengths: Array, length: int, overlong: str, seed: int) -> Plan:
     """The packs of documents with these lengths. Empty documents are in none."""
-    parts = max(1, -(-len(lengths) // fitting.MAX_PIECES))
-    cuts, most = [len(lengths) * n // parts for n in range(parts + 1)], -(-len(lengths) // parts)
-    shuffled = permute(f"pack/{seed}", most, np.arange(most))
-    planner = _Planner(length, overlong, shuffled)
+    parts = max(1, -(-len(lengths) // (NUMBER + 1)))
+    cuts = [len(lengths) * number // parts for number in range(parts + 1)]
+    planner = _Planner(length, overlong, seed, -(-len(lengths) // parts))
     found = [planner.part(lengths[a:b], f"pack/{seed}/{a}") for a, b in pairwise(cuts)]
     stretches, counts, rows, sizes, fulls, long_rows, long_huge = (
         np.concatenate(arrays, axis=-1) for arrays in zip(*found, strict=True)
@@ -117,17 +118,21 @@ def _bounds(counts: Array) -> Array:
 
 
 class _Planner:
-    """Plans as many rows at once as `shuffled` permutes, which stay in the processor's cache."""
+    """Plans at most `rows` rows at a time, few enough to stay in the processor's cache."""
 
-    def __init__(self, length: int, overlong: str, shuffled: Array) -> None:
-        self._length, self._overlong, self._shuffled = length, overlong, shuffled
-        self._unshuffled = np.empty_like(shuffled)
-        self._unshuffled[shuffled] = np.arange(len(shuffled))
+    def __init__(self, length: int, overlong: str, seed: int, rows: int) -> None:
+        self._length, self._overlong = length, overlong
+        # Distinct numbers in a random order. Only near ones are compared, so the order can repeat.
+        high = permute(f"pack/{seed}", _PERIOD, np.arange(_PERIOD)) * ((NUMBER + 1) // _PERIOD)
+        self._shuffled = (high + np.arange(-(-rows // _PERIOD))[:, None]).ravel()
+        self._unshuffled = np.empty(NUMBER + 1, np.int64)
+        self._unshuffled[self._shuffled] = np.arange(len(self._shuffled))
 
     def _edges(self, sizes: Array, label: str) -> Array:
         """Where stretches start and end: at even distances, each moved by up to a quarter."""
         pieces, items = np.count_nonzero(sizes), int(sizes.sum())
-        count = max(1, min(pieces // _STRETCH_PIECES, items // (_STRETCH_PACKS * self._length)))
+        count = min(pieces // _STRETCH_PIECES, items // (_STRETCH_PACKS * self._length))
+        count = max(count, 1 + len(sizes) // _MOST_ROWS)
         edges, reach = np.arange(count + 1) * len(sizes) // count, len(sizes) // (4 * count)
         edges[1:-1] += noise(label, count - 1, "<u4").astype(np.int64) % (2 * reach + 1) - reach
         return edges
@@ -145,22 +150,23 @@ class _Planner:
         edges = self._edges(sizes, label)
         stretches = np.arange(len(edges) - 1).repeat(np.diff(edges))
 
-        rows = np.flatnonzero(sizes)
-        numbers, bins = fitting.fit(stretches[rows], sizes[rows], self._shuffled[rows], length)
+        rows = np.flatnonzero(sizes > 0)
+        numbers, bins = fit(stretches[rows], sizes[rows], self._shuffled[rows], length)
         rows = self._unshuffled[numbers]
         # Bins were opened from the longest documents to the shortest, which is no order to read in.
-        keys = stretches[rows] << 32 | self._shuffled[bins] << 16 | rows
+        keys = (stretches[rows] << NUMBER_BITS | self._shuffled[bins]) << NUMBER_BITS | rows
         keys.sort()
-        rows, firsts = keys & 0xFFFF, np.flatnonzero(np.diff(keys >> 16, prepend=-1))
+        rows, homes = keys & NUMBER, keys >> 2 * NUMBER_BITS
+        firsts = np.flatnonzero(np.diff(keys >> NUMBER_BITS, prepend=-1) != 0)
 
         huge = lengths[long] > max(4 * length, HUGE_ITEMS)
         sizes[long[huge]] *= -1
-        bins_in = np.bincount(keys[firsts] >> 32, minlength=len(edges) - 1)
+        bins_in = np.bincount(homes[firsts], minlength=len(edges) - 1)
         fulls_in = np.diff(offsets_of(fulls)[long.searchsorted(edges)])
         return (
             np.array([np.diff(edges), bins_in + fulls_in, bins_in, fulls_in]),
             np.diff(firsts, append=len(keys)),
-            (rows - edges[keys >> 32]).astype(np.uint16),
+            (rows - edges[homes]).astype(np.uint16),
             sizes[rows].astype(np.min_scalar_type(-length - 1)),
             fulls,
             (long - edges[stretches[long]]).astype(np.uint16),

@@ -14,21 +14,27 @@ from colsnap.codecs.tensors import Array
 
 
 class Spans(NamedTuple):
-    """For each run that has room for a span: its first span's number, and where it starts.
+    """Runs that have no room for a span are left out.
 
-    `firsts` ends with the number of spans.
+    Attributes:
+        firsts: the number of each run's first span, and then how many spans there are.
+        run_starts: where each run starts.
+        guide: the run of every `2 ** shift`-th span, which spares most a binary search.
     """
 
     firsts: Array
     run_starts: Array
+    guide: Array
 
     @classmethod
     def within(cls, runs: Array, length: int, stride: int) -> Spans:
         """The spans in runs of these lengths."""
         longest = int(runs.max(initial=0)) + 1  # larger arguments act alike, and may fit no int64
         roomy = runs >= min(length, longest)
-        counts = (runs[roomy] - min(length, longest)) // min(stride, longest) + 1
-        return cls(offsets_of(counts), offsets_of(runs)[:-1][roomy])
+        firsts = offsets_of((runs[roomy] - min(length, longest)) // min(stride, longest) + 1)
+        guided = np.diff(-(-firsts >> _shift(firsts)))
+        guide = np.arange(len(guided), dtype=np.min_scalar_type(len(guided))).repeat(guided)
+        return cls(firsts, offsets_of(runs)[:-1][roomy], guide)
 
     @property
     def total(self) -> int:
@@ -37,7 +43,14 @@ class Spans(NamedTuple):
 
     def starts(self, numbers: Array, stride: int) -> Array:
         """Where some spans start."""
-        runs = self.firsts.searchsorted(numbers, "right") - 1
-        stride = min(stride, np.iinfo(np.int64).max)
+        runs, ends = self.guide[numbers >> _shift(self.firsts)].astype(np.int64), self.firsts[1:]
+        if len(missed := np.flatnonzero(numbers >= ends[runs])):
+            runs[missed] = ends.searchsorted(numbers[missed], "right")
+        stride = min(stride, 1 << 62)
         found: Array = self.run_starts[runs] + (numbers - self.firsts[runs]) * stride
         return found
+
+
+def _shift(firsts: Array) -> int:
+    """What leaves a guide at most eight entries for each run."""
+    return (int(firsts[-1]) // (8 * len(firsts))).bit_length()

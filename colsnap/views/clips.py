@@ -1,4 +1,8 @@
-"""Clips: consecutive elements of one episode, as one element."""
+"""Clips: consecutive elements of one episode, as one element.
+
+A batch of clips is one read of their elements. Where all columns are plain arrays, a large batch
+reads each clip as one range of a tape instead, which is twice as quick for small elements.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,9 @@ from colsnap.index.spans import Spans
 from colsnap.lazy import cached_property
 from colsnap.views import aligned
 from colsnap.views.base import View, fingerprint
+from colsnap.views.tape import Tape, is_plain
 
+_WORTH_TAPES = 2048  # elements in a read, since each column's tape has a fixed cost
 _MAX_TUPLE = 1 << 14  # each entry is a column of its own
 
 
@@ -60,6 +66,7 @@ class Clips(View):
         named = fingerprint("clips", source.fingerprint, by, length, stride)
         super().__init__(spec, count, named, nbytes, source.copy)
         self.metadata, self._alone = source.metadata, dict[str, Source]()
+        self._read_tapes = False  # last time
         self.most_gathered = max(1, self.latest.most_gathered // length)
 
     @classmethod
@@ -95,7 +102,28 @@ class Clips(View):
     def _elements(self, indices: Array) -> Array:
         return (self._starts(indices)[:, None] + np.arange(self._length)).ravel()
 
+    @cached_property
+    def _tapes(self) -> list[Tape]:
+        source, columns = self.latest, self.latest.columns
+        plain = all(column.stacks and column.row_items for column in columns.values())
+        return [Tape(source, name) for name in columns] if plain and is_plain(source) else []
+
+    def _on_tapes(self, indices: Array) -> list[tuple[Tape, Array, Array]]:
+        """Each column's tape, with the clips' starts and sizes there, where that is quicker."""
+        if len(indices) * self._length < _WORTH_TAPES or not self._tapes:
+            return []
+        starts, sizes = self._starts(indices), [c.row_items or 0 for c in self.columns.values()]
+        return [
+            (tape, starts * (size // self._length), np.full(len(starts), size))
+            for tape, size in zip(self._tapes, sizes, strict=True)
+        ]
+
     def take(self, indices: Array, copy: bool) -> FlatBatch:
+        on_tapes = self._on_tapes(indices)
+        self._read_tapes = bool(on_tapes)
+        if on_tapes:
+            columns = zip(on_tapes, self.columns.values(), strict=True)
+            return [Tape.gather(*ranges).reshape(-1, *column.dims) for ranges, column in columns]
         flat, length = self.latest.read(self._elements(indices), copy), self._length
         return [
             _clipped(flat[place], column) if step is None else flat[place][step::length]
@@ -112,14 +140,20 @@ class Clips(View):
         return max(1, self.latest.step(size) // self._length)
 
     def announce(self, indices: Array, need: Need) -> None:
-        if need == "next":
-            elements = self._elements(indices)
-        else:  # a block's clips overlap
-            elements = expand(*merged(self._starts(indices), np.full(len(indices), self._length)))
-        self.latest.announce(elements, need)
+        if need != "next":  # a block's clips overlap
+            runs = merged(self._starts(indices), np.full(len(indices), self._length))
+            self.latest.announce(expand(*runs), need)
+        elif on_tapes := self._on_tapes(indices):
+            for tape, starts, sizes in on_tapes:
+                tape.announce(starts, sizes, need)
+        else:
+            self.latest.announce(self._elements(indices), need)
+
+    def is_cold(self) -> bool:
+        return any(map(Tape.is_cold, self._tapes)) if self._read_tapes else self.latest.is_cold()
 
     def fan_out(self) -> int:
-        return self.latest.fan_out()
+        return sum(map(Tape.fan_out, self._tapes)) or self.latest.fan_out()
 
 
 def _clip_spec(name: str, column: Column, length: int) -> Spec:

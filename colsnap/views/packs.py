@@ -20,7 +20,7 @@ from colsnap.codecs.forms import fit
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read.ahead import Need
 from colsnap.engine.read.leaves import Leaf, Loaded
-from colsnap.engine.read.source import STEP_BYTES, Source
+from colsnap.engine.read.source import Source
 from colsnap.engine.storage.sharing import Shared
 from colsnap.errors import Error, SpecError, UsageError
 from colsnap.index import fitting, packing
@@ -65,7 +65,7 @@ class Packs(View):
         super().__init__(spec, count, named, 0, source.copy)
         self._places = [place for place in self._kept if place < len(source.columns)]
         sizes = [column.slot_bytes for column in self.columns.values()]
-        self.nbytes, self._pack_bytes = count * sum(sizes[: len(self._places) or None]), sum(sizes)
+        self.nbytes = count * sum(sizes[: len(self._places) or None])
         self.metadata, self._latest_tape = source.metadata, list[Tape]()
         pieces_each = 1 + source.count // max(1, count)
         self.most_gathered = max(1, min(self.most_gathered // pieces_each, self.step()))
@@ -147,9 +147,6 @@ class Packs(View):
         batch = self.take(np.array([index]), True)[list(self.columns).index(name)]
         return Loaded(batch[0], self.columns[name])
 
-    def step(self, size: int = STEP_BYTES) -> int:
-        return max(1, size // self._pack_bytes)
-
     def announce(self, indices: Array, need: Need) -> None:
         if not self._places:
             return
@@ -196,7 +193,7 @@ class _Layout:
         starts[self._pads] = self._length
         found = self._spread(starts)
         np.subtract(np.arange(self._length, dtype=np.int32), found, out=found)
-        return np.maximum(found, 0, out=found)
+        return np.maximum(found, np.zeros(self._length, np.int32), out=found)  # a scalar is slower
 
     def segments(self) -> Array:
         numbers = expand(np.ones(self._packs, np.int64), self._slots_each)

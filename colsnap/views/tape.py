@@ -32,6 +32,22 @@ from colsnap.views.base import View
 from colsnap.views.concat import Concat
 from colsnap.views.select import Select
 
+_FIXED_COST = 4  # of a gather of ranges, as a multiple of that of a plain one
+
+
+def is_plain(source: Source) -> bool:
+    """Whether the rows lie uncompressed in long stored runs, so that a tape of them is cheap."""
+    if isinstance(source, Select):
+        return consecutive(source.picks) is not None and is_plain(source.source)
+    if isinstance(source, Concat):
+        return all(map(is_plain, source.parts))
+    return isinstance(source, Stored) and all(
+        group.sizes[name] >= group.raw_sizes[name]
+        for _, manifest, names in source.origins()
+        for group in manifest.groups
+        for name in group.sizes.keys() & names
+    )
+
 
 def width_of(column: Column) -> int:
     """How many items each step along a row's first dimension has."""
@@ -191,3 +207,7 @@ class Tape:
         shares, starts, sizes = self._shares(starts, sizes)
         for sequence, own in shares:
             sequence.announce(starts[own], sizes[own], need)
+
+    def fan_out(self) -> int:
+        """As `Source.fan_out`."""
+        return _FIXED_COST * max(1, len(self.sequences))

@@ -130,4 +130,4 @@ class Windows(OnTapes):
         return any(map(Tape.is_cold, self._tapes.values()))
 
     def fan_out(self) -> int:
-        return sum(len(tape.sequences) for tape in self._tapes.values()) or 1
+        return sum(map(Tape.fan_out, self._tapes.values()))
