@@ -44,7 +44,7 @@ def run(bench: Bench) -> Iterator[Row | str]:
         yield from _restoring(bench, folder / "documents", name)
         yield from _reading(bench, ds, stored, rows, name)
         yield from _windows(bench, folder, ds, name)
-        yield from _clips(bench, folder, STEPS * scale // divisor)
+        yield from _clips(bench, folder, STEPS * scale // min(divisor, 10))
         del ds, stored
         shutil.rmtree(folder)
 
@@ -163,22 +163,31 @@ def _from_grain(rows: list[np.ndarray]) -> Iterable[Any]:
     )
 
 
-def _beside_a_copy(bench: Bench, path: Path, view: colsnap.Dataset, work: str, name: str) -> Row:
-    """A view against its own elements, stored."""
-    copy = colsnap.write(path, view)
+def _beside_plain_reads(
+    bench: Bench, folder: Path, ds: colsnap.Dataset, view: colsnap.Dataset, work: str, name: str
+) -> Iterator[Row]:
+    """A view against as many bytes of the rows that it is cut from, and against a copy of it."""
+    copy = colsnap.write(folder / "copy", view)
     expect(view[[0, len(view) - 1]], copy[[0, len(view) - 1]], work)
-    readers = {"colsnap": view, "stored": copy}
-    figures = _race(bench, {k: partial(v.iterate, 256, True) for k, v in readers.items()}, readers)
-    shutil.rmtree(path)
+    readers = {
+        "colsnap": partial(view.iterate, 256, True),
+        "its rows": partial(
+            ds.iterate, 256 * view.nbytes * len(ds) // (len(view) * ds.nbytes), True
+        ),
+        "a stored copy": partial(copy.iterate, 256, True),
+    }
+    figures = _race(bench, readers, readers)
+    shutil.rmtree(folder / "copy")
     ours = {"colsnap": figures.pop("colsnap")}
-    return Row(work, name, ours, [within(1.3, "stored")], figures)
+    for plain, figure in figures.items():
+        yield Row(f"{work}, beside {plain}", name, ours, [within(1.3, plain)], {plain: figure})
 
 
 def _windows(bench: Bench, folder: Path, ds: colsnap.Dataset, name: str) -> Iterator[Row]:
     length = WINDOW // 8 if bench.quick else WINDOW
     for cross in (True, False):
         view, work = ds.windows("input_ids", length, cross=cross), f"256 windows, {cross=}"
-        yield _beside_a_copy(bench, folder / "windows", view, work, name)
+        yield from _beside_plain_reads(bench, folder, ds, view, work, name)
 
 
 def _clips(bench: Bench, folder: Path, steps: int) -> Iterator[Row]:
@@ -190,5 +199,8 @@ def _clips(bench: Bench, folder: Path, steps: int) -> Iterator[Row]:
     }
     with colsnap.Writer(folder / "steps") as writer:
         writer.write_batch(batch)
-    view = colsnap.open(folder / "steps").clips(CLIP, 4 if bench.quick else CLIP, by="episode")
-    yield _beside_a_copy(bench, folder / "clips", view, f"256 clips of {CLIP}", f"{steps:,} steps")
+    ds = colsnap.open(folder / "steps")
+    view = ds.clips(CLIP, CLIP, by="episode")
+    yield from _beside_plain_reads(
+        bench, folder, ds, view, f"256 clips of {CLIP}", f"{steps:,} steps"
+    )

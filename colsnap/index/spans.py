@@ -12,9 +12,13 @@ import numpy as np
 from colsnap.codecs.chunk import offsets_of
 from colsnap.codecs.tensors import Array
 
+_FEW = 4
+
 
 class Spans(NamedTuple):
     """Runs that have no room for a span are left out.
+
+    Where runs have few spans each, `run_starts` lists every span, and there is no guide.
 
     Attributes:
         firsts: the number of each run's first span, and then how many spans there are.
@@ -34,7 +38,10 @@ class Spans(NamedTuple):
         firsts = offsets_of((runs[roomy] - min(length, longest)) // min(stride, longest) + 1)
         guided = np.diff(-(-firsts >> _shift(firsts)))
         guide = np.arange(len(guided), dtype=np.min_scalar_type(len(guided))).repeat(guided)
-        return cls(firsts, offsets_of(runs)[:-1][roomy], guide)
+        spans = cls(firsts, offsets_of(runs)[:-1][roomy], guide)
+        if spans.total > _FEW * len(guided):
+            return spans
+        return cls(firsts[-1:].copy(), spans.starts(np.arange(spans.total), stride), np.empty(0))
 
     @property
     def total(self) -> int:
@@ -43,6 +50,8 @@ class Spans(NamedTuple):
 
     def starts(self, numbers: Array, stride: int) -> Array:
         """Where some spans start."""
+        if not len(self.guide):
+            return self.run_starts.take(numbers)
         runs, ends = self.guide[numbers >> _shift(self.firsts)].astype(np.int64), self.firsts[1:]
         if len(missed := np.flatnonzero(numbers >= ends[runs])):
             runs[missed] = ends.searchsorted(numbers[missed], "right")

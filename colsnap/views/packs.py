@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,15 +33,17 @@ from colsnap.views.base import View, fingerprint
 from colsnap.views.tape import Tape, width_of
 
 _ADDED = ("position_ids", "segment_ids")
+_IDS = np.dtype(np.int32)
 _BARE = "tokens"  # the key for elements that are a bare array
 
 
 class Settings(NamedTuple):
-    """A user's arguments, checked. `pads` has the bytes of each column's padding."""
+    """A user's arguments, checked. `pads` has the bytes of the padding for each of `names`."""
 
     length: int
     overlong: str
     seed: int
+    names: tuple[str, ...]
     pads: tuple[bytes, ...]
 
 
@@ -61,7 +64,7 @@ class Packs(View):
         self._plan = plan or Shared(_planned(source, settings))
         spec, self._kept = aligned.narrowed(_packed_spec(source.spec, settings.length), kept)
         count = Plan(*self._plan.arrays).packs
-        named = fingerprint("pack", source.fingerprint, list(source.columns), *settings)
+        named = fingerprint("pack", source.fingerprint, *settings)
         super().__init__(spec, count, named, 0, source.copy)
         self._places = [place for place in self._kept if place < len(source.columns)]
         sizes = [column.slot_bytes for column in self.columns.values()]
@@ -83,7 +86,7 @@ class Packs(View):
         names = _varying(source) if columns is None else aligned.chosen(source, columns, "packs")
         if taken := [name for name in names if name.partition("/")[0] in _ADDED]:
             raise UsageError(f"pack adds its own {taken[0]!r}, so leave that out of columns=")
-        settings = Settings(length, str(overlong), seed, _pads(source, names, pad))
+        settings = Settings(length, str(overlong), seed, tuple(names), _pads(source, names, pad))
         return cls(source.only(names), settings)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -185,20 +188,32 @@ class _Layout:
         slots[self._pads] = np.fromiter(map(step.__mul__, self._padding.tolist()), object)
         return end_to_end(slots.tolist(), column.item_dtype).reshape(self._packs, *column.dims)
 
-    def _spread(self, of_slots: Array) -> Array:
-        return of_slots.astype(np.int32).repeat(self._sizes).reshape(self._packs, self._length)
-
     def positions(self) -> Array:
-        starts = (self._sizes.cumsum() - self._sizes) % self._length
-        starts[self._pads] = self._length
-        found = self._spread(starts)
-        np.subtract(np.arange(self._length, dtype=np.int32), found, out=found)
-        return np.maximum(found, np.zeros(self._length, np.int32), out=found)  # a scalar is slower
+        keys = self._sizes.copy()
+        keys[self._pads] = -self._padding
+        slots = list(map(_positions(self._length).__getitem__, keys.tolist()))
+        return end_to_end(slots, _IDS).reshape(self._packs, self._length)
 
     def segments(self) -> Array:
         numbers = expand(np.ones(self._packs, np.int64), self._slots_each)
         numbers[self._pads] = 0
-        return self._spread(numbers)
+        return numbers.astype(_IDS).repeat(self._sizes).reshape(self._packs, self._length)
+
+
+class _Positions(dict[int, memoryview]):
+    """The positions in a piece of each size, and under a negative size those in padding.
+
+    Joining these is three times as quick as any arithmetic over the batch.
+    """
+
+    def __init__(self, length: int) -> None:
+        self._rising, self._zeros = np.arange(length, dtype=_IDS).data, np.zeros(length, _IDS).data
+
+    def __missing__(self, size: int) -> memoryview:
+        return self.setdefault(size, self._rising[:size] if size > 0 else self._zeros[:-size])
+
+
+_positions = lru_cache(maxsize=4)(_Positions)
 
 
 def _varying(source: Source) -> list[str]:
@@ -239,7 +254,7 @@ def _packed_spec(spec: Spec, length: int) -> Spec:
     if not isinstance(packed, dict):
         items = nest.children(packed) or {_BARE: packed}
         packed = {str(key): item for key, item in items.items()}
-    return {**packed, **dict.fromkeys(_ADDED, Column("int32", (length,)))}
+    return {**packed, **dict.fromkeys(_ADDED, Column(_IDS, (length,)))}
 
 
 def _planned(source: Source, settings: Settings) -> Plan:

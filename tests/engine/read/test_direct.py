@@ -70,6 +70,8 @@ def test_views_and_mixes(documents, tmp_path, monkeypatch, no_plain_reads, mmap)
         yield one.select(np.arange(0, 3000, 3))
         yield colsnap.concat([one.select(slice(500)), two])
         yield one.windows("tokens", 500)
+        yield one.windows("tokens", 50, cross=False)
+        yield one.pack(300)
         yield colsnap.mix([one.windows("tokens", 99), two.windows("tokens", 99)], [1, 3])
 
     def read(view):
