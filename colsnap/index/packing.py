@@ -130,7 +130,7 @@ class _Planner:
 
     def _edges(self, sizes: Array, label: str) -> Array:
         """Where stretches start and end: at even distances, each moved by up to a quarter."""
-        pieces, items = np.count_nonzero(sizes), int(sizes.sum())
+        pieces, items = int(np.count_nonzero(sizes)), int(sizes.sum())
         count = min(pieces // _STRETCH_PIECES, items // (_STRETCH_PACKS * self._length))
         count = max(count, 1 + len(sizes) // _MOST_ROWS)
         edges, reach = np.arange(count + 1) * len(sizes) // count, len(sizes) // (4 * count)

@@ -20,7 +20,6 @@ from colsnap.codecs.column import Column
 from colsnap.codecs.forms.rows import merge_items
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read.ahead import Need
-from colsnap.engine.read.items import Items
 from colsnap.engine.read.source import Source
 from colsnap.engine.read.stored import Stored
 from colsnap.errors import Error
@@ -78,8 +77,11 @@ class _StoredItems(NamedTuple):
         return row and self.bounds(np.array([row])).item(0)
 
     def gather(self, starts: Array, sizes: Array, exactly: bool) -> Array:
-        read = Items.read_exactly if exactly else Items.gather
-        return self.source.attempt(lambda: read(self.source.items(self.name), starts, sizes))
+        def read() -> Array:
+            items = self.source.items(self.name)
+            return (items.read_exactly if exactly else items.gather)(starts, sizes)
+
+        return self.source.attempt(read)
 
     def is_cold(self) -> bool:
         return self.source.items(self.name).is_cold()
@@ -111,7 +113,7 @@ class _AnyItems:
         width, found = width_of(column), []
         for is_whole, row, start, size in np.array([whole, rows, starts, sizes]).T.tolist():
             if is_whole:
-                value = next(values)
+                value: Array = next(values)
             else:
                 steps = slice(start // width, -(-(start + size) // width))
                 value, start = self.source.leaf(row, self.name).part(steps, False), start % width

@@ -75,7 +75,7 @@ class Shared:
         with open(descriptor, "wb", closefd=False) as file:
             for array in self.arrays:
                 layout.append((file.tell(), array.dtype.str, array.shape))
-                file.write(np.ascontiguousarray(array))
+                file.write(np.ascontiguousarray(array).data)
                 file.write(bytes(-array.nbytes % _ALIGNMENT))
             size = file.tell()
         self._handle = _Handle(f"/proc/{os.getpid()}/fd/{descriptor}", name, size, layout)
