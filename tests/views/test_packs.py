@@ -270,7 +270,8 @@ def test_a_small_pickle_shares_the_plan_and_outlives_it(tmp_path):
 def test_views_of_a_bucket_are_read_in_few_requests(bucket, tmp_path, shuffle, compression):
     lengths = [*np.random.default_rng(0).integers(1, 200, 3000), 50_000]
     local, _ = written(tmp_path / "local", lengths)
-    colsnap.write(bucket.url, local, shard_size=1 << 20, compression=compression)
+    options = {"storage_options": bucket.options}
+    colsnap.write(bucket.url, local, shard_size=1 << 20, compression=compression, **options)
     views = [
         lambda ds: ds.pack(256, pad=PADS),
         lambda ds: ds.windows(["ids", "labels"], 64, cross=False),
@@ -279,17 +280,16 @@ def test_views_of_a_bucket_are_read_in_few_requests(bucket, tmp_path, shuffle, c
     for view in views:
         shutil.rmtree(bucket.downloads, ignore_errors=True)
         bucket.requests.clear()
-        found, expected = (view(ds) for ds in (colsnap.open(bucket.url), local))
+        found, expected = (view(ds) for ds in (colsnap.open(bucket.url, **options), local))
         assert exact([*found.iterate(64, shuffle)]) == exact([*expected.iterate(64, shuffle)])
-        assert len(bucket.requests) < (60 if shuffle == "blocks" else 300)
+        assert 0 < len(bucket.requests) < (40 if shuffle == "blocks" else 100)
 
 
 def test_a_block_of_packs_fetches_little_but_its_own_rows(bucket):
     lengths = np.random.default_rng(0).integers(1, 200, 30_000)
-    colsnap.write(
-        bucket.url, [np.zeros(n, "i4") for n in (*lengths[:9999], 10**7, *lengths[9999:])]
-    )
-    packs = colsnap.open(bucket.url).pack(256)
+    rows = [np.zeros(n, "i4") for n in (*lengths[:9999], 10**7, *lengths[9999:])]
+    colsnap.write(bucket.url, rows, storage_options=bucket.options)
+    packs = colsnap.open(bucket.url, storage_options=bucket.options).pack(256)
     bucket.requests.clear()
     block = np.arange(len(packs) - 9000, len(packs) - 6000)
     for need in ("later", "now"):

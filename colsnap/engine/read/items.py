@@ -16,6 +16,7 @@ from colsnap.codecs.chunk import end_to_end, merged
 from colsnap.codecs.forms.rows import merge_items
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read.ahead import Ahead, Need, in_turn
+from colsnap.engine.read.checked import Shard
 from colsnap.engine.read.gather import Gather
 from colsnap.engine.read.inside import Row, find_row, read_exactly
 from colsnap.engine.read.ranges import Request
@@ -69,7 +70,11 @@ class Items:
     def _wanted(self, starts: Array, sizes: Array, gap: int = 0) -> Wanted:
         pieces = self.runs.split(*merged(starts, sizes, gap // self._column.item_dtype.itemsize))
         self._shards.expect(set(pieces[0].tolist()))
-        return [(one.shard, _spans(one, a, b)) for one, a, b in self._pieces(*pieces)]
+        # One entry for each shard, or ranges that share a page would each fetch it.
+        spans: dict[Shard, list[Span]] = {}
+        for segment, start, stop in self._pieces(*pieces):
+            spans.setdefault(segment.shard, []).extend(_spans(segment, start, stop))
+        return list(spans.items())
 
     def announce(self, starts: Array, sizes: Array, need: Need) -> None:
         """Have the disk, or the bucket, start on ranges of items."""
