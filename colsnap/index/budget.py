@@ -12,7 +12,7 @@ Saved states rely on this order, so it may never change.
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -41,11 +41,11 @@ class _Band(NamedTuple):
 
 def _bands(lengths: Array, start: int, budget: float) -> list[_Band]:
     """The bands of falling lengths, from `start` on. Only the last may have room to spare."""
-    bands, count = [], len(lengths)
+    bands, count, rising = [], len(lengths), lengths[::-1].data
     while start < count:
         longest, left = lengths.item(start), count - start
         size = left if longest * left <= budget else int(budget // longest)
-        alike = bisect_right(lengths, -longest * _NEARLY, start, key=lambda n: -n.item()) - start
+        alike = left - bisect_left(rising, longest * _NEARLY)
         batches = -(-left // size) if alike == left else max(1, alike // size)
         if batches == 1 and size < left:
             batches += lengths.item(start + min(left, 2 * size) - 1) >= longest * _AT_WORST
