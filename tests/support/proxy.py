@@ -42,6 +42,8 @@ class Handler(BaseHTTPRequestHandler):
         headers = [(k, v) for k, v in reply.getheaders() if k != "Transfer-Encoding"]
         if reply.getheader("Content-Length") is None:
             headers.append(("Content-Length", len(body)))
+        if ".shard" in line and self.command == "GET":
+            self.server.shard_bytes.append(len(body))
         spoiled = {"half": body[: len(body) // 2], "nothing": b"", "garbled": body[::-1]}
         if fault != "lost reply":
             self.answer(reply.status, headers, spoiled.get(fault, body))
@@ -56,6 +58,7 @@ class Proxy(ThreadingHTTPServer):
     def __init__(self, upstream):
         super().__init__(("127.0.0.1", 0), Handler)
         self.upstream, self.requests, self.faults = upstream, [], []
+        self.shard_bytes = []  # of each reply with some of a shard
         self._lock = threading.Lock()
 
     def spoil(self, pattern, fault, times=1):

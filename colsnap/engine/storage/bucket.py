@@ -16,7 +16,7 @@ from urllib.parse import unquote
 
 from colsnap.codecs.tensors import Array
 from colsnap.engine.storage import client
-from colsnap.engine.storage.downloads import Copy, Downloads, fetch
+from colsnap.engine.storage.downloads import Copy, Downloads, fetch, finish
 from colsnap.engine.storage.location import Entry, Location, Ranges, Span
 from colsnap.errors import (
     CorruptError,
@@ -251,14 +251,14 @@ class CachedRemote(Remote):
         for copy, spans in () if wait else wanted:
             copy.expect(spans)
         for task in started if wait else ():
-            task.exception()  # the read that follows tries again, and reports a failure
+            with suppress(Error):  # the read that follows tries again, and reports a failure
+                finish([task])
 
     @staticmethod
     def read_many(requests: Sequence[tuple[Any, Ranges]], *, cold: bool = False) -> None:
         missing = [(file, ranges) for file, ranges in requests if not file._copy.read_into(ranges)]
         spans = [(file._copy, [(at, len(b)) for at, b in ranges]) for file, ranges in missing]
-        for task in fetch(spans):
-            task.result()
+        finish(fetch(spans))
         # What is still missing had no room in the cache.
         Remote.read_many([pair for pair in missing if not pair[0]._copy.read_into(pair[1])])
 

@@ -1,7 +1,8 @@
 """The download cache: sparse local copies of remote shards, shared by a machine's processes.
 
-A copy is the shard's bytes, then a flag for each page that has arrived. It needs no lock and no
-sync, since readers check every block anyway and drop a copy that fails.
+A copy is the shard's bytes, then a flag for each page that has arrived, then the stamps of
+`reservations`, which keep two processes from fetching one page. It needs no sync, since readers
+check every block anyway and drop a copy that fails.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import fcntl
 import os
 import re
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -21,7 +23,8 @@ from typing import Any, TypeAlias
 from colsnap.codecs.tensors import Array
 from colsnap.engine.storage import client, mapping
 from colsnap.engine.storage.location import Ranges, Span
-from colsnap.errors import UsageError
+from colsnap.engine.storage.reservations import Reservation
+from colsnap.errors import Error, UsageError
 
 DEFAULT_SIZE = 20 << 30
 
@@ -33,6 +36,7 @@ _EXPECTED_SHARE = 24  # a block shuffle uses 16 blocks at once, and they must fi
 _OWN_FILE = re.compile(r"[0-9a-f]{20}-[0-9]+\.shard-[0-9a-f]{16}")
 
 _Pages: TypeAlias = tuple[str, range]  # of the copy with this name
+Task: TypeAlias = "Future[list[Task]]"  # it may leave some of its pages to further tasks
 
 
 @dataclass
@@ -40,7 +44,7 @@ class _Usage:
     """What this process knows of one cache."""
 
     allowance: int = 0  # the bytes that it may add before it must look at the folder again
-    pending: dict[_Pages, Future[None]] = field(default_factory=dict)
+    pending: dict[_Pages, Task] = field(default_factory=dict)
     expected: deque[_Pages] = field(default_factory=lambda: deque(maxlen=_MAX_EXPECTED))
 
 
@@ -93,11 +97,20 @@ class Downloads:
         for _, size, path in sorted(files):
             if used + wanted <= 0.8 * self.limit:
                 break
-            with suppress(OSError), open(path, "rb") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails while it is mapped
-                os.unlink(path)
-                used -= size
+            with suppress(OSError), open(path, "r+b") as file:  # NFS locks only for a writer
+                if not _is_mapped(file.fileno()):
+                    os.unlink(path)
+                    used -= size
         return int(0.9 * self.limit) - used
+
+
+def _is_mapped(descriptor: int) -> bool:
+    """Whether any process has a copy mapped. If not, none can map it while this stays open."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)  # on a volume without locks, none is mapped
+    return False
 
 
 @dataclass(frozen=True)
@@ -158,7 +171,7 @@ class Copy:
             if size > _MAX_GAP * _PAGE and size * _EXPECTED_SHARE < self.downloads.limit:
                 self.downloads.usage.expected.append((self.name, _pages(start, size)))
 
-    def _plan(self, spans: Sequence[Span]) -> tuple[list[Future[None]], list[range]]:
+    def _plan(self, spans: Sequence[Span]) -> tuple[list[Task], list[range]]:
         """The requests under way that bring some of the spans, and those that are still needed."""
         usage, flags, tasks = self.downloads.usage, bytearray(_pages(0, self.size).stop), []
         with suppress(OSError), self._open() as descriptor:
@@ -177,19 +190,46 @@ class Copy:
                     usage.expected.remove((name, run))
         return tasks, _requests(flags, wanted)
 
-    def _start(self, run: range) -> Future[None]:
+    def _start(self, run: range) -> Task:
         """Take room for some pages now, so that every process counts them while they come."""
         with self._open(os.O_RDWR | os.O_CREAT) as descriptor:
             if sys.platform == "linux":
                 os.posix_fallocate(descriptor, run.start * _PAGE, len(run) * _PAGE)
+        return self._submit(run)
+
+    def _submit(self, run: range) -> Task:
         pending, key = self.downloads.usage.pending, (self.name, run)
-        task = pending[key] = client.pool().submit(self._bring, run.start, run.stop)
+        task = pending[key] = client.pool().submit(self._bring, run)
         task.add_done_callback(lambda _: pending.pop(key, None))
         return task
 
-    def _bring(self, first: int, last: int) -> None:
-        data = self.download(first * _PAGE, min(last * _PAGE, self.size))
-        with suppress(OSError), self._open(os.O_RDWR) as descriptor:
+    def _holes(self, run: range) -> list[range]:
+        """The stretches of a run that have not arrived."""
+        with self._open() as descriptor:
+            found = re.compile(b"\0+").finditer(self._flags(descriptor), run.start, run.stop)
+        return [range(*hole.span()) for hole in found]
+
+    def _bring(self, run: range) -> list[Task]:
+        """Fetch a run, or wait for whoever is fetching some of it. Returns tasks for the rest."""
+        count, began = _pages(0, self.size).stop, time.monotonic()
+        reservation = Reservation(self._path, run, count * (_PAGE + 1))
+        try:
+            while (holes := self._holes(run)) == [run]:
+                with reservation.attempt(waited := time.monotonic() - began) as granted:
+                    # Its last holder may have finished since the flags were read.
+                    if granted and self._holes(run) == [run]:
+                        data = self.download(run.start * _PAGE, min(run.stop * _PAGE, self.size))
+                        self._store(run.start, run.stop, data)
+                        return []
+                time.sleep(min(0.001 + waited / 8, 0.05))
+        except Error:
+            raise
+        except OSError:  # the copy has made room for others
+            return []
+        return [self._submit(hole) for hole in holes]
+
+    def _store(self, first: int, last: int, data: memoryview) -> None:
+        with self._open(os.O_RDWR) as descriptor:
             flags_start = _pages(0, self.size).stop * _PAGE
             # Pages that are here stay untouched: another process may have checked them.
             for gap in re.finditer(b"\0+", self._flags(descriptor)[first:last]):
@@ -198,9 +238,9 @@ class Copy:
                     os.pwrite(descriptor, b"\1" * len(gap[0]), flags_start + first + gap.start())
 
 
-def fetch(wanted: Sequence[tuple[Copy, Sequence[Span]]]) -> list[Future[None]]:
+def fetch(wanted: Sequence[tuple[Copy, Sequence[Span]]]) -> list[Task]:
     """Start on the missing pages of spans, if they fit. Returns each request that brings any."""
-    tasks: list[Future[None]] = []
+    tasks: list[Task] = []
     needed: list[tuple[Copy, range]] = []
     for copy, spans in wanted:
         under_way, runs = copy._plan(spans)
@@ -214,18 +254,28 @@ def fetch(wanted: Sequence[tuple[Copy, Sequence[Span]]]) -> list[Future[None]]:
     return tasks
 
 
+def finish(tasks: Sequence[Task]) -> None:
+    """Wait for tasks and for those that they leave. Raises the first failure."""
+    waiting = deque(tasks)
+    while waiting:
+        waiting += waiting.popleft().result()
+
+
 def _pages(start: int, size: int) -> range:
     return range(start // _PAGE, -(-(start + size) // _PAGE)) if size else range(0)
 
 
 def _requests(flags: bytearray, wanted: list[range]) -> list[range]:
-    """Few runs of pages that cover what is wanted and missing, none of them too long."""
+    """Few runs of missing pages that cover what is wanted, none of them too long."""
     runs: list[range] = []
     for first, last in sorted((run.start, run.stop) for run in wanted):
         while (first := flags.find(0, max(first, runs[-1].stop if runs else 0), last)) >= 0:
-            near = runs and first <= min(
-                runs[-1].stop + _MAX_GAP, runs[-1].start + _MAX_REQUEST - 1
+            near = (
+                runs
+                and first <= min(runs[-1].stop + _MAX_GAP, runs[-1].start + _MAX_REQUEST - 1)
+                and flags.find(1, runs[-1].stop, first) < 0  # no page is fetched twice
             )
             start = runs.pop().start if near else first
-            runs.append(range(start, flags.rfind(0, first, min(last, start + _MAX_REQUEST)) + 1))
+            stop = min(last, start + _MAX_REQUEST)
+            runs.append(range(start, here if (here := flags.find(1, first, stop)) >= 0 else stop))
     return runs

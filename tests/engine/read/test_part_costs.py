@@ -137,7 +137,7 @@ def test_a_file_in_a_bucket_plays_in_few_requests_and_mends_its_cached_copy(buck
     file = ds.open_file(0, None)
     assert b"".join(iter(lambda: file.read(4096), b"")) == content
     assert len(bucket.requests) < 25
-    (copy,) = bucket.downloads.iterdir()
+    (copy,) = bucket.downloads.glob("*.shard-*")
     with copy.open("r+b") as damaged:
         damaged.write(bytes(100))
     file.seek(0)
