@@ -34,6 +34,7 @@ _ZSTD_INPUT = 4 << 10  # the library expands all that it is given, so this bound
 _SNAPPY_RATIO = 22  # no Snappy tag gives more than 64 bytes for 3
 _DEFLATE_RATIO = 1032
 _DEFLATE_INPUT = 256 << 10
+_FIRST_REQUEST, _MAX_REQUEST = 256 << 10, 16 << 20
 _WINDOWS = {"gzip": 16 + zlib.MAX_WBITS, "zlib": zlib.MAX_WBITS}
 
 
@@ -41,11 +42,25 @@ class Stream:
     """A file's contents, read from front to back."""
 
     compression: str | None = None
-    hold = wire.MAX_MESSAGE  # how many expanded bytes it may keep between reads
+    hold = wire.MAX_MESSAGE  # how many bytes it may keep, stored or expanded, between reads
 
     def __init__(self, file: Location) -> None:
         self.file, self.size = file, file.size()
         self.position = 0  # in the file, whatever its compression
+        self._ahead, self._ahead_start = b"", 0  # what the last request to a bucket brought
+
+    def _stored(self, start: int, size: int) -> bytes:
+        """Up to `size` bytes of the file. Requests to a bucket grow, as far as `hold` allows."""
+        if not self.file.is_remote:
+            return self.file.read(start, size)
+        skip, size = start - self._ahead_start, min(size, self.size - start)
+        if not 0 <= skip <= len(self._ahead) - size:
+            kept = self._ahead[skip:] if skip >= 0 else b""
+            most = min(self.hold, _MAX_REQUEST, max(_FIRST_REQUEST, 4 * len(self._ahead)))
+            more = min(max(size, most), self.size - start) - len(kept)
+            self._ahead = kept + self.file.read(start + len(kept), more)
+            self._ahead_start, skip = start, 0
+        return self._ahead[skip : skip + size]
 
     def read(self, size: int, after: Any = b"") -> Array:
         """`after`, and then the next `size` bytes or all that are left, in a new buffer."""
@@ -58,7 +73,12 @@ class Stream:
 
     def _read_some(self, room: memoryview) -> int:
         """Put more of the contents at the start of `room`. Returns how much: 0 only at the end."""
-        if count := min(len(room), self.size - self.position):
+        count = min(len(room), self.size - self.position)
+        if self.file.is_remote and count:
+            if not (data := self._stored(self.position, min(count, _MAX_REQUEST))):
+                raise self._damaged("the file has become shorter")
+            room[: (count := len(data))] = data
+        elif count:
             self.file.read_into([(self.position, room[:count])])
         self.position += count
         return count
@@ -107,7 +127,7 @@ class _Deflated(Stream):
                     return 0
                 self._inflater = zlib.decompressobj(self._window)  # a further member
             inflater = self._inflater
-            packed = self.file.read(self.position, min(len(room) + 512, _DEFLATE_INPUT))
+            packed = self._stored(self.position, min(len(room) + 512, _DEFLATE_INPUT))
             try:
                 data = inflater.decompress(packed, min(len(room), 4 * _DEFLATE_INPUT))
             except zlib.error as error:
@@ -141,7 +161,7 @@ class _Zstandard(Stream):
         frames = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # as `zstd --long` may ask
         frame, packed = frames.decompressobj(), memoryview(b"")
         while self.position < self.size:
-            packed = packed or memoryview(self.file.read(self.position, 1 << 20))
+            packed = packed or memoryview(self._stored(self.position, 1 << 20))
             frame = frames.decompressobj() if frame.eof else frame
             try:
                 data = frame.decompress(some := packed[:_ZSTD_INPUT])
@@ -180,12 +200,12 @@ class _SnappyBlocks(Stream):
         return count
 
     def _expand(self) -> memoryview:
-        size = int.from_bytes(self.file.read(self.position, 4), "big")
+        size = int.from_bytes(self._stored(self.position, 4), "big")
         self._end = self.position + 4 + size
         if self._end > self.size:
             raise self._damaged(f"the file is cut short inside a Snappy block of {size} bytes")
         try:
-            block = Strings.of([self.file.read(self.position + 4, size)])
+            block = Strings.of([self._stored(self.position + 4, size)])
             return expand_snappy(block.spans()).values.data
         except FormatError as error:
             raise FormatError(f"{self.file} at offset {self.position}: {error}") from None
