@@ -53,7 +53,39 @@ def s3_port(tmp_path_factory):
 
 
 @pytest.fixture
-def bucket(s3_port, tmp_path, monkeypatch):
+def no_cloud(tmp_path, monkeypatch):
+    """Hides the user's own cloud settings, and turns off every look-up of a machine's identity."""
+    pytest.importorskip("obstore")
+    for name in list(os.environ):
+        is_proxy = name.lower() in ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+        if is_proxy or name.startswith(("AWS_", "AZURE_", "GOOGLE_", "IDENTITY_", "STORAGE_EMU")):
+            monkeypatch.delenv(name)
+    for name, value in {
+        "AWS_CONFIG_FILE": tmp_path / "aws-config",
+        "AWS_SHARED_CREDENTIALS_FILE": tmp_path / "aws-credentials",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "CLOUDSDK_CONFIG": tmp_path / "gcloud",
+        "NO_GCE_CHECK": "true",
+        "COLSNAP_CACHE_DIR": tmp_path / "downloads",
+    }.items():
+        monkeypatch.setenv(name, str(value))
+
+
+@pytest.fixture
+def mock(no_cloud, monkeypatch):
+    """A mock bucket on loopback. It also stands in for Google's and Azure's metadata servers."""
+    from mock_bucket import MockBucket
+    from proxy import serving
+
+    with serving(MockBucket()) as server:
+        monkeypatch.setenv("AZURE_MSI_ENDPOINT", f"{server.endpoint}/identity")
+        for name in "GCE_METADATA_HOST", "GCE_METADATA_IP":
+            monkeypatch.setenv(name, server.endpoint.removeprefix("http://"))
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_port, no_cloud, tmp_path, monkeypatch):
     """A fresh prefix in the bucket, with storage options that lead there through a proxy."""
     from proxy import Proxy, serving
 
@@ -61,7 +93,6 @@ def bucket(s3_port, tmp_path, monkeypatch):
 
     for name, value in s3.ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setenv("COLSNAP_CACHE_DIR", str(tmp_path / "downloads"))
     with serving(Proxy(s3_port)) as proxy:
         proxy.url = f"s3://{s3.BUCKET}/{os.urandom(6).hex()} é"
         proxy.options = s3.options(proxy.server_port)

@@ -199,7 +199,9 @@ def get(indices: tuple[int, ...], as_json: bool, **options: Any) -> None:
 @json_option
 def verify(path: str, as_json: bool, **options: Any) -> None:
     """Check every byte of a dataset. Any damage is listed with the elements that it touches."""
-    ds, damage = colsnap.open(path, **options), []
+    from colsnap.engine.storage import unsigned
+
+    ds, damage, path = colsnap.open(path, **options), [], unsigned(path)
     try:
         ds.verify()
     except colsnap.CorruptError as error:
@@ -226,13 +228,13 @@ def preview(path: str, output: str, overwrite: bool, **options: Any) -> None:
 
     PATH is a dataset, or anything that convert reads. The page loads nothing from elsewhere.
     """
-    from colsnap.engine.storage import locate
+    from colsnap.engine.storage import locate, unsigned
     from colsnap.jobs.overwriting import Output, write_file
     from colsnap.show import overview
     from colsnap.show.preview import PAGE_START, page
 
     found = overview.of_path(path, **options)
-    text, start = page(found, path).encode(), PAGE_START.encode()
+    text, start = page(found, unsigned(path)).encode(), PAGE_START.encode()
     if output == "-":
         click.echo(text, nl=False)
         return

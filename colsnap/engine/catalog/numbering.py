@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, cast
 
-from colsnap.engine.storage import Location, hints
+from colsnap.engine.storage import DeniedError, Location, hints
 from colsnap.errors import CorruptError, NotFoundError
 from colsnap.lazy import IMPORTING
 
@@ -50,13 +50,20 @@ def numbers(root: Location) -> list[int]:
         return _parsed((root / "versions").names())
     except NotFoundError:
         return []
+    except DeniedError:
+        return list(range(1, newest(root) + 1))
 
 
 def newest(root: Location) -> int:
     """The highest version's number, or 0."""
     if not root.is_remote:
         return known[-1] if (known := numbers(root)) else 0
-    return _remember(root, _newest_in_bucket(root)) if root.can_list else _probe(root)
+    try:
+        return _remember(root, _newest_in_bucket(root)) if root.can_list else _probe(root)
+    except DeniedError:  # the right to get objects may come without the right to list them
+        if version := _probe(root):
+            return version
+        raise
 
 
 def newest_for_commit(root: Location) -> int:

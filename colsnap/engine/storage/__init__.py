@@ -8,6 +8,7 @@ import re
 from colsnap.engine.storage.location import (
     DRAFT_NAME,
     UNIQUE_NAME,
+    DeniedError,
     Entry,
     Location,
     PathLike,
@@ -21,6 +22,7 @@ from colsnap.errors import UsageError
 __all__ = [
     "DRAFT_NAME",
     "UNIQUE_NAME",
+    "DeniedError",
     "Entry",
     "Location",
     "PathLike",
@@ -29,7 +31,13 @@ __all__ = [
     "lacks_room",
     "locate",
     "unique_name",
+    "unsigned",
 ]
+
+
+def unsigned(path: str) -> str:
+    """A user's path as it may be shown or stored: without the query of a web address."""
+    return path.partition("?")[0] if path.startswith(("http://", "https://")) else path
 
 
 def locate(path: PathLike, storage_options: StorageOptions = None) -> Location:

@@ -12,12 +12,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import IO, Any
-from urllib.parse import unquote
+from urllib.parse import quote
 
 from colsnap.codecs.tensors import Array
-from colsnap.engine.storage import client
+from colsnap.engine.storage import client, unsigned
+from colsnap.engine.storage.cloud.settings import Access, environment_now
 from colsnap.engine.storage.downloads import Copy, Downloads, fetch, finish
-from colsnap.engine.storage.location import Entry, Location, Ranges, Span
+from colsnap.engine.storage.location import DeniedError, Entry, Location, Ranges, RefusedError, Span
 from colsnap.errors import (
     CorruptError,
     Error,
@@ -26,17 +27,22 @@ from colsnap.errors import (
 )
 
 _URL = re.compile(r"(s3|gs|az|https?)://([^/?#@]+)(/.*)?", re.DOTALL)
+_SIGNED = re.compile(r"\?(.*&)?(sig|(x-amz-|x-goog-)?signature)=", re.IGNORECASE | re.DOTALL)
+_LEGAL_IN_PATH = "/%!$&'()*+,;=:@"
+_NEIGHBOURS = 100
 _STREAM_BUFFER = 1 << 22
 _ROOMY = 1 << 30  # a smaller cache would drop what is in use to make room for what comes early
 
 
 def locate(url: str, options: Mapping[str, Any] | None) -> Remote:
     """The location that a URL names."""
-    match = _URL.fullmatch(url)
-    if not match or (match[1].startswith("http") and "?" in url):  # never echoed: it may be signed
+    # In a bucket, `?` is a wildcard. No message echoes the URL, which may be signed.
+    address = unsigned(url)
+    query = url[len(address) + 1 :]
+    if not (match := _URL.fullmatch(address)) or _SIGNED.search(address):
         raise UsageError(
-            "a URL must start with s3://, gs://, az:// or https:// and have no user name or query; "
-            "give credentials in storage_options or the environment"
+            "a URL must start with s3://, gs://, az:// or https:// and have no user name, and only "
+            "the last may be signed; give credentials in storage_options or the environment"
         )
     rest = dict(options or {})
     downloads = Downloads.configured(rest.pop("cache_dir", None), rest.pop("cache_size", None))
@@ -45,14 +51,16 @@ def locate(url: str, options: Mapping[str, Any] | None) -> Remote:
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise UsageError(f"storage_options must pickle, to reach workers: {error}") from None
     key = "".join(f"/{part}" for part in (match[3] or "").split("/") if part)
-    return Remote(f"{match[1]}://{match[2]}{key}", pickled, downloads)
+    return Remote(
+        f"{match[1]}://{match[2]}{key}", Access(pickled, query, environment_now()), downloads
+    )
 
 
 @dataclass(frozen=True)
 class Remote(Location):
     """An object, or the objects under a prefix. A write is durable when it returns."""
 
-    options: bytes = field(repr=False, compare=False)
+    options: Access = field(repr=False)
     downloads: Downloads = field(repr=False, compare=False)
 
     is_remote = True
@@ -62,14 +70,34 @@ class Remote(Location):
         return not self.path.startswith("http")
 
     def _request(self, action: str, verb: str, *args: Any) -> Any:
-        scheme, _, host, *key = self.path.split("/", 3)
-        name = "".join(key) if self.can_list else unquote("".join(key))
-        if not self.can_list and verb not in ("head", "get", "range"):
-            raise UsageError(f"cannot {action} {self}: a web server can only be read, file by file")
+        scheme, _, host, *rest = self.path.split("/", 3)
+        base, key = f"{scheme}//{host}", "".join(rest)
+        is_read = verb in ("head", "peek", "get", "range")
+        if not self.can_list:
+            if not is_read:
+                raise UsageError(
+                    f"cannot {action} {self}: a web server can only be read, file by file"
+                )
+            if escaped := re.match(r".*%[^/]*", key, re.DOTALL):
+                # obstore would escape a key again, but sends the base as it is given.
+                base, key = f"{base}/{quote(escaped[0], _LEGAL_IN_PATH)}", key[escaped.end() + 1 :]
         try:
-            return client.request(f"{scheme}//{host}", self.options, verb, name, *args)
+            return client.request(base, self.options, verb, key, *args)
         except Error as error:
-            raise type(error)(f"cannot {action} {self}: {error}") from None
+            kind, message = type(error), f"cannot {action} {self}: {error}"
+        if issubclass(kind, RefusedError) and is_read and self.can_list and self._is_unlisted():
+            raise NotFoundError(f"cannot {action} {self}: there is no such object")
+        raise kind(message)
+
+    def _is_unlisted(self) -> bool:
+        """S3 admits that an object is missing only to those who may list the whole bucket."""
+        folder, name = self.at(self.parent.path), self.name
+        with suppress(RefusedError):
+            just_before = (
+                f"{name[:-1]}{chr(ord(name[-1]) - 1)}~" if name[-1].isalnum() else name[:-1]
+            )
+            return name not in folder._below(_NEIGHBOURS, just_before)
+        return False
 
     @property
     def parent(self) -> Location:
@@ -78,23 +106,39 @@ class Remote(Location):
     def _head(self) -> tuple[int, float]:
         if self.path.count("/") == 2:
             raise NotFoundError(f"{self} is not a file")
-        return self._request("find", "head")  # type: ignore[no-any-return]
+        try:
+            return self._request("find", "head")  # type: ignore[no-any-return]
+        except Error as error:
+            is_get_only = isinstance(error, RefusedError) and self.options.query
+            if not (is_get_only or "status code: 405" in str(error)):
+                raise
+        return self._request("find", "peek")  # type: ignore[no-any-return]
 
     def _is_file(self) -> bool:
-        with suppress(NotFoundError):
-            try:
-                return bool(self._head())
-            except client.RefusedError:  # how a web server that hides its listing says "missing"
-                if self.can_list:
-                    raise
+        try:
+            return bool(self._head())
+        except NotFoundError:
+            return False
+        except RefusedError:
+            # That is how a server says "missing" to those who may not list the folder.
+            if self.can_list and not self._hides_folder():
+                raise
+        return False
+
+    def _hides_folder(self) -> bool:
+        """Whether listing is denied here. Unlike a `HEAD`, that tells of bad credentials too."""
+        try:
+            self.at(self.parent.path)._below(1)
+        except DeniedError:
+            return True
         return False
 
     def exists(self) -> bool:
         return self._is_file() or self.is_folder()
 
     def is_folder(self) -> bool:
-        with suppress(NotFoundError):
-            return self.can_list and bool(self._request("list", "tree", 1))
+        with suppress(DeniedError):
+            return self.can_list and bool(self._below(1))
         return False
 
     def size(self) -> int:
@@ -118,7 +162,7 @@ class Remote(Location):
         return {key[start:].lstrip("/"): Entry("file", *facts) for key, facts in found.items()}
 
     def entry(self) -> Entry | None:
-        if self.is_folder():
+        if self.can_list and self._below(1):  # a denial is raised: what is hidden may be there
             return Entry("folder", 0, 0)
         return Entry("file", *self._head()) if self._is_file() else None
 
@@ -132,9 +176,12 @@ class Remote(Location):
         return [p for p in paths if p and p not in marks and all(map(enters, p.split("/")[:-1]))]
 
     def identity(self) -> Hashable:
-        return self.path
+        return (self.path, self.options.query) if self.options.query else self.path
 
     def glob(self) -> list[Location]:
+        if not (self.can_list or glob.has_magic(self.path)):
+            self._head()  # says why, if it is not there
+            return [self]
         start, parts = self, self.path.split("/")
         while glob.has_magic(start.path) and start.parent != start:
             start = start.at(start.parent.path)
@@ -148,8 +195,12 @@ class Remote(Location):
     def read(self, start: int = 0, size: int | None = None) -> bytes:
         if size is None and not start:
             return bytes(self._request("read", "get"))
-        end = self.size() if size is None else min(start + size, self.size())
-        return bytes(self.download(start, end)) if start < end else b""
+        if (
+            size is None or not self.can_list
+        ):  # not every web server shortens a range that is too long
+            left = self.size() - start
+            size = left if size is None else min(size, left)
+        return bytes(self._request("read", "range", start, start + size)) if size > 0 else b""
 
     def download(self, start: int, end: int) -> memoryview:
         """Exactly these bytes, in one request."""
@@ -206,7 +257,7 @@ class Remote(Location):
         except UsageError:
             raise
         except Error as error:
-            if isinstance(error, client.RefusedError | NotFoundError) and self._is_surely_absent():
+            if isinstance(error, RefusedError | NotFoundError) and self._is_surely_absent():
                 raise
             # The request may have landed and lost its reply, whatever its retry was then told.
             self._check_published(data, error)

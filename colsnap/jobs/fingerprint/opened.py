@@ -21,7 +21,7 @@ from typing import Any, Self, TypeAlias
 
 from colsnap.codecs.aliases import Element
 from colsnap.engine.catalog.lists import LIST_NAME
-from colsnap.engine.storage import Location, StorageOptions
+from colsnap.engine.storage import Location, StorageOptions, unsigned
 from colsnap.jobs.fingerprint import files, origins
 from colsnap.jobs.fingerprint.parts import digest
 
@@ -176,13 +176,14 @@ class OpenedFiles:
 
     def note_input(self, path: str, options: StorageOptions) -> None:
         """Note an input of a cached call within the run, which reaches it with `options`."""
-        if "://" not in path or (options or {}) == (self._options or {}):
+        is_same = (options or {}) == (self._options or {}) and path == unsigned(path)
+        if "://" not in path or is_same:
             self.note("files", path)
         elif self._is_input("files", path):  # a record is stored, so it must hold no credentials
             logging.getLogger("colsnap").warning(
                 "a cached caller will not see changes to %s, the input of a call within it, "
-                "unless both have the same storage_options",
-                path,
+                "unless both have the same storage_options and its address has no query",
+                unsigned(path),
             )
 
     def adopt(self, stamps: Stamps) -> None:
