@@ -51,9 +51,8 @@ def locate(url: str, options: Mapping[str, Any] | None) -> Remote:
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise UsageError(f"storage_options must pickle, to reach workers: {error}") from None
     key = "".join(f"/{part}" for part in (match[3] or "").split("/") if part)
-    return Remote(
-        f"{match[1]}://{match[2]}{key}", Access(pickled, query, environment_now()), downloads
-    )
+    access = Access(pickled, query, environment_now())
+    return Remote(f"{match[1]}://{match[2]}{key}", access, downloads)
 
 
 @dataclass(frozen=True)
@@ -72,12 +71,11 @@ class Remote(Location):
     def _request(self, action: str, verb: str, *args: Any) -> Any:
         scheme, _, host, *rest = self.path.split("/", 3)
         base, key = f"{scheme}//{host}", "".join(rest)
-        is_read = verb in ("head", "peek", "get", "range")
+        is_read = verb in ("head", "get", "range")
         if not self.can_list:
             if not is_read:
-                raise UsageError(
-                    f"cannot {action} {self}: a web server can only be read, file by file"
-                )
+                reason = "a web server can only be read, file by file"
+                raise UsageError(f"cannot {action} {self}: {reason}")
             if escaped := re.match(r".*%[^/]*", key, re.DOTALL):
                 # obstore would escape a key again, but sends the base as it is given.
                 base, key = f"{base}/{quote(escaped[0], _LEGAL_IN_PATH)}", key[escaped.end() + 1 :]
@@ -91,12 +89,10 @@ class Remote(Location):
 
     def _is_unlisted(self) -> bool:
         """S3 admits that an object is missing only to those who may list the whole bucket."""
-        folder, name = self.at(self.parent.path), self.name
+        folder, stem, last = self.at(self.parent.path), self.name[:-1], self.name[-1]
+        just_before = f"{stem}{chr(ord(last) - 1)}~" if last.isalnum() else stem
         with suppress(RefusedError):
-            just_before = (
-                f"{name[:-1]}{chr(ord(name[-1]) - 1)}~" if name[-1].isalnum() else name[:-1]
-            )
-            return name not in folder._below(_NEIGHBOURS, just_before)
+            return self.name not in folder._below(_NEIGHBOURS, just_before)
         return False
 
     @property
@@ -106,13 +102,7 @@ class Remote(Location):
     def _head(self) -> tuple[int, float]:
         if self.path.count("/") == 2:
             raise NotFoundError(f"{self} is not a file")
-        try:
-            return self._request("find", "head")  # type: ignore[no-any-return]
-        except Error as error:
-            is_get_only = isinstance(error, RefusedError) and self.options.query
-            if not (is_get_only or "status code: 405" in str(error)):
-                raise
-        return self._request("find", "peek")  # type: ignore[no-any-return]
+        return self._request("find", "head")  # type: ignore[no-any-return]
 
     def _is_file(self) -> bool:
         try:
@@ -195,9 +185,7 @@ class Remote(Location):
     def read(self, start: int = 0, size: int | None = None) -> bytes:
         if size is None and not start:
             return bytes(self._request("read", "get"))
-        if (
-            size is None or not self.can_list
-        ):  # not every web server shortens a range that is too long
+        if size is None or not self.can_list:  # a web server may refuse a range that is too long
             left = self.size() - start
             size = left if size is None else min(size, left)
         return bytes(self._request("read", "range", start, start + size)) if size > 0 else b""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from colsnap.dataset import Dataset
-from colsnap.engine.storage import Location, PathLike, locate
+from colsnap.engine.storage import Location, PathLike, locate, unsigned
 from colsnap.errors import NotFoundError, UsageError
 from colsnap.jobs.fingerprint import files
 from colsnap.jobs.fingerprint.parts import Part, digest
@@ -72,6 +72,7 @@ def cover(fingerprint: Fingerprint, inputs: list[Input]) -> None:
                 raise NotFoundError(f"the folder {folder} of the input {path} does not exist")
             logging.getLogger("colsnap").warning("the input %s matches no file", path)
         elif not files.exists(str(path)) and not locate(path, fingerprint.options).exists():
+            shown = unsigned(str(path))
             raise NotFoundError(
-                f"the input {path} does not exist; for a file that may be absent, give a pattern"
+                f"the input {shown} does not exist; for a file that may be absent, give a pattern"
             )

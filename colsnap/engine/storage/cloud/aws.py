@@ -35,7 +35,8 @@ class _Credentials:
     def __call__(self) -> Options:
         key, secret, token, *_ = self._credentials.get_frozen_credentials()
         expiry = datetime.now(UTC) + timedelta(seconds=1)
-        return dict(access_key_id=key, secret_access_key=secret, token=token, expires_at=expiry)  # noqa: C408
+        keys = {"access_key_id": key, "secret_access_key": secret}
+        return {**keys, "token": token, "expires_at": expiry}
 
 
 def _session(profile: str | None) -> Any:
@@ -44,7 +45,7 @@ def _session(profile: str | None) -> Any:
     return botocore.session.Session(profile=profile)
 
 
-def configure(options: Options) -> bool:
+def configure(options: Options, bucket: str) -> bool:
     """Fill in what the options leave open. Returns whether credentials were sought in vain."""
     name = options.pop("profile", None)
     session = cache(partial(_session, name))
@@ -54,6 +55,7 @@ def configure(options: Options) -> bool:
 
     options["region"] = (
         first(options, "region")
+        or getattr(options.get("credential_provider"), "config", {}).get("region")
         or variable("AWS_REGION")
         or first(options, "default_region")
         or variable("AWS_DEFAULT_REGION")
@@ -61,6 +63,10 @@ def configure(options: Options) -> bool:
     )
     given = first(options, "endpoint_url_s3", "endpoint", "endpoint_url")
     if endpoint := given or _configured_endpoint(profile, session):
+        is_virtual = profile.get("s3", {}).get("addressing_style") == "virtual"
+        if is_virtual and not given and "virtual_hosted_style_request" not in options:
+            endpoint = endpoint.replace("://", f"://{bucket}.", 1)
+            options["virtual_hosted_style_request"] = True
         # Under both names, or a variable would overrule an option.
         options["endpoint"] = options["aws_endpoint_url_s3"] = endpoint
     elif options["region"].startswith("cn-") or _variable_endpoint():
@@ -70,7 +76,7 @@ def configure(options: Options) -> bool:
     if bundle := variable("AWS_CA_BUNDLE") or profile.get("ca_bundle"):
         certificates = Path(bundle).expanduser().read_bytes()
         options["client_options"].setdefault("root_certificate", certificates)
-    options.setdefault("disable_bulk_delete", True)  # not every server has it, and we go one by one
+    options.setdefault("disable_bulk_delete", True)  # not every server has that request
     return _find_credentials(options, session, is_chosen=bool(name))
 
 

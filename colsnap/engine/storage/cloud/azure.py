@@ -11,6 +11,11 @@ _CREDENTIALS = (
     *("client_id", "object_id", "msi_resource_id", "credential_type", "credential_provider"),
     *("use_azure_cli", "use_emulator", "fabric_session_token", "skip_signature"),
 )
+_CREDENTIAL_TYPES = {
+    **dict.fromkeys(("account_key", "access_key", "master_key"), "access_key"),
+    **dict.fromkeys(("sas_key", "sas_token"), "sas_token"),
+    "use_azure_cli": "azure_cli",
+}
 _CONNECTION_FIELDS = {
     "accountname": "account_name",
     "accountkey": "account_key",
@@ -20,7 +25,7 @@ _CONNECTION_FIELDS = {
 }
 
 
-def configure(options: Options) -> bool:
+def configure(options: Options, bucket: str) -> bool:
     """Fill in what the options leave open. Returns whether only the machine's identity is left."""
     found = _from_connection_string(first(options, "connection_string")) or _from_environment()
     if options.get("account_name") not in (None, found.get("account_name")):
@@ -29,6 +34,8 @@ def configure(options: Options) -> bool:
     for name, value in found.items():
         if not (is_given and name in _CREDENTIALS):
             options.setdefault(name, value)
+    for name in filter(options.get, _CREDENTIAL_TYPES):  # or a variable could overrule the option
+        options.setdefault("credential_type", _CREDENTIAL_TYPES[name])
     if endpoint := options.get("endpoint") or variable("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"):
         options["endpoint"] = endpoint
     variables = [

@@ -35,6 +35,7 @@ class Connection:
     """Made from a bucket's or a server's URL, and pickled storage options.
 
     Attributes:
+        has_query: whether the URL has one, and so may be signed.
         options: what the stores are built from.
         is_anonymous: whether requests go unsigned since no credentials were found.
     """
@@ -42,6 +43,7 @@ class Connection:
     def __init__(self, base: str, pickled: bytes) -> None:
         self._base, self._pickled = base, pickled
         self.scheme, _, self._bucket = base.partition("://")
+        self.has_query = "?" in base
         self._lock = threading.Lock()
         self._next_search = 0.0
         self._region: str | None = None  # as the server has told it
@@ -49,16 +51,15 @@ class Connection:
 
     def _configure(self) -> None:
         provider = _PROVIDERS.get(self.scheme)
-        options = plain(pickle.loads(self._pickled), *provider.PREFIXES if provider else ())
+        prefixes: tuple[str, ...] = provider.PREFIXES if provider else ()
+        options = plain(pickle.loads(self._pickled), *prefixes)
         client = options["client_options"] = dict(options.get("client_options", {}))
         for name in _CLIENT_OPTIONS if provider else ():
-            if value := options.pop(name, None) or variable(
-                f"{provider.PREFIXES[0]}{name}".upper()
-            ):
+            if value := options.pop(name, None) or variable(f"{prefixes[0]}{name}".upper()):
                 client.setdefault(name, value)
         if self._region:
             options["region"] = self._region
-        has_none = bool(provider and provider.configure(options))
+        has_none = bool(provider and provider.configure(options, self._bucket))
         endpoint = options.get("endpoint") or options.get("base_url") or self._base
         if endpoint != self._base and not str(endpoint).startswith(("http://", "https://")):
             raise ValueError("the endpoint must start with https:// or http://")

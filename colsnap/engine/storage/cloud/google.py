@@ -34,7 +34,7 @@ class _Credentials:
         }
 
 
-def configure(options: Options) -> bool:
+def configure(options: Options, bucket: str) -> bool:
     """Fill in what the options leave open. Returns whether only the machine's identity is left."""
     emulator = variable("STORAGE_EMULATOR_HOST")
     if endpoint := first(options, "base_url", "endpoint") or variable("GOOGLE_BASE_URL"):

@@ -32,11 +32,13 @@ def _facts(found: Any) -> Facts:
 
 
 def _head(connection: Connection, key: str) -> Facts:
-    return _facts(connection.store().head(key))
-
-
-def _peek(connection: Connection, key: str) -> Facts:
-    """`_head` for a server that answers only `GET`, as it does for an address signed for that."""
+    try:
+        return _facts(connection.store().head(key))
+    except Exception as error:
+        # Some servers answer only `GET`, as all do for an address that was signed for that.
+        failure = Failure.of(error)
+        if not (failure.status == 405 or (failure.is_refusal and connection.has_query)):
+            raise
     try:
         return _facts(connection.store().get(key, options={"range": (0, 1)}).meta)
     except Exception as error:
@@ -93,7 +95,6 @@ def _create(connection: Connection, key: str, data: bytes) -> None:
 
 _VERBS: dict[str, Callable[..., Any]] = {
     "head": _head,
-    "peek": _peek,
     "names": _names,
     "tree": _tree,
     "get": lambda connection, key: bytes(connection.store().get(key).bytes()),

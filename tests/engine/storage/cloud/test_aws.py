@@ -28,11 +28,24 @@ endpoint_url = http://127.0.0.1:1/profile
 endpoint_url = http://127.0.0.1:1/profile
 services = local
 {KEYS}
+[profile virtual]
+endpoint_url = https://objects.invalid
+s3 =
+  addressing_style = virtual
+{KEYS}
 [services local]
 s3 =
   endpoint_url = http://127.0.0.1:1/service
 """
 ALL, S3, OPTION = (f"http://127.0.0.1:1/{name}" for name in ("all", "s3", "option"))
+
+
+class OwnProvider:
+    def __init__(self):
+        self.config = {"region": "ca-west-1"}
+
+    def __call__(self):
+        return {"access_key_id": "dummy", "secret_access_key": "dummy", "expires_at": None}
 
 
 def signer(mock):
@@ -56,6 +69,8 @@ def signer(mock):
             "us-east-1",
         ),
         ({"profile": "services"}, {}, "/service", "us-east-1"),
+        ({"profile": "virtual"}, {}, "https://data.objects.invalid", "us-east-1"),
+        ({"credential_provider": OwnProvider()}, {}, None, "ca-west-1"),
         ({"profile": "services"}, {"AWS_ENDPOINT_URL": ALL}, "/all", "us-east-1"),
         ({}, {"AWS_ENDPOINT_URL": ALL, "AWS_ENDPOINT_URL_S3": S3}, "/s3", "eu-north-1"),
         ({"endpoint_url": OPTION}, {"AWS_ENDPOINT_URL_S3": S3}, "/option", "eu-north-1"),

@@ -112,6 +112,12 @@ def test_a_public_container_needs_no_credentials(options, endpoint, container):
         colsnap.open("az://private/set", storage_options=options)
 
 
+def test_an_option_comes_before_a_variable(options, monkeypatch):
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_KEY", base64.b64encode(b"another").decode())
+    options = {**options, "account_key": None, "sas_key": signature("racwdl", "private")}
+    assert list(colsnap.write("az://private/option", [1], storage_options=options)) == [1]
+
+
 def test_a_signed_address_opens(options, endpoint):
     colsnap.write("az://private/signed", [1], storage_options=options)
     assert list(colsnap.open(f"{endpoint}/private/signed?{signature('r', 'private')}")) == [1]

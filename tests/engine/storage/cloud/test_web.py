@@ -159,3 +159,16 @@ def test_a_redirect_from_tls_to_plain_http_is_refused(mock, secure, authority):
     with pytest.raises(colsnap.StorageError, match="edirect") as caught:
         colsnap.open(f"{secure.endpoint}/data/set", storage_options=options)
     assert not mock.requests and "dummy" not in str(caught.value)
+
+
+def test_a_cached_function_shows_and_stores_no_signature(mock, tmp_path, caplog):
+    caplog.set_level("DEBUG")
+    mock.objects["a.jsonl"], url = LINES, f"{mock.endpoint}/a.jsonl?{QUERY}"
+    inner = colsnap.cache(tmp_path / "cache", inputs=[url], key="inner")(lambda: [1])
+    outer = colsnap.cache(tmp_path / "cache", inputs=[], key="outer")(lambda: list(inner()))
+    assert list(outer()) == [1]
+    del mock.objects["a.jsonl"]
+    with pytest.raises(colsnap.NotFoundError, match=r"a\.jsonl") as caught:
+        inner()
+    stored = [file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()]
+    assert "dummy" not in f"{caught.value}{caplog.text}{stored}"
