@@ -16,6 +16,7 @@ from colsnap.engine.storage.location import (
     StorageOptions,
     lacks_room,
     unique_name,
+    unsigned,
 )
 from colsnap.errors import UsageError
 
@@ -33,11 +34,6 @@ __all__ = [
     "unique_name",
     "unsigned",
 ]
-
-
-def unsigned(path: str) -> str:
-    """A user's path as it may be shown or stored: without the query of a web address."""
-    return path.partition("?")[0] if path.startswith(("http://", "https://")) else path
 
 
 def locate(path: PathLike, storage_options: StorageOptions = None) -> Location:

@@ -15,10 +15,18 @@ from typing import IO, Any
 from urllib.parse import quote
 
 from colsnap.codecs.tensors import Array
-from colsnap.engine.storage import client, unsigned
+from colsnap.engine.storage import client
 from colsnap.engine.storage.cloud.settings import Access, environment_now
 from colsnap.engine.storage.downloads import Copy, Downloads, fetch, finish
-from colsnap.engine.storage.location import DeniedError, Entry, Location, Ranges, RefusedError, Span
+from colsnap.engine.storage.location import (
+    DeniedError,
+    Entry,
+    Location,
+    Ranges,
+    RefusedError,
+    Span,
+    unsigned,
+)
 from colsnap.errors import (
     CorruptError,
     Error,

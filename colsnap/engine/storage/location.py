@@ -54,6 +54,11 @@ def lacks_room(error: BaseException) -> bool:
     return isinstance(error, StorageError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
+def unsigned(path: str) -> str:
+    """A user's path as it may be shown or stored: without the query of a web address."""
+    return path.partition("?")[0] if path.startswith(("http://", "https://")) else path
+
+
 def unique_name() -> str:
     """A name that no other writer will pick."""
     return os.urandom(10).hex()
