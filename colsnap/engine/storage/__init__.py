@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 
+from colsnap.engine.storage.cloud.failures import DeniedError
 from colsnap.engine.storage.location import (
     DRAFT_NAME,
     UNIQUE_NAME,
-    DeniedError,
     Entry,
     Location,
     PathLike,

@@ -16,14 +16,13 @@ from urllib.parse import quote
 
 from colsnap.codecs.tensors import Array
 from colsnap.engine.storage import client
+from colsnap.engine.storage.cloud.failures import DeniedError, RefusedError
 from colsnap.engine.storage.cloud.settings import Access, environment_now
 from colsnap.engine.storage.downloads import Copy, Downloads, fetch, finish
 from colsnap.engine.storage.location import (
-    DeniedError,
     Entry,
     Location,
     Ranges,
-    RefusedError,
     Span,
     unsigned,
 )

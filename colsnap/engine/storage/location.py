@@ -41,14 +41,6 @@ class Entry(NamedTuple):
     modified: float
 
 
-class RefusedError(StorageError):
-    """A server answered that it will not do this, so it has certainly not been done."""
-
-
-class DeniedError(RefusedError):
-    """The credentials are sound, but lack this right. They may have others."""
-
-
 def lacks_room(error: BaseException) -> bool:
     """Whether a write failed because the disk or the user's quota is full."""
     return isinstance(error, StorageError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

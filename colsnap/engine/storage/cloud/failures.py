@@ -11,7 +11,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 from urllib.parse import unquote
 
-from colsnap.engine.storage.location import DeniedError, RefusedError
 from colsnap.errors import Error, ExistsError, NotFoundError, StorageError
 
 _SECRET_NAME = re.compile(
@@ -30,6 +29,14 @@ _DENIALS = (
 )
 # S3 asks for another try after these, which obstore does not make.
 _PASSING = ("ConditionalRequestConflict", "OperationAborted", "RequestTimeout")
+
+
+class RefusedError(StorageError):
+    """A server answered that it will not do this, so it has certainly not been done."""
+
+
+class DeniedError(RefusedError):
+    """The credentials are sound, but lack this right. They may have others."""
 
 
 class Failure(NamedTuple):
