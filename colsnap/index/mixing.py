@@ -9,8 +9,9 @@ Saved states rely on this order, so it may never change.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -19,6 +20,7 @@ import numpy as np
 from colsnap.codecs.chunk import expand
 from colsnap.codecs.tensors import Array
 from colsnap.errors import UsageError
+from colsnap.index.lanes import deal_by_lane
 from colsnap.index.progress import ENDLESS, Progress
 from colsnap.index.runs import Runs, group
 from colsnap.index.schedule import Run
@@ -104,7 +106,11 @@ class Mixed(Order):
         self._table, self._orders, self._standings = table, orders, begun.standings
         given = [standing.given for standing in begun.standings[: len(orders)]]
         self._ahead = np.array(given or 0, np.int64) - table.drawn(begun.position)
-        self.reach = min(order.reach for order in orders)
+        # The source that is first to turn to other blocks sets the pace.
+        period = len(table.sources)
+        paces = zip(orders, table.slots.tolist(), strict=True)
+        self.reach = min(order.reach * period // slots for order, slots in paces if slots)
+        self.lanes = orders[0].lanes
         self.window = sum(o.window for o, slots in zip(orders, table.slots, strict=True) if slots)
         self._runs = Runs([order.count for order in orders])
 
@@ -121,6 +127,9 @@ class Mixed(Order):
         Steps and table meet again after a cycle, and each of `ranks` cycles in a row rotates one
         further, so that over those every rank has every place exactly once.
         """
+        if self.lanes:  # which each source goes through evenly
+            starts = run.position + run.stride * np.arange(run.steps)[:, None]
+            return (starts + deal_by_lane(run, run.position, partial(self.lanes_at, 0))).ravel()
         ranks = run.stride // run.size
         if ranks == 1:
             return run.offsets()
@@ -132,25 +141,34 @@ class Mixed(Order):
         offsets: Array = places + rows * run.size
         return offsets.ravel()
 
-    def indices(self, epoch: int, offsets: Array) -> Array:
-        table, result = self._table, np.empty_like(offsets)
+    def _draws(self, offsets: Array) -> Iterator[tuple[int, int, Array, Array]]:
+        """Each source and epoch that some offsets draw from, which those are, and its own."""
+        table = self._table
         periods, places = np.divmod(offsets, len(table.sources))
-        sources = table.sources[places]
-        for source, mine in group(sources):
-            order, first = self._orders[source], self._runs.starts[source]
+        for source, mine in group(table.sources[places]):
             drawn = periods[mine] * table.slots[source] + table.turns[places[mine]]
             drawn += self._ahead[source]
-            epochs = drawn // order.count
-            own = drawn - epochs * order.count
+            epochs = drawn // (count := self._orders[source].count)
+            own = drawn - epochs * count
             for number, some in group(epochs):
-                result[mine[some]] = first + order.indices(number, own[some])
+                yield source, number, mine[some], own[some]
+
+    def indices(self, epoch: int, offsets: Array) -> Array:
+        result = np.empty_like(offsets)
+        for source, number, some, own in self._draws(offsets):
+            result[some] = self._runs.starts[source] + self._orders[source].indices(number, own)
         return result
 
-    def blocks(self, indices: Array) -> list[range]:
-        sources, local = self._runs.find(indices)
+    def lanes_at(self, epoch: int, offsets: Array) -> Array:
+        result = np.empty(len(offsets), np.uint16)
+        for source, number, some, own in self._draws(offsets):
+            result[some] = self._orders[source].lanes_at(number, own)
+        return result
+
+    def blocks(self, epoch: int, offsets: Array) -> list[range]:
         return [
             range(first + block.start, first + block.stop)
-            for source, mine in group(sources)
+            for source, number, _, own in self._draws(offsets)
             for first in [self._runs.starts.item(source)]
-            for block in self._orders[source].blocks(local[mine])
+            for block in self._orders[source].blocks(number, own)
         ]

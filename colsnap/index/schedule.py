@@ -28,6 +28,7 @@ class Run:
     epoch: int
     offset: int  # in the epoch, of the rank's first element
     size: int  # how many elements the rank takes in each step
+    dropped: int = 0  # how many of the last step's positions no rank takes
 
     @property
     def end(self) -> int:
@@ -50,7 +51,7 @@ class Run:
         """Up to `most` of the steps, from the one numbered `first`."""
         moved, steps = first * self.stride, min(most, self.steps - first)
         position, offset = self.position + moved, self.offset + moved
-        return Run(position, self.stride, steps, self.epoch, offset, self.size)
+        return Run(position, self.stride, steps, self.epoch, offset, self.size, self.dropped)
 
     def rows(self, first: int, most: int) -> slice:
         """Where the elements of that `part` are among the rank's elements of all the steps."""
@@ -181,4 +182,5 @@ class Schedule:
         else:  # uneven="repeat" starts on the epoch again
             offset, size = (offset + self.rank) % self.count, 1
         # The last step also passes over whatever is dropped.
-        return Run(position, taken if borrows else left, 1, epoch, offset, size)
+        stride = taken if borrows else left
+        return Run(position, stride, 1, epoch, offset, size, stride - taken)

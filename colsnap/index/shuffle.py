@@ -13,8 +13,6 @@ from typing import Any
 import numpy as np
 
 from colsnap.codecs.tensors import Array
-from colsnap.errors import UsageError
-from colsnap.index.keys import whole
 from colsnap.index.runs import group
 from colsnap.index.schedule import Run
 
@@ -24,6 +22,7 @@ _MULTIPLIERS = np.uint32(0x7FEB352D), np.uint32(0x846CA68B)
 _BLOCK_BYTES = 1 << 22
 _MAX_BLOCK = 1 << 18
 _BLOCKS_MIXED = 16
+_LOOKED_AT = 2048
 _PIECE = 1 << 15  # numbers permuted at once, so that the work stays in the processor's cache
 
 
@@ -87,9 +86,10 @@ class Order:
         identity: what a saved state records of the order.
         reach: how many offsets ahead of their use `blocks` are best asked for. 0 if it has none.
         window: about how many bytes those blocks take that are in use at one time.
+        lanes: among how many those are divided, so that each rank has its own. Otherwise 0.
     """
 
-    reach = window = 0
+    reach = window = lanes = 0
 
     def __init__(self, count: int, shuffle: bool | str = False, **identity: Any) -> None:
         self.count, self.identity = count, {"shuffle": shuffle, **identity}
@@ -102,8 +102,12 @@ class Order:
         """The elements at some offsets of an epoch."""
         return offsets
 
-    def blocks(self, indices: Array) -> list[range]:
-        """Stretches around these elements that the order will soon need in full."""
+    def lanes_at(self, epoch: int, offsets: Array) -> Array:
+        """The lane that each of some offsets belongs to, if the order has `lanes`."""
+        raise NotImplementedError
+
+    def blocks(self, epoch: int, offsets: Array) -> list[range]:
+        """Stretches around the elements at some offsets, which will soon be needed in full."""
         return []
 
 
@@ -153,17 +157,14 @@ class BlockShuffled(Order):
         result[in_short] = places[in_short] + (full * block - gap)
         return result
 
-    def blocks(self, indices: Array) -> list[range]:
+    def blocks(self, epoch: int, offsets: Array) -> list[range]:
+        # A block that none of so many is in has too few of the elements to matter.
+        indices = self.indices(epoch, offsets[:: len(offsets) // _LOOKED_AT + 1])
         starts = (np.unique(indices // self._block) * self._block).tolist()
         return [range(start, min(start + self._block, self.count)) for start in starts]
 
 
-def order_of(count: int, nbytes: int, shuffle: Any, seed: Any, salt: str = "") -> Order:
-    """The order that `iterate`'s options ask for, over `count` elements of `nbytes` in all."""
-    seed = whole("seed", seed)
-    if isinstance(shuffle, bool | np.bool_):
-        return Shuffled(count, seed, salt) if shuffle else Order(count)
-    if not isinstance(shuffle, str) or shuffle != "blocks":
-        raise UsageError(f"shuffle must be True, False or 'blocks', found {shuffle!r:.80}")
+def block_length(count: int, nbytes: int) -> int:
+    """How many of `count` elements, of `nbytes` in all, make a block for `BlockShuffled`."""
     fitting = min(_MAX_BLOCK, max(1, _BLOCK_BYTES * count // max(1, nbytes)))
-    return BlockShuffled(count, seed, salt, 1 << (fitting - 1).bit_length(), nbytes)
+    return 1 << (fitting - 1).bit_length()

@@ -22,6 +22,7 @@ from colsnap.engine.read.source import STEP_BYTES, Origin, Source
 from colsnap.engine.storage.sharing import Shared
 from colsnap.errors import UsageError
 from colsnap.index.keys import whole
+from colsnap.index.lanes import Spread
 from colsnap.index.spans import Spans
 from colsnap.lazy import cached_property
 from colsnap.views import aligned
@@ -138,6 +139,10 @@ class Clips(View):
 
     def step(self, size: int = STEP_BYTES) -> int:
         return max(1, self.latest.step(size) // self._length)
+
+    def spread(self) -> Spread:
+        row_bytes, columns, _ = self.parts[0].spread()
+        return Spread(row_bytes * self._stride, columns, self._length // self._stride)
 
     def announce(self, indices: Array, need: Need) -> None:
         if need != "next":  # a block's clips overlap

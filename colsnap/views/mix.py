@@ -17,7 +17,7 @@ from colsnap.index import mixing
 from colsnap.index.identity import Identity
 from colsnap.index.progress import Member, Progress, options_of
 from colsnap.index.runs import Runs
-from colsnap.index.shuffle import BlockShuffled, Order, order_of
+from colsnap.index.shuffle import Order
 from colsnap.views.base import View, fingerprint
 from colsnap.views.concat import Concat
 
@@ -74,7 +74,8 @@ class Mixture(View):
         orders, standings = [], list(begun.standings)
         for number, source in enumerate(self.sources):
             standing = standings[number]
-            orders.append(order := own_order(source, shuffle, seed, standing.salt, standing.block))
+            order = source.own_order(shuffle, seed, lanes, standing.salt, standing.block)
+            orders.append(order)
             standings[number] = standing._replace(block=order.identity.get("block"))
         layout = [(order.count, order.identity.get("block")) for order in orders]
         named = fingerprint(self.table.slots.tolist(), layout)
@@ -119,16 +120,6 @@ class Mixture(View):
 
     def fan_out(self) -> int:
         return self._all.fan_out()
-
-
-def own_order(
-    source: Source, shuffle: bool | str, seed: int, salt: str, block: int | None
-) -> Order:
-    """A source's order. Blocks keep a length that they had, whichever columns are now read."""
-    order = order_of(source.count, source.nbytes, shuffle, seed, salt)
-    if block is None or type(order) is not BlockShuffled:
-        return order
-    return BlockShuffled(source.count, order.identity["seed"], salt, block, source.nbytes)
 
 
 def _member(source: Source) -> Member:

@@ -26,6 +26,7 @@ from colsnap.engine.storage.sharing import Shared
 from colsnap.errors import Error, SpecError, UsageError
 from colsnap.index import fitting, packing
 from colsnap.index.keys import whole
+from colsnap.index.lanes import Spread
 from colsnap.index.packing import Pieces, Plan
 from colsnap.lazy import cached_property
 from colsnap.views import aligned
@@ -149,6 +150,14 @@ class Packs(View):
     def leaf(self, index: int, name: str) -> Leaf:
         batch = self.take(np.array([index]), True)[list(self.columns).index(name)]
         return Loaded(batch[0], self.columns[name])
+
+    def spread(self) -> Spread:
+        sizes = [
+            column.item_dtype.itemsize * width_of(column)
+            for column in self.parts[0].columns.values()
+        ]
+        grain = self.count // max(1, Plan(*self._plan.arrays).stretches.shape[1] - 1)
+        return Spread(sum(sizes) * self._settings.length, len(sizes), grain)
 
     def announce(self, indices: Array, need: Need) -> None:
         if not self._places:

@@ -8,9 +8,8 @@ from typing import Any
 
 from colsnap.index.cursor import Cursor, as_state
 from colsnap.index.mixing import Mixed
-from colsnap.index.progress import is_block
-from colsnap.index.shuffle import BlockShuffled
-from colsnap.views.mix import Mixture, own_order
+from colsnap.index.progress import is_block, options_of
+from colsnap.views.mix import Mixture
 from colsnap.views.stream import Stream
 
 
@@ -30,8 +29,8 @@ class StreamCursor(Cursor):
         source, order, state = self._stream.source, self._stream.order, as_state(state)
         if isinstance(source, Mixture):
             order, state = source.restored(order, state)
-        elif type(order) is BlockShuffled and is_block(block := state.get("block")):
-            order = own_order(source, "blocks", order.identity["seed"], "", block)
+        elif "block" in order.identity and is_block(block := state.get("block")):
+            order = source.own_order(**options_of(order.identity), block=block)
         stream = replace(self._stream, order=order)
         identity = self._identity.plus(order.identity)
         position = self._position_in(state, identity)

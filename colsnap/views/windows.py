@@ -18,6 +18,7 @@ from colsnap.engine.read.source import Origin, Source
 from colsnap.engine.storage.sharing import Shared
 from colsnap.errors import UsageError
 from colsnap.index.keys import whole
+from colsnap.index.lanes import Spread
 from colsnap.index.spans import Spans
 from colsnap.lazy import cached_property
 from colsnap.views import aligned
@@ -120,6 +121,12 @@ class Windows(OnTapes):
 
         column = self.columns[name]
         return Ranged(column, column.dims, items, BLOCK_BYTES // column.item_dtype.itemsize)
+
+    def spread(self) -> Spread:
+        source, names = self._arguments[:2]
+        columns = [source.columns[name] for name in names]
+        step_bytes = sum(column.item_dtype.itemsize * width_of(column) for column in columns)
+        return Spread(step_bytes * min(self._length, self._stride), len(names))
 
     def announce(self, indices: Array, need: Need) -> None:
         starts = self._starts(indices)

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 import colsnap
 from colsnap.index import mixing
+from colsnap.index.orders import order_of
 from colsnap.index.schedule import Schedule
-from colsnap.index.shuffle import BlockShuffled, order_of
+from colsnap.index.shuffle import BlockShuffled
 
 
 def shuffled(count, seed=0, epoch=0, offsets=None):

@@ -10,12 +10,14 @@ from colsnap.codecs.tensors import Array
 
 T = TypeVar("T")
 
-Need: TypeAlias = Literal["next", "later", "now"]
+Need: TypeAlias = Literal["next", "later", "now", "hold", "drop"]
 """When announced elements are wanted.
 
     next    These very elements will be taken together, in this order, by this process.
     later   They are a block, all of which will be taken a few at a time, by any process.
     now     That block's turn has come, so wait for the disk to finish it.
+    hold    The same, and this process will take them, so keep them at hand.
+    drop    It is done with a block that it held.
 """
 
 _MAX_WAITING = 4  # an iterator has two at most, and one that is dropped leaves its last behind

@@ -21,7 +21,7 @@ from colsnap.engine.catalog.manifest import ShardEntry
 from colsnap.engine.catalog.shard import ALIGNMENT, Part, ShardFile
 from colsnap.engine.read import memory
 from colsnap.engine.read.paging import DiskAdvice
-from colsnap.engine.storage import Location
+from colsnap.engine.storage import Location, Span
 from colsnap.errors import CorruptError
 
 Blame: TypeAlias = Callable[[int], tuple[ShardFile, Part, int]]
@@ -118,8 +118,20 @@ class Shard(ShardFile):
         self._sweep_at = unseen // 2 if unseen * _SWEPT_ROWS <= self.rows and not fleeting else 0
         self._note_checked()
 
-    def read(self, part: Part, start: int, stop: int) -> Array:
-        """Some bytes of a part, checked: a read-only view if it is mapped, and else a new array."""
+    def spans_under(self, part: Part, start: int, stop: int) -> list[Span]:
+        """Where the blocks lie that hold some bytes of a part, and then their checksums."""
+        first, last = max(0, start) // part.block, min(part.blocks, -(-stop // part.block))
+        if first >= last or start >= stop:
+            return []
+        at, end = first * part.block, min(part.size, last * part.block)
+        sums = self.sums_offset + 8 * (part.first_block + first)
+        return [(part.offset + at, end - at), (sums, 8 * (last - first))]
+
+    def read(self, part: Part, start: int, stop: int, spare: bool = False) -> Array:
+        """Some bytes of a part, checked: a read-only view if it is mapped, and else a new array.
+
+        With `spare`, a gather may read a little before and after them, as it may in a mapping.
+        """
         if not 0 <= start <= stop <= part.size:
             raise ValueError(f"an offset lies outside the {part.role}")
         if self.data is not None:
@@ -127,12 +139,12 @@ class Shard(ShardFile):
                 self.check(part, start, stop)
             return self.data[part.offset + start : part.offset + stop]
         first, skipped = divmod(start, part.block)
-        at, end = start - skipped, min(part.size, stop + -stop % part.block)
-        sums_offset = self.sums_offset + 8 * (part.first_block + first)
-        run = (self.file, part.offset + at, end - at, part.block, sums_offset)
-        buffer, _ = read_blocks([run] if stop > start else [], lambda n: (self, part, first + n))
-        data = buffer[skipped : skipped + stop - start]
-        return data.copy() if stop - start < part.block else data  # or a short row pins its blocks
+        spans = self.spans_under(part, start, stop)
+        runs = [(self.file, *spans[0], part.block, spans[1][0])] if spans else []
+        buffer, _ = read_blocks(runs, lambda n: (self, part, first + n))
+        data = buffer[skipped if spans else 0 :][: stop - start]
+        # A short row would pin its blocks.
+        return data.copy() if stop - start < part.block and not spare else data
 
     def check(self, part: Part, start: int, stop: int) -> None:
         """Check the blocks under some bytes of a mapped part, unless that has been done."""
@@ -161,10 +173,9 @@ class Shard(ShardFile):
         """Announce a few blocks and their checksums, if reads have been going to the disk."""
         peek = self.fleeting  # or the parts that stay cached would each count as a warm read
         if last - number < _SCAN_BLOCKS and (self._cold or self._advice.is_cold(peek)):
-            skipped = (number - part.first_block) * part.block
-            size = min(part.size - skipped, (last - number) * part.block)
-            self._advice.announce(self.address + part.offset + skipped, size)
-            self._advice.announce(self.address + self.sums_offset + 8 * number, 8 * (last - number))
+            bounds = ((at - part.first_block) * part.block for at in (number, last))
+            for offset, size in self.spans_under(part, *bounds):
+                self._advice.announce(self.address + offset, size)
 
     def is_cold(self) -> bool:
         """Whether to announce the next element of a fleeting shard. It holds for all its parts."""

@@ -195,12 +195,13 @@ class Gather:
 
     Attributes:
         plain: whether round 1 gives every batch as it is.
+        parts: the column and the role of each part that is read, in round 1 and then in round 2.
     """
 
     def __init__(
         self, columns: dict[str, Column], layouts: dict[str, Layout], shards: int, mapped: bool
     ) -> None:
-        self.mapped = mapped
+        self.mapped, self.names, self.columns = mapped, list(columns), list(columns.values())
         self._columns = [
             _ColumnGather(n, c, layouts[n], shards, mapped) for n, c in columns.items()
         ]
@@ -215,6 +216,7 @@ class Gather:
                     parts.append((column.name, role, column.layout.block(role)))
                     lookups.append(lookup)
         self._first = Ranges(parts, shards, mapped)
+        self.parts = [part[:2] for part in parts]
         self._strides = _per_part([lookup.stride for lookup in lookups])
         self._widths = _per_part([lookup.size for lookup in lookups])
         shifts = _per_part([lookup.shift for lookup in lookups])
@@ -225,6 +227,7 @@ class Gather:
         self._indexed = indexed = [column for column in self._columns if column.index]
         parts = [(column.name, "values", column.layout.block("values")) for column in indexed]
         self._second = Ranges(parts, shards, mapped)
+        self.parts += [part[:2] for part in parts]
         self._index_slots = [column.slots[column.index or ""] for column in indexed]
         self._units = _per_part([column.unit for column in indexed])
         self._limits = np.zeros((len(indexed), shards), np.uint64)  # of each index, in its units
@@ -264,9 +267,17 @@ class Gather:
         located.check()
         return found
 
-    def settle(self, firsts: Array) -> Settled:
-        """A quicker round 1, once this has all shards, which start at the elements `firsts`."""
-        return Settled(self._lookups, self._first.starts, firsts, by_row=not self.plain)
+    def by_round(self, of_parts: Array) -> tuple[Array, Array]:
+        """An array that has a row for each of `parts`, as those of each round."""
+        return of_parts[: len(self._lookups)], of_parts[len(self._lookups) :]
+
+    def settle(self, firsts: Array, origins: Array | None = None) -> Settled:
+        """A quicker round 1, once this has all shards, which start at the elements `firsts`.
+
+        With `origins`, it is for those stretches in place of the shards.
+        """
+        origins = self._first.starts if origins is None else origins
+        return Settled(self._lookups, origins, firsts, by_row=not self.plain)
 
     def second_round(
         self, found: list[Array], request: Request, rows: Array, copy: bool

@@ -21,7 +21,6 @@ from colsnap.engine.read.checked import Shard, read_blocks
 from colsnap.engine.read.leaves import Bounds
 from colsnap.engine.read.paging import announce_range
 from colsnap.engine.read.segment import Segment
-from colsnap.engine.storage import Span
 
 _PAIR = struct.Struct("<2q")
 _SHARED_PAGE = 4095  # spans no further apart may lie in one page
@@ -40,18 +39,11 @@ def read_exactly(shard: Shard, wanted: Sequence[tuple[Part, int, int]]) -> list[
     for part, start, stop in wanted:
         first, last = start // part.block, -(-stop // part.block)
         if shard.seen.find(0, part.first_block + first, part.first_block + last) >= 0:
-            for offset, size in _spans(shard, part, first, last):
+            for offset, size in shard.spans_under(part, start, stop):
                 _announce(shard.address + offset, size, _MAX_ANNOUNCED)
         elif part.role == "values":  # which may have been evicted since, as indexes hardly are
             _announce(shard.address + part.offset + start, stop - start, _MAX_ANNOUNCED_AGAIN)
     return [shard.read(part, start, stop) for part, start, stop in wanted]
-
-
-def _spans(shard: Shard, part: Part, first: int, last: int) -> tuple[Span, Span]:
-    """Where some blocks lie in the file, and where their checksums do."""
-    start, stop = first * part.block, min(part.size, last * part.block)
-    sums = shard.sums_offset + 8 * (part.first_block + first)
-    return (part.offset + start, stop - start), (sums, 8 * (last - first))
 
 
 def _announce(address: int, size: int, most: int) -> None:
@@ -61,7 +53,7 @@ def _announce(address: int, size: int, most: int) -> None:
 
 def _read_unmapped(shard: Shard, wanted: Sequence[tuple[Part, int, int]]) -> list[Array]:
     blocks = [(part, start // part.block, -(-stop // part.block)) for part, start, stop in wanted]
-    spans = [_spans(shard, *run) for run in blocks]
+    spans = [shard.spans_under(*one) for one in wanted]
     if shard.file.is_remote:  # the cache fetches across the gaps within a request, not between two
         starts, sizes = np.array(spans).reshape(-1, 2).T
         apart = zip(*(one.tolist() for one in merged(starts, sizes, _SHARED_PAGE)), strict=True)

@@ -79,8 +79,10 @@ class Items:
     def announce(self, starts: Array, sizes: Array, need: Need) -> None:
         """Have the disk, or the bucket, start on ranges of items."""
         name = starts.item(0), starts.item(-1)
-        if need == "now":
+        if need in ("now", "hold"):
             self._table.scanner.wait(name)
+        elif need == "drop":
+            return
         elif need == "later" or self._shards.remote:
             gap = _BLOCK_GAP if need == "later" else 0
             self._table.scanner.load(name, self._wanted(starts, sizes, gap))

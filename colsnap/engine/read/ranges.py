@@ -70,6 +70,7 @@ class Request(NamedTuple):
     unchecked: bool = False  # whether any has blocks left to check
     advice: DiskAdvice | None = None  # where to announce ranges first, if they may be on the disk
     residence: Residence | None = None  # if some parts may not stay in the page cache
+    held: Array | None = None  # for each part and element, its origin in a checked stretch
 
 
 class _Blocks(NamedTuple):
@@ -115,6 +116,8 @@ class Ranges:
 
     def locate(self, request: Request, starts: Array, sizes: Array) -> Located:
         """Find ranges, which must lie inside their parts, and have the disk start on them."""
+        if request.held is not None:
+            return Located(request.held + starts, fetched=not self._mapped)
         addresses = self.starts.take(request.shards, 1)
         addresses += starts
         quiet = self._mapped and not (request.unchecked or request.advice or request.residence)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 from typing import TypeAlias
 
 from colsnap.engine.read.checked import Shard
 from colsnap.engine.read.paging import populate
+from colsnap.engine.read.segment import Segment
 from colsnap.engine.read.shards import Shards
 from colsnap.engine.storage import Span, allowance
 from colsnap.errors import Error
@@ -21,6 +22,8 @@ _MIN_LOADED = 1 << 18  # a shorter stretch is not worth a thread, or the faults'
 _MAX_WINDOW_SHARDS = 64  # opening more would cost more than waiting for them
 _WINDOWS_IN_MEMORY = 8  # two are held, in each of several processes
 _MAX_LOADING = 256
+# Where a machine returns to each shard often, one request for its indexes beats several a block.
+_FEW_SHARDS, _SHORT_TAIL = 256, 100  # the tail is at most one part in this many
 
 
 class Scanner:
@@ -29,8 +32,8 @@ class Scanner:
     def __init__(self, shards: Shards, names: Collection[str]) -> None:
         self._shards, self._names = shards, names
         total, size, window = shards.runs.total, shards.size, _WINDOW_BYTES
-        if allowance.exceeds(size):
-            window = min(window, allowance.cache_room() // _WINDOWS_IN_MEMORY)
+        if shards.remote or allowance.exceeds(size):
+            window = min(window, shards.groups[0].root.cache_room() // _WINDOWS_IN_MEMORY)
         by_bytes = window * total // max(size, total, 1)
         self._window = max(1, min(by_bytes, _MAX_WINDOW_SHARDS * total // max(1, len(shards))))
         self._read_to = self._loaded_to = self._gap = -1 << 62
@@ -59,9 +62,32 @@ class Scanner:
             for (shard, segments), a, b in shards.cover(start, stop):
                 own = [segments[name] for name in self._names]
                 if not shards.remote:  # first, since finding the values reads their indexes
-                    self.load((), [(shard, [s for one in own for s in one.index_spans(a, b)])])
+                    self.load((), [(shard, _index_spans(own, a, b, checksums=False))])
                 found.append((shard, [span for one in own for span in one.spans(a, b)]))
         return found
+
+    def load_block(self, rows: range) -> None:
+        """Start bringing in all that some rows need. `wait` knows them as a name."""
+        if self._shards.remote:
+            self._start(rows, self._download_block, rows)
+        else:
+            self.load(rows, self.wanted(rows.start, rows.stop))
+
+    def _download_block(self, rows: range) -> None:
+        """Fetch little but the rows' own bytes, since other machines want the rest."""
+        shards = self._shards
+        with suppress(Error, ValueError):
+            for number, start, stop in shards.runs.cover(rows.start, rows.stop):
+                owner, own_number = shards.owner(number)
+                entry = owner.group.entry(own_number)
+                if len(shards) <= _FEW_SHARDS and entry.tail_span[1] * _SHORT_TAIL <= entry.size:
+                    shards.expect([number])
+                shard, segments = shards.open(number)
+                own = [segments[name] for name in self._names]
+                download([(shard, _index_spans(own, start, stop, checksums=True))], wait=True)
+                values = [(one.parts["values"], *one.value_range(start, stop)) for one in own]
+                spans = [span for one in values for span in shard.spans_under(*one)]
+                download([(shard, spans)], wait=True)
 
     def load(self, name: Hashable, wanted: Wanted) -> None:
         """Start bringing in spans. A `name` is for `wait`; None is a scan's, and () nobody's."""
@@ -82,13 +108,14 @@ class Scanner:
                 self._shards.advice.announce(shard.address + offset, size)
         if not long or sys.platform != "linux":
             return
-        for old in list(self._loading)[:-_MAX_LOADING]:
-            self._loading.pop(old, None)
         if (scan := name is None) and long[0][0].fleeting:
             self.wait(None)  # or the reader's own faults would fill the cache with small pages
-        thread = threading.Thread(
-            target=_load, args=(long, scan), name="colsnap-paging", daemon=True
-        )
+        self._start(name, _load, long, scan)
+
+    def _start(self, name: Hashable, work: Callable[..., None], *args: object) -> None:
+        for old in list(self._loading)[:-_MAX_LOADING]:
+            self._loading.pop(old, None)
+        thread = threading.Thread(target=work, args=args, name="colsnap-paging", daemon=True)
         with suppress(RuntimeError):  # no more threads
             thread.start()
             self._loading[name] = thread
@@ -97,6 +124,15 @@ class Scanner:
         """Let a load end. A read that overtakes it would fetch the same bytes in small pieces."""
         if thread := self._loading.pop(name, None):
             thread.join()
+
+
+def _index_spans(segments: list[Segment], start: int, stop: int, checksums: bool) -> list[Span]:
+    return [
+        span
+        for one in segments
+        for role, bounds in one.index_ranges(start, stop).items()
+        for span in one.shard.spans_under(one.parts[role], *bounds)[: 1 + checksums]
+    ]
 
 
 def _load(spans: list[tuple[Shard, Span]], scan: bool) -> None:

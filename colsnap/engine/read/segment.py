@@ -68,8 +68,7 @@ class Segment:
 
     def _index(self, role: str, start: int, stop: int) -> Array:
         index = self.shard.read(self.parts[role], 8 * start, 8 * stop + 8).view(np.int64)
-        if index[0] < 0 or index[-1] >> 58 or np.count_nonzero(index[1:] < index[:-1]):
-            raise ValueError(f"the {role} do not rise")
+        _check_rise(index, role)
         return index
 
     def as_items(self, stored: Any) -> Array:
@@ -176,30 +175,57 @@ class Segment:
             for number, page in enumerate(split(data, offsets), start >> shift)
         ]
 
-    def index_spans(self, start: int, stop: int) -> list[Span]:
-        """Where the offset indexes of some rows lie."""
+    def index_ranges(self, start: int, stop: int) -> dict[str, tuple[int, int]]:
+        """For each part that goes by a row's number and is no value, the bytes of some rows."""
         first, last = start >> self.layout.page_shift, self.layout.entries(stop) + 1
-        indexes = (self.parts.get(role) for role in ("offsets", "frames"))
-        return [(part.offset + 8 * first, 8 * (last - first)) for part in indexes if part]
+        found = dict.fromkeys(("offsets", "frames"), (8 * first, 8 * last))
+        stride = self.layout.strides.get("shapes", 0)
+        found.update(valid=(start // 8, -(-stop // 8)), shapes=(start * stride, stop * stride))
+        return {role: bounds for role, bounds in found.items() if role in self.parts}
 
-    def spans(self, start: int, stop: int) -> list[Span]:
-        """Where the blocks lie that hold the values of some rows."""
+    def value_range(self, start: int, stop: int) -> tuple[int, int]:
+        """The bytes of some rows among the stored values."""
         layout = self.layout
         if not layout.codec and layout.row_bytes is not None:
-            return self.blocks_under(start * layout.row_bytes, stop * layout.row_bytes)
+            return start * layout.row_bytes, stop * layout.row_bytes
         index = self.parts["frames" if layout.codec else "offsets"]
         size = 1 if layout.codec else layout.dtype.itemsize
         first, last = (
             self.shard.read(index, 8 * at, 8 * at + 8).view(np.int64).item() * size
             for at in (start >> layout.page_shift, layout.entries(stop))
         )
-        return self.blocks_under(first, last)
+        return first, last
+
+    def held(self, start: int, stop: int) -> dict[str, tuple[int, Array]]:
+        """What some rows have in each part, checked, and where in the part that begins.
+
+        No offset among them points outside their values, so a gather may trust it.
+        """
+        layout, found = self.layout, {}
+        try:
+            for role, (first, last) in self.index_ranges(start, stop).items():
+                found[role] = first, self.shard.read(self.parts[role], first, last, spare=True)
+            if index := found.get("frames") or found.get("offsets"):
+                offsets, size = (
+                    index[1].view(np.int64),
+                    1 if layout.codec else layout.dtype.itemsize,
+                )
+                _check_rise(offsets, "offsets")
+                first, last = offsets.item(0) * size, offsets.item(-1) * size
+            else:
+                first, last = self.value_range(start, stop)
+            found["values"] = first, self.shard.read(self.parts["values"], first, last, spare=True)
+        except ValueError as error:
+            raise self.impossible(error) from None
+        return found
+
+    def spans(self, start: int, stop: int) -> list[Span]:
+        """Where the blocks lie that hold the values of some rows."""
+        return self.blocks_under(*self.value_range(start, stop))
 
     def blocks_under(self, start: int, stop: int) -> list[Span]:
         """Where the blocks lie that hold some bytes of the values."""
-        part = self.parts["values"]
-        start, stop = max(0, start - start % part.block), min(part.size, stop + -stop % part.block)
-        return [(part.offset + start, stop - start)] if start < stop else []
+        return self.shard.spans_under(self.parts["values"], start, stop)[:1]
 
     # A one-dimensional column of numbers can also be read as the items of its rows, end to end.
 
@@ -223,6 +249,11 @@ class Segment:
         if not 0 < first <= last <= self.shard.rows:
             raise self.impossible(ValueError("it has fewer items than the manifest says"))
         return first - 1, last
+
+
+def _check_rise(index: Array, role: str) -> None:
+    if index[0] < 0 or index[-1] >> 58 or np.count_nonzero(index[1:] < index[:-1]):
+        raise ValueError(f"the {role} do not rise")
 
 
 def _check_shapes(chunk: Chunk) -> None:

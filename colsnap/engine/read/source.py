@@ -23,8 +23,10 @@ from colsnap.engine.read.leaves import Leaf, Loaded, stored_length
 from colsnap.engine.storage import Location
 from colsnap.errors import CorruptError, NotFoundError, UsageError
 from colsnap.index.identity import Identity, joint_stamps
+from colsnap.index.lanes import Spread
+from colsnap.index.orders import order_of
 from colsnap.index.picks import Picks, as_array
-from colsnap.index.shuffle import Order, order_of
+from colsnap.index.shuffle import Order
 from colsnap.lazy import cached_property
 
 STEP_BYTES = 1 << 24
@@ -174,7 +176,25 @@ class Source(ABC):
 
     def order(self, shuffle: bool | str, seed: int, lanes: int | None = None) -> Order:
         """The order in which `iterate` goes through the elements."""
-        return order_of(self.count, self.nbytes, shuffle, seed)
+        return self.own_order(shuffle, seed, lanes)
+
+    def own_order(
+        self,
+        shuffle: bool | str,
+        seed: int = 0,
+        lanes: int | None = None,
+        salt: str = "",
+        block: int | None = None,
+    ) -> Order:
+        """The same, with a mix's `salt`, or with blocks of a length that a state recorded."""
+        spread = self.spread() if isinstance(shuffle, str) else None
+        return order_of(self.count, self.nbytes, shuffle, seed, salt, lanes, block, spread)
+
+    def spread(self) -> Spread:
+        """How the elements lie in storage. It is the same whichever columns are read."""
+        manifest = self.origins()[0].manifest
+        nbytes = sum(group.raw_sizes[name] for group in manifest.groups for name in group.sizes)
+        return Spread(nbytes / max(1, self.count), len(manifest.columns))
 
     def step(self, size: int = STEP_BYTES) -> int:
         """How many elements take about `size` bytes."""

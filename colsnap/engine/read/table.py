@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -15,12 +15,13 @@ from colsnap.codecs.forms.layout import BLOCK_BYTES
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read.ahead import Ahead, Need, in_turn
 from colsnap.engine.read.gather import Gather
+from colsnap.engine.read.held import Held, Stretch
 from colsnap.engine.read.ranges import Request
 from colsnap.engine.read.residence import Residence
 from colsnap.engine.read.scanning import Scanner
 from colsnap.engine.read.segment import impossible
 from colsnap.engine.read.settled import Settled
-from colsnap.engine.read.shards import GroupShards, Shards
+from colsnap.engine.read.shards import GroupShards, OpenShard, Shards
 from colsnap.engine.storage import allowance
 from colsnap.index.runs import group
 
@@ -46,14 +47,14 @@ class Table:
         self._alike = 0  # how many shards, from the first, are clean and share its gather
         self.settled: tuple[Gather, Settled] | None = None  # once they all are
         self._residence: Residence | None = None  # once a random read has gone to the disk
-        self._ahead = Ahead[FlatBatch]()
+        self._ahead, self._held = Ahead[FlatBatch](), Held(self.shards)
 
-    def _enrol(self, number: int) -> None:
+    def _enrol(self, number: int) -> tuple[OpenShard, Gather]:
         """Add a shard to the gather for its layouts, unless it is there."""
         opened = self.shards.open(number)
         shard, mapped = opened.shard, opened.shard.data is not None
-        if self._gather_of[number] and self._gathers[self._gather_of.item(number)].mapped == mapped:
-            return
+        if (known := self._gathers.get(self._gather_of.item(number))) and known.mapped == mapped:
+            return opened, known
         key = (mapped, *map(shard.layouts.__getitem__, self.columns))
         if (found := self._gather_numbers.get(key)) is None:
             found = next(self._counter)
@@ -64,6 +65,7 @@ class Table:
         except ValueError as error:
             raise impossible(shard.file, "", error) from None
         self._gather_of[number], self._clean[number] = found, shard.clean
+        return opened, self._gathers[found]
 
     def _has_unchecked(self, shards: Array) -> bool:
         """Whether any of these shards has blocks left to check. Any read may have checked them."""
@@ -150,6 +152,8 @@ class Table:
             if gather.plain:
                 return found
             return gather.second_round(found, Request(shards, self.shards), rows, copy)()
+        if self._held and (held := self._held.take(indices, copy)) is not None:
+            return held
         return (self._ahead.claim(indices) or self._begin(indices, copy))()
 
     def _begin(self, indices: Array, copy: bool) -> Callable[[], FlatBatch]:
@@ -168,15 +172,26 @@ class Table:
 
     def announce(self, indices: Array, need: Need) -> None:
         """Have the disk, or the bucket, start on elements."""
-        start, stop = int(indices.min()), int(indices.max()) + 1
-        if need == "now":
-            self.scanner.wait((start, stop))
-        elif need == "later" and stop - start <= _WORTH_A_STRETCH * len(indices):
-            self.scanner.load((start, stop), self.scanner.wanted(start, stop))
+        rows = range(int(indices.min()), int(indices.max()) + 1)
+        is_stretch = len(rows) <= _WORTH_A_STRETCH * len(indices)
+        if need == "drop":
+            self._held.drop(rows)
+        elif need in ("now", "hold"):
+            self.scanner.wait(rows)
+            if need == "hold" and is_stretch and not self.settled:
+                self._held.add(rows, list(self._stretches(rows)))
+        elif need == "later" and is_stretch:
+            self.scanner.load_block(rows)
         elif self.shards.remote:
             self.shards.expect(set(self.runs.which(indices).tolist()))
         elif need == "next":
             self._ahead.keep(indices, self._begin(indices, copy=True))
+
+    def _stretches(self, rows: range) -> Iterator[Stretch]:
+        for number, start, stop in self.runs.cover(rows.start, rows.stop):
+            first = self.runs.starts.item(number)
+            yield Stretch.read(range(start, stop), first, number, *self._enrol(number))
+            self._has_unchecked(np.array([number]))  # the table may now be settled
 
     def is_cold(self) -> bool:
         """Whether reads have lately been waiting for the disk, or may wait for a bucket."""

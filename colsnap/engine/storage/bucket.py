@@ -38,7 +38,6 @@ _SIGNED = re.compile(r"\?(.*&)?(sig|(x-amz-|x-goog-)?signature)=", re.IGNORECASE
 _LEGAL_IN_PATH = "/%!$&'()*+,;=:@"
 _NEIGHBOURS = 100
 _STREAM_BUFFER = 1 << 22
-_ROOMY = 1 << 30  # a smaller cache would drop what is in use to make room for what comes early
 
 
 def locate(url: str, options: Mapping[str, Any] | None) -> Remote:
@@ -222,6 +221,9 @@ class Remote(Location):
     def map(self, needed: Sequence[Span] = ()) -> Array | None:
         return None
 
+    def cache_room(self) -> int:
+        return self.downloads.limit
+
     def can_map(self, size: int) -> bool:
         return size < 0.75 * self.downloads.limit  # a mapped copy cannot make room for others
 
@@ -292,10 +294,7 @@ class CachedRemote(Remote):
 
     @staticmethod
     def fill_cache(requests: Sequence[tuple[Any, Sequence[Span]]], *, wait: bool = True) -> None:
-        wanted = [(file._copy, spans) for file, spans in requests]
-        started = fetch([pair for pair in wanted if wait or pair[0].downloads.limit >= _ROOMY])
-        for copy, spans in () if wait else wanted:
-            copy.expect(spans)
+        started = fetch([(file._copy, spans) for file, spans in requests])
         for task in started if wait else ():
             with suppress(Error):  # the read that follows tries again, and reports a failure
                 finish([task])

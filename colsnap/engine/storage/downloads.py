@@ -31,8 +31,6 @@ DEFAULT_SIZE = 20 << 30
 _PAGE = 4096
 _MAX_GAP = 64  # pages; fetching across a gap this small is cheaper than another request
 _MAX_REQUEST = 2048  # pages; enough for one block of a block shuffle
-_MAX_EXPECTED = 256
-_EXPECTED_SHARE = 24  # a block shuffle uses 16 blocks at once, and they must fit together
 _OWN_FILE = re.compile(r"[0-9a-f]{20}-[0-9]+\.shard-[0-9a-f]{16}")
 
 _Pages: TypeAlias = tuple[str, range]  # of the copy with this name
@@ -45,7 +43,6 @@ class _Usage:
 
     allowance: int = 0  # the bytes that it may add before it must look at the folder again
     pending: dict[_Pages, Task] = field(default_factory=dict)
-    expected: deque[_Pages] = field(default_factory=lambda: deque(maxlen=_MAX_EXPECTED))
 
 
 @cache
@@ -165,12 +162,6 @@ class Copy:
         with suppress(OSError):
             os.unlink(self._path)
 
-    def expect(self, spans: Sequence[Span]) -> None:
-        """Note spans that will be read bit by bit. The next miss in one brings all of it."""
-        for start, size in spans:
-            if size > _MAX_GAP * _PAGE and size * _EXPECTED_SHARE < self.downloads.limit:
-                self.downloads.usage.expected.append((self.name, _pages(start, size)))
-
     def _plan(self, spans: Sequence[Span]) -> tuple[list[Task], list[range]]:
         """The requests under way that bring some of the spans, and those that are still needed."""
         usage, flags, tasks = self.downloads.usage, bytearray(_pages(0, self.size).stop), []
@@ -182,12 +173,6 @@ class Copy:
                 flags[run.start : run.stop] = b"\1" * len(run)
                 if any(one.start < run.stop and run.start < one.stop for one in wanted):
                     tasks.append(task)
-        missing = [page for run in wanted if (page := flags.find(0, run.start, run.stop)) >= 0]
-        for name, run in usage.expected.copy() if missing else ():
-            if name == self.name and any(page in run for page in missing):
-                wanted.append(run)
-                with suppress(ValueError):  # another thread was quicker
-                    usage.expected.remove((name, run))
         return tasks, _requests(flags, wanted)
 
     def _start(self, run: range) -> Task:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import IO, Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 from colsnap.codecs.tensors import Array
-from colsnap.engine.storage import claims, mapping, syscalls
+from colsnap.engine.storage import allowance, claims, mapping, syscalls
 from colsnap.errors import (
     CommitUnknownError,
     CorruptError,
@@ -228,6 +228,10 @@ class Location:
         """Bring a stretch of the file into Linux's page cache, without a copy."""
         with self._descriptor("read") as source, open(os.devnull, "wb", buffering=0) as sink:
             os.sendfile(sink.fileno(), source, offset, size)
+
+    def cache_room(self) -> int:
+        """How many bytes of the files under here can be kept at hand, once they have been read."""
+        return allowance.cache_room()
 
     def can_map(self, size: int) -> bool:
         """Whether it is wise to keep this many bytes of the files under here mapped."""
