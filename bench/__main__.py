@@ -34,6 +34,8 @@ SUITES = [
     "text_files",
     "media_files",
     "remote",
+    "lanes",
+    "lanes_local",
     "training",
     "packing",
     "batching",

@@ -48,22 +48,20 @@ def _rows(bench: Bench, data: Data, cap: int) -> Iterator[Row]:
 
         def measure(job: Callable[..., Any], path: Path, warm_up: float, *args: Any) -> Any:
             system.evict(path)  # cached pages would be charged to whoever read them first
-            clock = _Clock(cgroup, bench.limit(warm_up), bench.limit(MEASURED))
+            clock = Clock(cgroup, bench.limit(warm_up), bench.limit(MEASURED))
             return system.in_child(job, clock, path, *args)
 
         path = bench.built(store := Colsnap(data.workload), data)
         ours, taken = measure(_shuffled, path, WARM_UP)
         unmapped, _ = measure(_shuffled, path, WARM_UP_IN_ORDER, False)
         bare, requests = measure(_bare, path, 1)
-        in_order, blocks = (
-            measure(_iterated, path, WARM_UP_IN_ORDER, s) for s in (False, "blocks")
-        )
+        in_order, blocks = (measure(iterated, path, WARM_UP_IN_ORDER, s) for s in (False, "blocks"))
         files = measure(_files, path, 2, data.count)
         bench.discard(store, data)
         costs = {"colsnap": ours}
         if "arrayrecord" in bench.store_names:
             path = bench.built(peer := STORES["arrayrecord"](data.workload), data)
-            costs["arrayrecord"] = measure(_array_record, path, WARM_UP, data.name, data.count)
+            costs["arrayrecord"] = measure(array_record, path, WARM_UP, data.name, data.count)
             bench.discard(peer, data)
 
     def row(work: str, figures: dict[str, float], *more: Any, **options: Any) -> Row:
@@ -95,7 +93,7 @@ def _rows(bench: Bench, data: Data, cap: int) -> Iterator[Row]:
     )
 
 
-class _Clock(NamedTuple):
+class Clock(NamedTuple):
     cgroup: Path
     warm_up: float
     measured: float
@@ -120,26 +118,26 @@ def _draws(size: int) -> Iterator[np.ndarray]:
     return (random.integers(0, size, BATCH) for _ in count())
 
 
-def _shuffled(clock: _Clock, path: Path, mmap: bool = True) -> tuple[Cost, Cost | None]:
+def _shuffled(clock: Clock, path: Path, mmap: bool = True) -> tuple[Cost, Cost | None]:
     clock.start()
     ds = colsnap.open(path, mmap=mmap)
-    iterated = clock.cost(ds.iterate(BATCH, shuffle=True, epochs=None))
-    return iterated, clock.cost(map(ds.__getitem__, _draws(len(ds))), warm=True) if mmap else None
+    cost = clock.cost(ds.iterate(BATCH, shuffle=True, epochs=None))
+    return cost, clock.cost(map(ds.__getitem__, _draws(len(ds))), warm=True) if mmap else None
 
 
-def _iterated(clock: _Clock, path: Path, shuffle: bool | str) -> Cost:
+def iterated(clock: Clock, path: Path, shuffle: bool | str) -> Cost:
     clock.start()
     return clock.cost(colsnap.open(path).iterate(BATCH, shuffle=shuffle, epochs=None))
 
 
-def _array_record(clock: _Clock, path: Path, workload: str, size: int) -> Cost:
+def array_record(clock: Clock, path: Path, workload: str, size: int) -> Cost:
     reader = STORES["arrayrecord"](WORKLOADS[workload]).open(path, "cold")
     reader.get(0)
     clock.start()  # only now, since its index alone could fill the cap
     return clock.cost(map(reader.take, _draws(size)))
 
 
-def _files(clock: _Clock, path: Path, size: int) -> Cost:
+def _files(clock: Clock, path: Path, size: int) -> Cost:
     def megabytes() -> Iterator[None]:
         buffer = bytearray(1 << 20)
         for name in cycle(system.files(path)):
@@ -152,7 +150,7 @@ def _files(clock: _Clock, path: Path, size: int) -> Cost:
     return Cost(*(np.array(cost) * BATCH * system.size(path) / size / cost.disk).tolist())
 
 
-def _bare(clock: _Clock, path: Path) -> tuple[Cost, Cost]:
+def _bare(clock: Clock, path: Path) -> tuple[Cost, Cost]:
     """One direct request for each row of the largest column, a batch ahead, all planned before.
 
     Gives the cost with each row then hashed and copied, and without.

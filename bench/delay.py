@@ -1,7 +1,8 @@
 """A relay on loopback that holds back each request, as a distant server would, and counts them.
 
 It runs as a process of its own: `python -m bench.delay PORT` prints the port that it listens on.
-Each line that it then reads sets the delay in seconds, and is answered with the count so far.
+Each line that it then reads sets the delay in seconds, and is answered with the requests so far,
+and the bytes of their replies.
 """
 
 from __future__ import annotations
@@ -15,16 +16,19 @@ from contextlib import suppress
 
 _REQUEST = re.compile(rb"(GET|HEAD|PUT|POST|DELETE) /")
 _requests: list[None] = []
+_replies: list[list[int]] = []  # the bytes that each connection has brought
 _delay = 0.0
 
 
 def _pump(source: socket.socket, target: socket.socket, outward: bool) -> None:
     buffer = memoryview(bytearray(1 << 18))
+    _replies.append(brought := [0])
     with suppress(OSError):
         while count := source.recv_into(buffer):
             if outward and _REQUEST.match(buffer[:8].tobytes()):
                 _requests.append(None)
                 time.sleep(_delay)
+            brought[0] += 0 if outward else count
             target.sendall(buffer[:count])
         target.shutdown(socket.SHUT_WR)
 
@@ -44,4 +48,4 @@ if __name__ == "__main__":
     print(listening.getsockname()[1], flush=True)
     for line in sys.stdin:
         _delay = float(line)
-        print(len(_requests), flush=True)
+        print(len(_requests), sum(one[0] for one in list(_replies)), flush=True)

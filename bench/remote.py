@@ -12,19 +12,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
-from importlib.util import find_spec
-from itertools import islice
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import colsnap
-from bench import s3, training
+from bench import s3
 from bench.harness import Bench, shuffled
 from bench.report import Row, faster, within
 from bench.stores import BATCH, Colsnap
-from bench.stores.records import Packing
 from bench.stores.tables import Lance
 from bench.timing import seconds, seconds_each
 from bench.workloads import Data
@@ -42,7 +38,10 @@ class Far:
     bench: Bench
     direct: dict[str, Any]
     options: dict[str, Any]
-    delay: Callable[[float], int]  # sets it, and counts the requests so far
+    relay: Callable[[float], list[int]]  # sets the delay, and counts requests and bytes so far
+
+    def delay(self, length: float) -> int:
+        return self.relay(length)[0]
 
     def upload(self, folder: Path) -> str:
         url = f"s3://{s3.BUCKET}/{folder.name}"
@@ -51,23 +50,26 @@ class Far:
             staging.install(draft, place, ())
         return url
 
-    def open(self, url: str, cache: Path | None = None) -> colsnap.Dataset:
+    def empty_cache(self) -> Path:
+        shutil.rmtree(cache := self.bench.folder / "downloads", ignore_errors=True)
+        return cache
+
+    def open(self, url: str, cache: Path | None = None, **more: Any) -> colsnap.Dataset:
         """The dataset, by default with an empty cache."""
-        if cache is None:
-            shutil.rmtree(cache := self.bench.folder / "downloads", ignore_errors=True)
-        return colsnap.open(url, storage_options={**self.options, "cache_dir": cache})
+        options = {**self.options, "cache_dir": cache or self.empty_cache(), **more}
+        return colsnap.open(url, storage_options=options)
 
 
 @contextmanager
-def _far(bench: Bench) -> Iterator[Far]:
+def far_server(bench: Bench) -> Iterator[Far]:
     with s3.server(bench.scratch()) as port:
         command, pipe = [sys.executable, "-m", "bench.delay", str(port)], subprocess.PIPE
         with subprocess.Popen(command, 0, stdin=pipe, stdout=pipe) as relay:
             options = s3.options(int(relay.stdout.readline()))
 
-            def delay(length: float) -> int:
+            def delay(length: float) -> list[int]:
                 relay.stdin.write(b"%f\n" % length)
-                return int(relay.stdout.readline())
+                return list(map(int, relay.stdout.readline().split()))
 
             delay(DELAY)
             endpoint = {"AWS_ENDPOINT_URL": options["endpoint"], "AWS_ALLOW_HTTP": "true"}
@@ -76,7 +78,7 @@ def _far(bench: Bench) -> Iterator[Far]:
 
 
 def run(bench: Bench) -> Iterator[Row]:
-    with _far(bench) as far:
+    with far_server(bench) as far:
         for data in bench.workloads("small", "tokens", "images"):
             path = bench.cached(Colsnap(data.workload), data)
             url = far.upload(path)
@@ -123,7 +125,7 @@ def _first_epoch(far: Far, url: str, data: Data) -> Iterator[Row]:
     def epoch(batches: Callable[[], Iterator[Any]]) -> float:
         return seconds(lambda: [touch(batch) for batch in batches()]) / steps
 
-    sides = {"colsnap": partial(epoch, lambda: far.open(url).iterate(BATCH, shuffle="blocks"))}
+    sides = {"colsnap": partial(epoch, lambda: far.open(url).iterate(BATCH, shuffle="lanes"))}
     if "lance" in bench.store_names:
         import lance
 
@@ -133,33 +135,15 @@ def _first_epoch(far: Far, url: str, data: Data) -> Iterator[Row]:
         sides["lance"] = partial(
             seconds_each, touch, takes, bench.limit(1.5)
         )  # an epoch is too long
-    if find_spec("litdata"):
-        local = training.litdata_dataset(bench, data)
-        # Its client refuses a plain http:// endpoint, and takes no option for that.
-        import_module("litdata.streaming.downloader")._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
-        remote, unpack = far.upload(Path(local.args[0])), Packing(data.workload).many
-
-        def streamed() -> Iterator[Any]:
-            shutil.rmtree(cache := bench.folder / "litdata", ignore_errors=True)
-            records = iter(local.func(remote, str(cache), shuffle=True))
-            while some := list(islice(iter(records.__next__, None), BATCH)):
-                yield unpack(some)
-                if len(some) < BATCH:
-                    return
-
-        sides["litdata"] = partial(epoch, streamed)
     times = bench.race(sides, 3, 3)
-    ours = times.pop("colsnap")
-    for peer, taken in times.items():
-        target = faster(2 if peer == "lance" else 1, peer)
-        yield Row("S3: first epoch, a batch", data.name, {"colsnap": ours, peer: taken}, [target])
+    yield Row("S3: first epoch, a batch", data.name, times, [faster(2, "lance")])
 
 
 def _second_epoch(far: Far, url: str, path: Path, data: Data) -> Row:
     sides = {"colsnap": far.open(url), "local": colsnap.open(path)}
 
     def epoch(ds: colsnap.Dataset) -> float:
-        return seconds_each(data.workload.touch, ds.iterate(BATCH, shuffle="blocks"), math.inf)
+        return seconds_each(data.workload.touch, ds.iterate(BATCH, shuffle="lanes"), math.inf)
 
     for ds in sides.values():
         epoch(ds)
