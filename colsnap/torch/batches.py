@@ -26,6 +26,8 @@ from colsnap.index.picks import Picks
 from colsnap.index.schedule import Run, Schedule
 from colsnap.index.shuffle import Order
 from colsnap.torch.transfer import Sender
+from colsnap.lazy import cached_property
+from colsnap.views.open_blocks import OpenBlocks
 from colsnap.views.padding import Joined, Padded, varies_in_length
 from colsnap.views.stream import Read, Stream
 
@@ -127,16 +129,24 @@ class Batches:
         values = self._as_tensors(read.run, self._columns(read))
         return self._applied(read.run, values) if self.custom else values
 
-    def for_workers(self) -> Batches:
-        """A copy without the order, which may be large, since workers are told their elements."""
-        lean, source = copy.copy(self), self.stream.source
+    def for_workers(self, stream: Stream) -> Batches:
+        """A copy that is told its elements. So it needs no order, which may be large."""
+        lean, source = copy.copy(self), stream.source
         order, schedule = Order(source.count), Schedule(source.count, None, 1)
+        if stream.order.lanes:  # which says what blocks to hold
+            order, schedule = stream.order, replace(stream.schedule, stop=None)
         lean.stream = replace(self.stream, order=order, schedule=schedule)
         return lean
+
+    @cached_property
+    def _blocks(self) -> OpenBlocks | None:
+        return OpenBlocks.of_worker(self.stream.source, self.stream.order, self.stream.schedule)
 
     def __getitem__(self, task: tuple[Run, Picks]) -> tuple[Any, ...]:
         """In a worker: the steps and a message for `received`, or the task if it cannot be read."""
         run, picks = task
+        if self._blocks:
+            self._blocks.prepare(run)
         try:
             read = Read(run, self.stream.read(picks))
         except Error:

@@ -139,9 +139,16 @@ class Loader(Epochs):
         return ((read.run, self._batches.values(read)) for read in reads)
 
     def _from_workers(self, stream: Stream) -> Iterator[tuple[Run, Iterator[Any]]]:
+        if (
+            self._pool is not None
+            and stream.order.lanes
+            and self._pool.dataset.stream.order is not stream.order
+        ):
+            self._pool = None  # a state has brought other blocks
+            self._drop_pool()
         if self._pool is None:
             self._pool = torch.utils.data.DataLoader(
-                self._batches.for_workers(),  # type: ignore[arg-type]
+                self._batches.for_workers(stream),  # type: ignore[arg-type]
                 batch_size=None,
                 sampler=_Tasks(),
                 collate_fn=tuple,

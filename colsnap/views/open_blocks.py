@@ -6,6 +6,7 @@ of the steps one `reach` further on are started, so that they have arrived when 
 
 from __future__ import annotations
 
+from colsnap.codecs.forms.layout import BLOCK_BYTES
 from colsnap.engine.read.ahead import Need
 from colsnap.engine.read.source import Source
 from colsnap.engine.storage import allowance
@@ -40,6 +41,13 @@ class OpenBlocks:
         self._never_stays = allowance.exceeds(source.nbytes)
         self._prepared: range | None = None  # the positions that the due blocks are for
         self._due, self._coming = dict[range, None](), dict[range, None]()
+
+    @classmethod
+    def of_worker(cls, source: Source, order: Order, schedule: Schedule) -> OpenBlocks | None:
+        """For a loader's worker, if holding whole blocks costs less than checking its rows' own."""
+        blocks = cls(source, order, schedule, holds=True, fetches=False)
+        pays = order.lanes and blocks._cache is not None and source.step(BLOCK_BYTES) > 1
+        return blocks if pays else None
 
     def _window(self, ranks: int) -> float:
         """The bytes that so many neighbouring ranks have open."""
