@@ -7,7 +7,7 @@ many positions the epoch has left, so a position is all that there is to save.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class Run:
     epoch: int
     offset: int  # in the epoch, of the rank's first element
     size: int  # how many elements the rank takes in each step
-    dropped: int = 0  # how many of the last step's positions no rank takes
+    dropped: int = field(default=0, kw_only=True)  # positions of a last step that no rank takes
 
     @property
     def end(self) -> int:
@@ -51,7 +51,7 @@ class Run:
         """Up to `most` of the steps, from the one numbered `first`."""
         moved, steps = first * self.stride, min(most, self.steps - first)
         position, offset = self.position + moved, self.offset + moved
-        return Run(position, self.stride, steps, self.epoch, offset, self.size, self.dropped)
+        return Run(position, self.stride, steps, self.epoch, offset, self.size, dropped=self.dropped)
 
     def rows(self, first: int, most: int) -> slice:
         """Where the elements of that `part` are among the rank's elements of all the steps."""
@@ -183,4 +183,4 @@ class Schedule:
             offset, size = (offset + self.rank) % self.count, 1
         # The last step also passes over whatever is dropped.
         stride = taken if borrows else left
-        return Run(position, stride, 1, epoch, offset, size, stride - taken)
+        return Run(position, stride, 1, epoch, offset, size, dropped=stride - taken)
