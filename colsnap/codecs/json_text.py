@@ -44,6 +44,11 @@ def encode(value: object) -> bytes:
         raise SpecError(f"a value that JSON cannot hold: {error}") from None
 
 
+def canonical(value: object) -> bytes:
+    """`encode` with sorted keys, so that equal values have one text."""
+    return json.dumps(_plain(value, ()), separators=(",", ":"), sort_keys=True).encode()
+
+
 def decode(text: Any) -> Any:
     """The value in a buffer of JSON. Raises ValueError if there is none."""
     try:

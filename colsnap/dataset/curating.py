@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from colsnap.codecs.aliases import Batch, ColumnNames
+import numpy as np
+
+from colsnap.codecs.aliases import Batch, ColumnNames, Key
 from colsnap.codecs.tensors import Array
 from colsnap.dataset.base import Base, Indices, source_of
 from colsnap.lazy import IMPORTING
@@ -43,3 +45,51 @@ class Curating(Base):
             from colsnap.views.filtering import passing
 
         return self._picked(passing(source_of(self), test, columns))
+
+    def sort(self, by: ColumnNames | None, descending: bool | Sequence[bool] = False) -> Self:
+        """A view in the order of one or more columns. Equal elements keep their order.
+
+        `descending` may have a bool for each name in `by`. Either way, NaN and then None come last.
+        """
+        with IMPORTING:
+            from colsnap.views.sorting import order
+
+        return self._picked(order(source_of(self), by, descending))
+
+    def unique(self, by: ColumnNames | None) -> Self:
+        """A view of the first element with each distinct value of some columns, or of all for None.
+
+        Values are compared in full, and long ones are not held in memory.
+        """
+        with IMPORTING:
+            from colsnap.views.matching import firsts
+
+        return self._picked(firsts(source_of(self), by))
+
+    def find(self, column: Key | None, values: Any) -> Array:
+        """The indices of the elements whose `column` has one of `values`, in rising order.
+
+        `values` is a list, a set or an array, or one value that is none of those. A label may be
+        given by the name of its class.
+        """
+        with IMPORTING:
+            from colsnap.views.matching import having
+
+        return having(source_of(self), column, values)
+
+    def train_test_split(
+        self, test_size: float, seed: int = 0, by: ColumnNames | None = None
+    ) -> tuple[Self, Self]:
+        """Two views that share out the elements, in their order, alike on every machine.
+
+        Args:
+            test_size: the share of the second view, rounded up. An integer is its length.
+            seed: fixes the choice.
+            by: columns whose equal values stay together. A value's side depends on nothing but
+                the seed and the share, so it outlasts appends, and the share is met on average.
+        """
+        with IMPORTING:
+            from colsnap.views.holdout import held_out
+
+        mask = held_out(source_of(self), test_size, seed, by)
+        return self._picked(np.flatnonzero(~mask)), self._picked(np.flatnonzero(mask))

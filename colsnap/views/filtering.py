@@ -71,8 +71,7 @@ def _by_expression(source: Source, test: compute.Expression, columns: ColumnName
     with passes.explained(f"the filter {test!s:.200} failed"):
         if not names:
             return mask(pa.table({"": pa.nulls(source.count)}))
-        alone, fields = source.only(names), schema(names)
-        return passes.by_row(alone, fields, lambda b: mask(pa.Table.from_batches([b])), bool)
+        return passes.by_table(source.only(names), schema(names), mask, bool)
 
 
 def _evaluate(test: compute.Expression, table: pa.Table) -> pa.ChunkedArray:

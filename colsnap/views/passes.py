@@ -9,29 +9,40 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import DTypeLike
 
 from colsnap.codecs.arrow_arrays import to_numbers
 from colsnap.codecs.tensors import Array
-from colsnap.engine.read.source import Source
+from colsnap.engine.read.source import STEP_BYTES, Source
 from colsnap.errors import UsageError
 from colsnap.views import arrow
 from colsnap.views.select import Select
 
 REFUSALS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, pa.ArrowKeyError)
 _MAX_THREADS = 8  # each holds a piece
+_KEPT_STEP = 1 << 28
 
 
-def by_row(
-    source: Source, schema: pa.Schema, compute: Callable[[pa.RecordBatch], Array], dtype: Any
+def batches(source: Source, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    """Every element, in order, for a caller that keeps them all."""
+    return arrow.batches(source, schema, 0, source.count, source.step(_KEPT_STEP))
+
+
+def by_table(
+    source: Source,
+    schema: pa.Schema,
+    compute: Callable[[pa.Table], Array],
+    dtype: DTypeLike,
+    size: int = STEP_BYTES,
 ) -> Array:
-    """What `compute` gives for each element. It sees them on several threads, in any order."""
+    """What `compute` gives for each element. It gets about `size` bytes at a time, on threads."""
     source, places = _as_stored(source)
-    found, step = np.empty(source.count, dtype), source.step()
+    found, step = np.empty(source.count, dtype), source.step(size)
 
     def fill(start: int) -> None:
-        for batch in arrow.batches(source, schema, start, min(start + step, source.count), step):
-            rows = slice(start, start := start + len(batch))
-            found[rows if places is None else places[rows]] = compute(batch)
+        stop = min(start + step, source.count)
+        table = pa.Table.from_batches(arrow.batches(source, schema, start, stop, step), schema)
+        found[slice(start, stop) if places is None else places[start:stop]] = compute(table)
 
     starts = range(0, source.count, step)
     if len(starts) > 1:

@@ -1,0 +1,184 @@
+"""Elements with equal values: the first of each kind, and those that have given values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import pairwise, repeat
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute, types
+from xxhash import xxh3_64_intdigest
+
+from colsnap.codecs.aliases import ColumnNames, Key
+from colsnap.codecs.arrow import flat_rows, outward
+from colsnap.codecs.arrow_arrays import from_numbers, to_lists, to_numbers
+from colsnap.codecs.forms import fit
+from colsnap.codecs.tensors import Array
+from colsnap.engine.read.source import STEP_BYTES, Source
+from colsnap.errors import SpecError, UsageError
+from colsnap.views import passes
+from colsnap.views.by import By, Field, comparable
+from colsnap.views.select import Select
+
+# pyarrow's hash table keeps a copy of each value. Up to these sizes, that is no worse than hashes.
+_SHORT_ROW, _MAX_HELD = 40, 1 << 30
+_DIGEST = np.dtype([("hash", np.uint64), ("size", np.int64)])
+
+
+def firsts(source: Source, names: ColumnNames | None) -> Array:
+    """The index of the first element with each distinct value, in rising order."""
+    by = By(source, names)
+    if not source.count:
+        return np.empty(0, np.int64)
+    fits = by.source.nbytes <= min(_SHORT_ROW * source.count, _MAX_HELD)
+    return _by_values(by) if fits else _by_hashes(by)
+
+
+def _by_values(by: By) -> Array:
+    pieces = [map(comparable, by.arrays(b)) for b in passes.batches(by.source, by.schema)]
+    keys = {
+        str(at): _narrow(pa.chunked_array(own)) for at, own in enumerate(zip(*pieces, strict=True))
+    }
+    table = pa.table({**keys, "index": from_numbers(np.arange(by.source.count))})
+    found = table.group_by(list(keys), use_threads=False).aggregate([("index", "min")])
+    return np.sort(to_numbers(found["index_min"].combine_chunks()))
+
+
+def _narrow(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """pyarrow groups strings several times quicker if their offsets have 32 bits."""
+    is_small = flat_rows.is_string(column.type) and column.nbytes <= _MAX_HELD
+    return column.cast(pa.binary()) if is_small else column
+
+
+def _by_hashes(by: By) -> Array:
+    """An element goes once its value has been compared with that of the first with its hash.
+
+    Those that differ can only equal each other, so they start over, with another hash.
+    """
+    kept, left, seed = np.zeros(by.source.count, bool), np.arange(by.source.count), 0
+    while len(left):
+        digests = _digests(by, left, seed := seed + 1)
+        leaders = _first_equal(digests["hash"])
+        leads = leaders == np.arange(len(left))
+        kept[left[leads]] = True
+        rest = np.flatnonzero(~leads)
+        differs = np.zeros(len(left), bool)
+        for some in _pieces(rest, digests["size"][rest] + digests["size"][leaders[rest]]):
+            differs[some] = _differ(by, left[some], left[leaders[some]])
+        left = left[differs]
+    return np.flatnonzero(kept)
+
+
+def _digests(by: By, picks: Array, seed: int) -> Array:
+    def digest(batch: pa.RecordBatch) -> Array:
+        data, offsets = to_lists(flat_rows.as_bytes(by.arrays(batch)))
+        bounds, found = offsets.tolist(), np.empty(len(batch), _DIGEST)
+        rows = map(memoryview(data).__getitem__, map(slice, bounds, bounds[1:]))
+        found["hash"] = np.fromiter(map(xxh3_64_intdigest, rows, repeat(seed)), np.uint64)
+        found["size"] = np.diff(offsets)
+        return found
+
+    def digests(table: pa.Table) -> Array:
+        return np.concatenate(list(map(digest, table.to_batches())))
+
+    return passes.by_table(Select(by.source, picks), by.schema, digests, _DIGEST)
+
+
+def _first_equal(numbers: Array) -> Array:
+    """For each number, the first place that has it."""
+    order = numbers.argsort()
+    ranked = numbers[order]
+    starts = np.flatnonzero(np.append(True, ranked[1:] != ranked[:-1]))
+    found = np.empty_like(order)
+    found[order] = np.minimum.reduceat(order, starts).repeat(np.diff(starts, append=len(order)))
+    return found
+
+
+def _pieces(places: Array, sizes: Array) -> Iterator[Array]:
+    """Neighbouring places whose sizes add up to about a step."""
+    steps = (sizes + 16).cumsum() // STEP_BYTES
+    cuts = [*np.flatnonzero(np.diff(steps, prepend=-1)).tolist(), len(places)]
+    return (places[start:stop] for start, stop in pairwise(cuts))
+
+
+def _differ(by: By, *sides: Array) -> Array:
+    first, second = (
+        pa.chunked_array(
+            flat_rows.as_bytes(by.arrays(batch))
+            for batch in passes.batches(Select(by.source, picks), by.schema)
+        )
+        for picks in sides
+    )
+    nulls_differ = passes.as_mask(compute.xor(first.is_null(), second.is_null()))
+    differ: Array = passes.as_mask(compute.not_equal(first, second)) | nulls_differ
+    return differ
+
+
+def having(source: Source, name: Key | None, values: Any) -> Array:
+    """The indices of the elements whose column has one of the values, in rising order."""
+    by = By(source, None if name is None else [name])
+    if len(by.fields) != 1:
+        raise UsageError(f"find needs one column, and {name!r} stands for {len(by.fields)}")
+    (field,), (blank,) = by.fields, by.blank()
+    failure = f"cannot look for {values!r:.80} in {field}, which is {field.column}"
+    try:
+        with passes.explained(failure):
+            wanted = _wanted(field, blank, values)
+            compute.is_in(comparable(blank), wanted)
+    except (SpecError, OverflowError) as error:
+        raise UsageError(f"{failure}: {error}") from None
+
+    def mask(table: pa.Table) -> Array:
+        rows = pa.chunked_array(comparable(*by.arrays(batch)) for batch in table.to_batches())
+        return passes.as_mask(compute.is_in(rows, wanted))
+
+    # Each piece pays for a hash table of the values, so it should outweigh them.
+    size = max(STEP_BYTES, 4 * wanted.nbytes)
+    with passes.explained(failure):
+        return np.flatnonzero(passes.by_table(by.source, by.schema, mask, bool, size))
+
+
+def _wanted(field: Field, blank: pa.Array, values: Any) -> pa.Array:
+    """A user's values, as `comparable` would give them if the field held them."""
+    column = field.column
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        values = values.to_pylist()
+    elif hasattr(values, "__array__"):
+        values = np.atleast_1d(values)
+    elif isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        values = [values]
+    else:
+        values = list(values)
+    if column.is_json:
+        return field.json_array(values)
+    if column.classes and not column.dims:
+        values = _numbered(values, field)
+    is_plain = comparable(blank) is blank
+    if column.stored_as == "untyped":  # it holds only None, or []
+        values = [
+            value
+            for value in values
+            if value is None or (isinstance(value, list) and not value and column.shape)
+        ]
+    if column.stored_as in ("arrow", "untyped") and not is_plain:
+        return comparable(pa.array(values, blank.type))
+    is_time = column.item_dtype.kind in "mM"
+    if is_plain and not (is_time and types.is_integer(blank.type)):  # Arrow lacks some units
+        try:
+            return pa.array(values) if len(values) else blank
+        except OverflowError:
+            return pa.array(values, blank.type)
+    chunk = fit.fit(field.column_name, list(values), replace(column, optional=True), 0, True)
+    return comparable(outward.opened(outward.array_of(chunk), column))
+
+
+def _numbered(values: Iterable[Any], field: Field) -> list[Any]:
+    """Labels, with a number for each name of a class."""
+    numbers = {name: number for number, name in enumerate(field.column.classes or ())}
+    try:
+        return [numbers[value] if isinstance(value, str) else value for value in values]
+    except KeyError as error:
+        raise SpecError(f"there is no class {error}") from None
