@@ -17,7 +17,8 @@ LAYERS = [
     *["errors", "forks", "lazy"],
     *["codecs", "codecs.protobuf", "codecs.forms", "codecs.arrow", "index"],
     *["engine", "engine.storage", "engine.catalog", "engine.read", "engine.write"],
-    *["views", "formats", "show", "tf", "dataset", "mixture", "jobs", "__init__"],
+    *["views", "formats", "show", "tf", "jobs.fingerprint", "jobs.parallel"],
+    *["dataset", "mixture", "jobs", "__init__"],
     *["torch", "ray", "cli", "__main__"],
 ]
 READ_PATH = ("codecs", "index", "engine.catalog", "engine.read", "views", "dataset")

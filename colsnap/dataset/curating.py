@@ -1,20 +1,26 @@
-"""Views that pick and order elements."""
+"""Views that pick and order elements, and new datasets that are computed from them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 import numpy as np
 
-from colsnap.codecs.aliases import Batch, ColumnNames, Key
+from colsnap.codecs.aliases import Batch, ColumnNames, Element, Key
 from colsnap.codecs.tensors import Array
 from colsnap.dataset.base import Base, Indices, source_of
+from colsnap.engine.storage import PathLike
 from colsnap.lazy import IMPORTING
 from colsnap.views.select import Select
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
     from pyarrow.compute import Expression
+
+    from colsnap.engine.write.writer import WriterOptions
+    from colsnap.jobs.fingerprint.inputs import Inputs
 
 
 class Curating(Base):
@@ -93,3 +99,36 @@ class Curating(Base):
 
         mask = held_out(source_of(self), test_size, seed, by)
         return self._picked(np.flatnonzero(~mask)), self._picked(np.flatnonzero(mask))
+
+    def map(
+        self,
+        function: Callable[[Any], Element | Batch],
+        path: PathLike,
+        *,
+        batch_size: int | None = None,
+        workers: int | None = 0,
+        executor: Executor | Literal["ray"] | None = None,
+        inputs: Inputs = (),
+        key: str | None = None,
+        progress: bool = True,
+        **options: Unpack[WriterOptions],
+    ) -> Self:
+        """Write what `function` gives for each element as a new dataset, and return that.
+
+        After a failure or a kill, the same call goes on where the last one stopped, unless the
+        function or the elements have changed. The other arguments are as for `build`.
+
+        Args:
+            function: takes an element and gives the new one, with every column that it is to have.
+            path: the new dataset's folder.
+            batch_size: give the function batches of this size. It gives a batch of any size back.
+            workers: how many processes to start. 0 works in this one, and None on each core.
+        """
+        with IMPORTING:
+            from colsnap.dataset.mapping import mapped
+
+        pool = (None if executor is not None and workers == 0 else workers, executor)
+        source = source_of(self)
+        return type(self)(
+            mapped(source, function, path, batch_size, pool, inputs, key, progress, dict(options))
+        )

@@ -24,7 +24,7 @@ from colsnap.formats.recognise import ForeignSource, open_foreign
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-    from colsnap.jobs.workers import Workers
+    from colsnap.jobs.parallel.workers import Workers
 
 
 def progress_bar(action: str, total: int | None, wanted: bool) -> tqdm[Any]:
@@ -99,7 +99,7 @@ def convert(
     )
     metadata = {**found.metadata, **(metadata or {})}
     if workers is not None or executor is not None:
-        from colsnap.jobs.workers import Workers
+        from colsnap.jobs.parallel.workers import Workers
 
         pool, settings = Workers(workers, executor), {"spec": found.spec, "metadata": metadata}
         done = (
@@ -130,8 +130,8 @@ def _in_parts(
 ) -> Dataset | None:
     """Convert each file as a split of a build. None if only one writer can make them fit."""
     from colsnap.engine.write import receipts
-    from colsnap.jobs.build import Job
     from colsnap.jobs.fingerprint.walk import Fingerprint
+    from colsnap.jobs.parallel.job import Job
 
     def map_files(task: Any, files: Any) -> list[Any]:
         with workers.run(task, files, Fingerprint()) as results:

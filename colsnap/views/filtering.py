@@ -36,16 +36,22 @@ def _by_function(source: Source, test: Callable[[Batch], Any]) -> Array:
     mask, step = np.empty(source.count, bool), min(source.step(), _MAX_BATCH)
     for start in range(0, source.count, step):
         rows = range(start, min(start + step, source.count))
-        given = test(source.nest(source.read(rows)))
-        is_arrow = isinstance(given, pa.Array | pa.ChunkedArray) and given.type == pa.bool_()
-        flags = passes.as_mask(given) if is_arrow else np.asarray(given)
-        if flags.dtype != bool or flags.shape != (len(rows),):
-            raise UsageError(
-                f"the function of a filter takes a batch, and must give a bool for each of its "
-                f"{len(rows)} elements; found {flags.dtype} of shape {flags.shape}: {given!r:.80}"
-            )
-        mask[rows.start : rows.stop] = flags
+        mask[rows.start : rows.stop] = _checked(test(source.nest(source.read(rows))), len(rows))
     return mask
+
+
+def _checked(given: Any, count: int) -> Array:
+    is_arrow = isinstance(given, pa.Array | pa.ChunkedArray) and given.type == pa.bool_()
+    try:
+        flags = passes.as_mask(given) if is_arrow else np.asarray(given)
+    except ValueError:  # lists of unequal lengths
+        flags = np.asarray(given, object)
+    if flags.dtype != bool or flags.shape != (count,):
+        raise UsageError(
+            f"the function of a filter takes a batch, and must give a bool for each of its "
+            f"{count} elements; found {flags.dtype} of shape {flags.shape}: {given!r:.80}"
+        )
+    return flags
 
 
 def _by_expression(source: Source, test: compute.Expression, columns: ColumnNames | None) -> Array:
@@ -94,10 +100,11 @@ def _needed(
     halves, for as long as it takes what remains.
     """
     kept, text = set(offered), str(test)
-    if "FieldPath(" in text:  # a field by its position, which leaving one out would change
+    # Leaving a column out would move the fields that an expression names by their positions.
+    if "FieldPath(" in text.replace("field_ref=FieldRef.FieldPath(", ""):
         return kept
     units = [[name] for name in offered]
-    if "struct_field(" in text:  # the same may happen inside a struct
+    if "struct_field(" in text:  # here only inside a struct, so those stay whole
         units = [nest.resolve(source.spec, (key,)) for key in nest.children(source.spec) or ()]
     waiting = [units]
     while waiting:

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import compute, types
+from pyarrow import compute
 from xxhash import xxh3_64_intdigest
 
 from colsnap.codecs.aliases import ColumnNames, Key
 from colsnap.codecs.arrow import flat_rows, outward
 from colsnap.codecs.arrow_arrays import from_numbers, to_lists, to_numbers
+from colsnap.codecs.column import Column
 from colsnap.codecs.forms import fit
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read.source import STEP_BYTES, Source
@@ -125,10 +126,9 @@ def having(source: Source, name: Key | None, values: Any) -> Array:
     (field,), (blank,) = by.fields, by.blank()
     failure = f"cannot look for {values!r:.80} in {field}, which is {field.column}"
     try:
-        with passes.explained(failure):
-            wanted = _wanted(field, blank, values)
-            compute.is_in(comparable(blank), wanted)
-    except (SpecError, OverflowError) as error:
+        wanted = _wanted(field, blank, _listed(values))
+        compute.is_in(comparable(blank), wanted)
+    except (*passes.REFUSALS, ValueError, TypeError, OverflowError) as error:
         raise UsageError(f"{failure}: {error}") from None
 
     def mask(table: pa.Table) -> Array:
@@ -141,38 +141,53 @@ def having(source: Source, name: Key | None, values: Any) -> Array:
         return np.flatnonzero(passes.by_table(by.source, by.schema, mask, bool, size))
 
 
-def _wanted(field: Field, blank: pa.Array, values: Any) -> pa.Array:
-    """A user's values, as `comparable` would give them if the field held them."""
-    column = field.column
+def _listed(values: Any) -> Any:
+    """One value or many, as a list or a NumPy array."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
-        values = values.to_pylist()
-    elif hasattr(values, "__array__"):
-        values = np.atleast_1d(values)
-    elif isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
-        values = [values]
-    else:
-        values = list(values)
+        return values.to_pylist()
+    if hasattr(values, "__array__"):
+        return np.atleast_1d(values)
+    is_one = isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable)
+    return [values] if is_one else list(values)
+
+
+def _wanted(field: Field, blank: pa.Array, values: Any) -> pa.Array:
+    """Values as `comparable` would give them if the field held them."""
+    column, is_plain = field.column, comparable(blank) is blank
     if column.is_json:
         return field.json_array(values)
+    if column.stored_as == "untyped":  # it holds only None, or []
+        empty = [] if column.shape else None
+        values = [one for one in values if one is None or (type(one) is list and one == empty)]
     if column.classes and not column.dims:
         values = _numbered(values, field)
-    is_plain = comparable(blank) is blank
-    if column.stored_as == "untyped":  # it holds only None, or []
-        values = [
-            value
-            for value in values
-            if value is None or (isinstance(value, list) and not value and column.shape)
-        ]
-    if column.stored_as in ("arrow", "untyped") and not is_plain:
-        return comparable(pa.array(values, blank.type))
-    is_time = column.item_dtype.kind in "mM"
-    if is_plain and not (is_time and types.is_integer(blank.type)):  # Arrow lacks some units
+    if column.item_dtype.kind in "mM" and not column.dims:
+        return _stored(field, column, list(_in_unit(values, column)))
+    if is_plain:
         try:
-            return pa.array(values) if len(values) else blank
-        except OverflowError:
+            given = pa.array(values)
+        except OverflowError:  # which only uint64 may hold
             return pa.array(values, blank.type)
-    chunk = fit.fit(field.column_name, list(values), replace(column, optional=True), 0, True)
+        return pa.nulls(len(given), blank.type) if given.null_count == len(given) else given
+    if column.stored_as in ("arrow", "untyped"):
+        return comparable(pa.array(values, blank.type))
+    return _stored(field, replace(column, optional=True), list(values))
+
+
+def _stored(field: Field, column: Column, values: list[Any]) -> pa.Array:
+    """By way of the column's own form, for what pyarrow cannot convert."""
+    chunk = fit.fit(field.column_name, values, column, 0, True)
     return comparable(outward.opened(outward.array_of(chunk), column))
+
+
+def _in_unit(times: Iterable[Any], column: Column) -> Iterator[Any]:
+    """Those of some times that the column's unit holds exactly."""
+    for time in times:
+        given = column.item_dtype.type(time)
+        if time is None and column.optional:
+            yield None
+        elif (own := given.astype(column.item_dtype)) == given or np.isnat(given):
+            yield own
 
 
 def _numbered(values: Iterable[Any], field: Field) -> list[Any]:

@@ -22,7 +22,6 @@ from colsnap.engine.storage import Location, StorageOptions
 from colsnap.engine.storage.leases import Lease
 from colsnap.engine.write.writer import Writer
 from colsnap.errors import ConflictError, Error, NotFoundError, UsageError
-from colsnap.jobs.build import Job, Make, lazily, ranges
 from colsnap.jobs.cache import entries
 from colsnap.jobs.cache.entries import Run
 from colsnap.jobs.fingerprint import opened, parts
@@ -30,7 +29,8 @@ from colsnap.jobs.fingerprint.draws import Draws, tensorflow_seed
 from colsnap.jobs.fingerprint.inputs import Inputs, cover, of_call
 from colsnap.jobs.fingerprint.origins import loaded
 from colsnap.jobs.fingerprint.walk import Fingerprint, Unfingerprintable
-from colsnap.jobs.workers import Workers
+from colsnap.jobs.parallel.job import Job, Make, lazily, ranges
+from colsnap.jobs.parallel.workers import Workers
 
 Function: TypeAlias = Callable[..., Iterable[Element]]
 Mode: TypeAlias = Literal["auto", "read", "write", "passthrough"]

@@ -20,7 +20,7 @@ from colsnap.errors import UsageError
 from colsnap.index.keys import whole
 from colsnap.jobs.cache.call import Call, Function, Mode, Settings, pass_through
 from colsnap.jobs.fingerprint.inputs import Inputs, as_list
-from colsnap.jobs.workers import Workers
+from colsnap.jobs.parallel.workers import Workers
 
 _WRITER_OPTIONS = ("compression", "shard_size", "spec", "metadata")
 

@@ -9,17 +9,17 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
-from colsnap.dataset import Dataset
+from colsnap.engine.read.source import SourceHolder
 from colsnap.engine.storage import Location, PathLike, locate, unsigned
 from colsnap.errors import NotFoundError, UsageError
 from colsnap.jobs.fingerprint import files
 from colsnap.jobs.fingerprint.parts import Part, digest
 from colsnap.jobs.fingerprint.walk import Fingerprint
 
-Input: TypeAlias = "PathLike | Dataset"
+Input: TypeAlias = "PathLike | SourceHolder"
 Inputs: TypeAlias = "Input | Iterable[Input] | Callable[..., Input | Iterable[Input]]"
 
-_KINDS = (str, os.PathLike, Location, Dataset)
+_KINDS = (str, os.PathLike, Location, SourceHolder)
 
 
 def as_list(given: Any) -> list[Input]:
@@ -59,9 +59,9 @@ def of_call(inputs: Inputs, call: inspect.BoundArguments) -> list[Input]:
 
 def cover(fingerprint: Fingerprint, inputs: list[Input]) -> None:
     """Add inputs to a fingerprint. One that is missing is refused, since a typo covers nothing."""
-    if datasets := [one for one in inputs if isinstance(one, Dataset)]:
+    if datasets := [one for one in inputs if isinstance(one, SourceHolder)]:
         fingerprint.parts["datasets of inputs"] = Part(digest(fingerprint.tokens(datasets)), "")
-    given = (one for one in inputs if not isinstance(one, Dataset))
+    given = (one for one in inputs if not isinstance(one, SourceHolder))
     paths = sorted(
         {one if isinstance(one, Location) else os.fsdecode(one) for one in given}, key=str
     )

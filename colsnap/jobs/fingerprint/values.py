@@ -15,14 +15,13 @@ from collections.abc import Collection, Iterable
 from itertools import chain
 from pathlib import PosixPath
 from types import FunctionType, MappingProxyType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from colsnap.codecs.column import Column
-from colsnap.dataset import Dataset, source_of
-from colsnap.engine.read.source import Source
+from colsnap.engine.read.source import Source, SourceHolder
 from colsnap.engine.storage import Location
 from colsnap.jobs.fingerprint import bytecode, files
 from colsnap.jobs.fingerprint.origins import loaded
@@ -117,8 +116,9 @@ class Values:
             return kind.__name__ + self._contents(value)
         if kind in (np.ndarray, np.memmap, memoryview):
             return self._array(np.asarray(value))
-        if isinstance(value, Dataset):  # as `_state` would give it, less how it was opened
-            return self.tokens([Dataset, Dataset, (source_of(value),), None, [], {}])
+        if isinstance(value, SourceHolder):  # as `_state` would give it, less how it was opened
+            make, arguments = cast(tuple[Any, ...], value.__reduce__())[:2]
+            return self.tokens([make, make, arguments, None, [], {}])
         if isinstance(value, Column):  # a copy lacks what the column has worked out since
             return self._state(dataclasses.replace(value))
         if isinstance(value, Source):  # a choice of columns keeps its dataset's fingerprint
