@@ -32,7 +32,13 @@ if TYPE_CHECKING:
     from colsnap.jobs.cache.entries import list_cache as list_cache
     from colsnap.jobs.cache.entries import remove_cache as remove_cache
     from colsnap.jobs.convert import convert as convert
+    from colsnap.jobs.edits import delete as delete
+    from colsnap.jobs.edits import drop_columns as drop_columns
+    from colsnap.jobs.edits import rename_columns as rename_columns
+    from colsnap.jobs.edits import update as update
     from colsnap.jobs.export import export as export
+    from colsnap.jobs.tagging import tag as tag
+    from colsnap.jobs.tagging import untag as untag
     from colsnap.jobs.upkeep import add_columns as add_columns
     from colsnap.jobs.upkeep import clean as clean
     from colsnap.jobs.upkeep import compact as compact
@@ -66,6 +72,8 @@ _NAMES = {
         "StorageError",
         "UsageError",
     ],
+    "jobs.edits": ["delete", "drop_columns", "rename_columns", "update"],
+    "jobs.tagging": ["tag", "untag"],
     "jobs.export": ["export"],
     "jobs.upkeep": ["add_columns", "clean", "compact", "versions"],
     "mixture": ["Mix", "mix"],

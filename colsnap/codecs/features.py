@@ -14,6 +14,7 @@ from typing import Any
 from colsnap.codecs import labels, nest
 from colsnap.codecs.aliases import Spec
 from colsnap.codecs.column import Column
+from colsnap.codecs.renaming import Moves
 from colsnap.errors import SpecError
 
 KEY = "huggingface"
@@ -93,6 +94,25 @@ def with_classes_of(spec: Spec, metadata: dict[str, Any]) -> dict[str, Any]:
         for name, feature in _class_labels(metadata).items():
             if name in columns and columns[name].classes:
                 feature["names"] = list(columns[name].classes)
+    return metadata
+
+
+def with_keys_renamed(metadata: dict[str, Any], moves: Moves) -> dict[str, Any]:
+    """Metadata whose features follow their columns to new names."""
+    by_text = {tuple(map(str, path)): str(key) for path, key in moves.items()}
+
+    def walk(feature: Any, path: tuple[str, ...]) -> Any:
+        if kind(feature) == "Sequence" and "feature" in feature:
+            return feature | {"feature": walk(feature["feature"], path)}
+        own = fields(feature)
+        moved = {by_text[*path, name] for name in own if (*path, name) in by_text}
+        # A dropped column's feature must not get in the way of one that takes its name.
+        kept = (name for name in own if name not in moved or (*path, name) in by_text)
+        return {by_text.get((*path, n), n): walk(own[n], (*path, n)) for n in kept} or feature
+
+    if of_note(metadata.get(KEY)) is not None:
+        metadata = metadata | {KEY: deepcopy(metadata[KEY])}
+        metadata[KEY]["info"]["features"] = walk(of_note(metadata[KEY]), ())
     return metadata
 
 

@@ -247,7 +247,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
 def open(
     path: PathLike,
     columns: ColumnNames | None = None,
-    version: int | None = None,
+    version: int | str | None = None,
     *,
     mmap: bool = True,
     copy: bool = True,
@@ -258,14 +258,12 @@ def open(
     Args:
         path: the dataset's folder.
         columns: the columns to read, by default all: top-level keys, or names such as `"a/b"`.
-        version: an earlier version to read, by default the newest.
+        version: the number or the tag of the version to read, by default the newest.
         mmap: False reads with `pread`, for file systems where a file can vanish or shrink.
         copy: False gives read-only views of the files where it can. They stay valid after `close`,
             but writing to one through torch or C kills the process.
         storage_options: the endpoint, credentials and other settings for a bucket.
     """
-    if version is not None and (not isinstance(version, int | np.integer) or version < 1):
-        raise UsageError(f"versions are numbered from 1, found {version!r}")
     root = locate(path, storage_options)
     return Dataset(Reader(root, versions.load(root, version), columns, mmap, copy))
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -12,9 +13,10 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, cast
 from colsnap.codecs import nest
 from colsnap.codecs.aliases import Batch, ColumnNames, Element, Spec
 from colsnap.dataset import Dataset, source_of
-from colsnap.engine.catalog import cleaning
+from colsnap.engine.catalog import cleaning, tags
 from colsnap.engine.catalog import versions as folder
-from colsnap.engine.catalog.manifest import Manifest, WrittenShard
+from colsnap.engine.catalog.group import WrittenShard
+from colsnap.engine.catalog.manifest import Manifest
 from colsnap.engine.read.reader import Reader
 from colsnap.engine.storage import PathLike, StorageOptions, locate
 from colsnap.engine.write import compaction
@@ -32,9 +34,7 @@ GRACE = timedelta(days=7)
 _Compute: TypeAlias = Callable[[Element], Mapping[Any, Element]]
 
 
-class Version(NamedTuple):
-    """One version of a dataset. `nbytes` counts shards that it shares with others too."""
-
+class _Facts(NamedTuple):
     version: int
     time: datetime
     operation: str
@@ -42,15 +42,42 @@ class Version(NamedTuple):
     nbytes: int
 
 
+class Version(_Facts):
+    """One version. It unpacks as `version`, `time`, `operation`, `elements` and `nbytes`.
+
+    Attributes:
+        nbytes: counts shards that it shares with others too.
+        tags: its names.
+        changes: what its commit did. Where they apply: how many elements were `added`, `deleted`
+            or `updated`; `added_columns`, `updated_columns`, `dropped_columns`, `renamed_columns`.
+    """
+
+    tags: Sequence[str]
+    changes: Mapping[str, Any]
+
+    def _asdict(self) -> dict[str, Any]:
+        return {**super()._asdict(), **vars(self)}
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, tags={self.tags}, changes={self.changes})"
+
+
 def versions(path: PathLike, *, storage_options: StorageOptions = None) -> list[Version]:
     """The versions that can be opened, oldest first."""
     root = locate(path, storage_options)
     folder.load(root, whole=False)
-    found = filter(None, (folder.read(root, number) for number in folder.numbers(root)))
-    return [
-        Version(m.version, datetime.fromtimestamp(m.time, UTC), m.operation, m.count, m.size)
-        for m in found
-    ]
+    names = defaultdict(list)
+    for name, number in tags.read_all(root).items():
+        names[number].append(name)
+
+    def described(m: Manifest) -> Version:
+        found = Version(
+            m.version, datetime.fromtimestamp(m.time, UTC), m.operation, m.count, m.size
+        )
+        found.tags, found.changes = names[m.version], m.changes
+        return found
+
+    return [described(m) for number in folder.numbers(root) if (m := folder.read(root, number))]
 
 
 def add_columns(
@@ -95,12 +122,12 @@ def add_columns(
 
     def change(base: Manifest | None, found: Any, written: list[WrittenShard]) -> Manifest:
         found, count = given if found is None else found, Receipt([], written).count
-        if base is None or (base.lineage, base.count) != (start.lineage, start.count):
+        if base is None or _elements(base) != _elements(start):
             raise ConflictError(f"the elements of {root} changed while columns were computed")
         _check_keys(() if replace else _by_key(base), found)
         used = {*source_of(ds).origins()[0].stored_names} if callable(new) else set()
         used |= nest.flatten({k: part for k, part in _by_key(start).items() if k in found}).keys()
-        if base.fingerprint != start.fingerprint and _files(base, used) != _files(start, used):
+        if any(base.changed.get(name) != start.changed.get(name) for name in used):
             raise ConflictError(f"another writer replaced columns of {root} that were in use here")
         if count != start.count:
             raise SpecError(f"the new columns have {count} rows, not {start.count}")
@@ -124,10 +151,9 @@ def add_columns(
     return Dataset(Reader(root, manifest))
 
 
-def _files(manifest: Manifest, names: set[str]) -> dict[str, list[str]]:
-    return {
-        n: group.shards["name"] for group in manifest.groups for n in names & group.sizes.keys()
-    }
+def _elements(manifest: Manifest) -> tuple[object, ...]:
+    """What is equal for two versions with the same elements, whichever columns those have."""
+    return manifest.lineage, manifest.elements or manifest.fingerprint
 
 
 def _computed(
@@ -178,7 +204,18 @@ def _with_columns(base: Manifest, added: dict[Any, Any], written: list[WrittenSh
     groups += Manifest.empty(added, "").appended(written, added).groups
     names = [*replaced, *nest.flatten(added)]
     stamped = base.with_other_values(base.fingerprint_with(written, spec), names)
-    return dataclasses.replace(stamped.regrouped(groups), spec=spec)
+    columns = nest.flatten(added)
+    changes = {
+        "added_columns": [name for name in columns if name not in replaced],
+        "updated_columns": [name for name in columns if name in replaced],
+        "dropped_columns": [name for name in replaced if name not in columns],
+    }
+    return dataclasses.replace(
+        stamped.regrouped(groups),
+        spec=spec,
+        losses=base.losses + bool(replaced),
+        changes={kind: found for kind, found in changes.items() if found},
+    )
 
 
 def compact(
@@ -188,10 +225,11 @@ def compact(
     compression: Compression = None,
     storage_options: StorageOptions = None,
 ) -> Dataset:
-    """Merge neighbouring shards that are under half of `shard_size`, as a new version.
+    """Commit a version whose shards hold no deleted, replaced or dropped value, and are not small.
 
-    The elements and their order stay, so saved iterator states still load. Appends may go on
-    meanwhile. By default each column keeps its codec. `clean` frees the small files afterwards.
+    It merges neighbours that are under half of `shard_size`. The elements and their order stay, so
+    saved iterator states still load. Appends may go on meanwhile. By default each column keeps its
+    codec. `clean` removes the old files afterwards.
     """
     root = locate(path, storage_options)
     return Dataset(Reader(root, compaction.compact(root, shard_size, compression)))
@@ -205,7 +243,7 @@ def clean(
     dry_run: bool = False,
     storage_options: StorageOptions = None,
 ) -> cleaning.Cleaned:
-    """Remove old versions and what dead writers left, and say what went.
+    """Remove old versions that have no tag, and what dead writers left, and say what went.
 
     Args:
         path: the dataset's folder.

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import colsnap
-from colsnap.engine.catalog import lists, numbering
+from colsnap.engine.catalog import lists, numbering, tags
 from colsnap.engine.storage import locate
 
 RELEASED = Path(__file__).parents[1] / "released"
@@ -28,6 +28,8 @@ def content(path):
         return None
     for entry in listed:
         colsnap.open(path, version=entry.version).verify()
+    for name, version in tags.read_all(locate(path)).items():
+        assert colsnap.open(path, version=name).version == version
     return list(colsnap.open(path))
 
 
@@ -38,8 +40,12 @@ def prepare(path, kind):
     else:
         colsnap.write(path, elements(50, 52))
         colsnap.write(path, elements(0, 4), mode="overwrite", shard_size=40)
-    if kind in ("lists", "mixed"):  # this leaves a list that only an old version needs
+    if kind in ("lists", "mixed", "edited"):  # this leaves a list that only an old version needs
         colsnap.write(path, elements(4, 6), mode="append", shard_size=20)
+    if kind == "edited":  # the next delete or update merges its list of rows with these
+        colsnap.tag(path, "first", 1)
+        colsnap.update(path, [1, 4], {"name": ["one", "four"]})
+        colsnap.delete(path, [2])
     (path / "shards" / f"{'d' * 20}-0.shard").write_bytes(b"half a shard")
     (path / "shards" / f"{'d' * 20}-{'e' * 20}.list").write_bytes(b"half a list")
     return list(colsnap.open(path))
@@ -65,14 +71,33 @@ OPERATIONS = {  # what to do, and the elements afterwards from those before
         lambda path: colsnap.add_columns(path, lambda row: {"twice": 2 * row["id"]}, shard_size=24),
         lambda old: [{**row, "twice": 2 * row["id"]} for row in old],
     ),
+    "delete": (lambda path: colsnap.delete(path, [3, 0]), lambda old: old[1:3] + old[4:]),
+    "update": (
+        lambda path: colsnap.update(path, [1, 0], {"id": [-1, -2], "name": ["b", "a"]}),
+        lambda old: [{"id": -2, "name": "a"}, {"id": -1, "name": "b"}, *old[2:]],
+    ),
+    "drop_columns": (
+        lambda path: colsnap.drop_columns(path, "id"),
+        lambda old: [{"name": row["name"]} for row in old],
+    ),
+    "rename_columns": (
+        lambda path: colsnap.rename_columns(path, {"id": "name", "name": "id"}),
+        lambda old: [{"name": row["id"], "id": row["name"]} for row in old],
+    ),
+    "tag": (lambda path: colsnap.tag(path, "run"), lambda old: old),
+    "untag": (lambda path: colsnap.untag(path, "first"), lambda old: old),
     "compact": (lambda path: colsnap.compact(path, shard_size=1 << 20), lambda old: old),
     "clean": (lambda path: colsnap.clean(path, grace=0), lambda old: old),
 }
 CASES = [
     *[("inline", name) for name in ("create", "append", "clean")],
-    *[("lists", name) for name in OPERATIONS],
-    *[("format 1", name) for name in ("append", "clean")],
-    *[("mixed", name) for name in OPERATIONS if name not in ("create", "overwrite")],
+    *[
+        ("lists", name)
+        for name in ("create", "append", "overwrite", "add_columns", "compact", "clean")
+    ],
+    *[("format 1", name) for name in ("append", "delete", "rename_columns", "clean")],
+    *[("mixed", name) for name in ("append", "add_columns", "update", "compact", "clean")],
+    *[("edited", name) for name in OPERATIONS if name not in ("create", "overwrite")],
 ]
 
 

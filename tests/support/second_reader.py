@@ -18,6 +18,10 @@ def newest(path):
     return manifest
 
 
+def entries(run):
+    return [dict(zip(run, fields, strict=True)) for fields in zip(*run.values(), strict=True)]
+
+
 def shards(path, group):
     """Each shard's entry, with the `items` that it has of the counted columns."""
     runs = []
@@ -25,34 +29,58 @@ def shards(path, group):
         data = (path / f"shards/{section['name']}.list").read_bytes()
         text = data[section["offset"] :][: section["size"]]
         assert xxh3_64_hexdigest(text) == section["checksum"]
-        runs.append((json.loads(text), section["shards"]))
-    for run, used in [*runs, (group, len(group["shards"]["name"]))]:
-        for at in range(used):
-            entry = {key: values[at] for key, values in run["shards"].items()}
+        runs.append((json.loads(text), section["shards"], section.get("names", {})))
+    for run, used, names in [*runs, (group, len(group["shards"]["name"]), {})]:
+        for at, entry in enumerate(entries(run["shards"])[:used]):
             entry["items"] = {
-                name: run["items"][name][at]
-                if name in run["items"]
+                name: run["items"][names.get(name, name)][at]
+                if names.get(name, name) in run["items"]
                 else group["row_items"][name] * entry["rows"]
                 for name in group["items"]
             }
             yield entry
 
 
+def opened(path, entry):
+    """A shard's bytes, and its footer."""
+    data = (path / f"shards/{entry['name']}.shard").read_bytes()
+    length, magic = struct.unpack("<Q8s", data[-16:])
+    assert magic == b"colsnap1" and len(data) == entry["size"]
+    assert xxh3_64_hexdigest(data[-16 - length :]) == entry["checksum"]
+    return data, json.loads(data[-16 - length : -16])
+
+
+def numbers(path, listed):
+    return [row for entry in entries(listed) for row in segment(*opened(path, entry), "")]
+
+
+def rows_of(path, group):
+    """Every row of each column of a group or a patch."""
+    found = {name: [] for name in group["sizes"]}
+    aliases = [run["names"] for run in group.get("aliases", []) for _ in range(run["shards"])]
+    for number, entry in enumerate(shards(path, group)):
+        data, footer = opened(path, entry)
+        names = aliases[number] if number < len(aliases) else {}
+        for name in group["sizes"]:
+            rows = segment(data, footer, names.get(name, name))
+            if name in entry["items"] and all(row is not None for row in rows):
+                assert entry["items"][name] == sum(map(len, rows))
+            found[name] += rows
+    return found
+
+
 def columns(path):
-    """Every row of every column, by the column's name."""
+    """Every element's value in every column, by the column's name."""
     found = {}
     for group in newest(path)["groups"]:
-        for entry in shards(path, group):
-            data = (path / f"shards/{entry['name']}.shard").read_bytes()
-            length, magic = struct.unpack("<Q8s", data[-16:])
-            assert magic == b"colsnap1" and len(data) == entry["size"]
-            assert xxh3_64_hexdigest(data[-16 - length :]) == entry["checksum"]
-            footer = json.loads(data[-16 - length : -16])
-            for name in group["sizes"]:
-                rows = segment(data, footer, name)
-                if name in entry["items"] and all(row is not None for row in rows):
-                    assert entry["items"][name] == sum(map(len, rows))
-                found.setdefault(name, []).extend(rows)
+        stored, deleted = rows_of(path, group), set(numbers(path, group.get("deleted", {})))
+        for patch in group.get("patches", []):
+            replaced = numbers(path, patch["replaced"])
+            for name, values in rows_of(path, patch).items():
+                for row, value in zip(replaced, values, strict=True):
+                    stored[name][row] = value
+        for name, rows in stored.items():
+            found[name] = [value for row, value in enumerate(rows) if row not in deleted]
     return found
 
 

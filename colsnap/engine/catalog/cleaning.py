@@ -6,13 +6,13 @@ import logging
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from colsnap.engine.catalog import builds, lists, numbering, versions
+from colsnap.engine.catalog import builds, lists, numbering, tags, versions
 from colsnap.engine.catalog.lists import LIST_NAME, SHARD_NAME, Entries, Section
 from colsnap.engine.catalog.manifest import Manifest, seal
 from colsnap.engine.storage import DRAFT_NAME, UNIQUE_NAME, Location, lacks_room, leases
@@ -23,12 +23,26 @@ _DRAFT = re.compile(DRAFT_NAME)
 _STARTING = 1.0  # seconds that a writer may take to lock its new lease file
 
 
-class Cleaned(NamedTuple):
-    """What a clean removed, or would remove."""
-
+class _Removed(NamedTuple):
     versions: list[int]
     files: int
     nbytes: int
+
+
+class Cleaned(_Removed):
+    """What a clean removed, or would remove. It unpacks as `versions`, `files` and `nbytes`.
+
+    Attributes:
+        held_by: the tags whose versions keep files that may hold values which are gone since.
+    """
+
+    held_by: Sequence[str] = ()
+
+    def _asdict(self) -> dict[str, Any]:
+        return {**super()._asdict(), "held_by": list(self.held_by)}
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, held_by={list(self.held_by)})"
 
 
 def _files_by_writer(root: Location) -> dict[str, list[str]]:
@@ -52,21 +66,23 @@ class _Files:
         self._root = root
         self._read: dict[tuple[str, int], tuple[Entries | None, int]] = {}  # and the shards added
 
-    def add(self, manifest: Manifest | None) -> None:
-        """Take in a version. One that another clean has removed meanwhile needs nothing."""
+    def add(self, manifest: Manifest | None) -> bool:
+        """Take in a version. False, and nothing is taken, if another clean has removed it."""
         if manifest is None:
-            return
+            return False
         for section in manifest.sections:
             section.stored = section.stored or self._known(section)[0]
         if not versions.fetch_lists(self._root, manifest):
-            return
-        shards = [group.inline.shards["name"] for group in manifest.groups]
+            return False
+        parts = [*(layer.inline for layer in manifest.layers), *manifest.row_lists]
+        shards = [part.shards["name"] for part in parts]
         for section in manifest.sections:
             if section.shards > (added := self._known(section)[1]):
                 shards.append(section.entries().shards["name"][added:])
                 self._read[section.name, section.offset] = section.stored, section.shards
                 self.names.add(section.file.name)
         self.names.update([f"{name}.shard" for names in shards for name in names])
+        return True
 
     def _known(self, section: Section) -> tuple[Entries | None, int]:
         return self._read.get((section.name, section.offset), (None, 0))
@@ -137,14 +153,31 @@ def clean(root: Location, keep: int, grace: float, dry_run: bool) -> Cleaned:
     cutoff = time.time() - grace
     if not numbering.newest(root) and builds.files(root):
         return _clean_first_build(root, cutoff, dry_run)
-    newest = versions.load(root, whole=False).version
+    while (cleaned := _clean(root, keep, cutoff, dry_run)) is None:
+        pass
+    if cleaned.held_by and not dry_run:
+        logging.getLogger("colsnap").warning(
+            "the tags %s keep values on the disk that %s has lost since; to erase those, "
+            "colsnap.untag them and clean again",
+            cleaned.held_by,
+            root,
+        )
+    return cleaned
+
+
+def _clean(root: Location, keep: int, cutoff: float, dry_run: bool) -> Cleaned | None:
+    """One attempt. None, with nothing removed, if a version that was to go has just got a tag."""
+    newest = versions.load(root, whole=False)
     # Files are listed before manifests are read, so any that was committed by then is known.
     by_writer = _files_by_writer(root)
     # The tasks of a build come and go, so while one may go on, no writer counts as dead.
     someone_lives = building = _is_building(root, cutoff)
     abandoned = [] if building else _old_receipts(root, cutoff)
     known = versions.numbers(root)
-    old, kept, freed = _sort_versions(root, known, newest - keep, cutoff)
+    tagged = tags.read_all(root)
+    old, kept, freed = _sort_versions(
+        root, known, newest.version - keep, cutoff, {*tagged.values()}
+    )
     needed = kept.names
 
     left: set[str] = set()
@@ -163,9 +196,31 @@ def clean(root: Location, keep: int, grace: float, dry_run: bool) -> Cleaned:
     orphans = _in_shards(root, left)
     sizes = {file: _size(file) for file in unused + orphans}
     if not dry_run:
-        _remove_versions(root, old, unused)
+        with tags.dooming(root, old) as is_clear:
+            if not is_clear:
+                return None
+            _remove_versions(root, old, unused)
+        tags.remove_stale_notices(root, lambda version: versions.read(root, version) is None)
         orphans = _remove_orphans(root, {file: sizes[file] for file in orphans}, kept, known[-1])
-    return Cleaned(old, len(unused + orphans), sum(map(sizes.__getitem__, unused + orphans)))
+    cleaned = Cleaned(old, len(unused + orphans), sum(map(sizes.__getitem__, unused + orphans)))
+    cleaned.held_by = _holders(root, tagged, newest)
+    return cleaned
+
+
+def _holders(root: Location, tagged: dict[str, int], newest: Manifest) -> list[str]:
+    """The tags that alone may be keeping values which `newest` has lost."""
+    if not tagged or not versions.fetch_lists(root, newest):
+        return []
+    current = newest.shard_names
+
+    def holds(version: int) -> bool:
+        old = versions.read(root, version, whole=True) if version < newest.version else None
+        if old is None or (old.lineage, old.erased) == (newest.lineage, newest.losses):
+            return False
+        return any(not current.issuperset(layer.shards["name"]) for layer in old.layers)
+
+    found = set(filter(holds, set(tagged.values())))
+    return sorted(name for name, version in tagged.items() if version in found)
 
 
 def _in_shards(root: Location, names: set[str]) -> list[Location]:
@@ -245,20 +300,20 @@ def _fits(write: Callable[[], None]) -> bool:
 
 
 def _sort_versions(
-    root: Location, known: list[int], last_removable: int, cutoff: float
+    root: Location, known: list[int], last_removable: int, cutoff: float, tagged: Container[int]
 ) -> tuple[list[int], _Files, set[str]]:
     """The versions to remove, the files that the others need, and the files that those name."""
     old: list[int] = []
     needed, freed = _Files(root), _Files(root)
     superseded = float("inf")
-    # Cleans remove the oldest first and this reads the newest first. So if another clean takes a
-    # version that is needed here, it has taken the older ones too, and nothing counts as freed.
+    # A file that leaves the dataset never comes back. So a version that stays speaks for all newer
+    # ones, known here or not, and nothing is removable until one such has been read.
     for version in reversed(known):
-        removable = version <= last_removable and superseded <= cutoff
+        removable = version <= last_removable and superseded <= cutoff and version not in tagged
         try:
-            if (manifest := versions.read(root, version)) is None:
+            manifest = versions.read(root, version)
+            if not ((freed if removable else needed).add(manifest) and manifest):
                 continue
-            (freed if removable else needed).add(manifest)
             superseded = superseded if removable else manifest.time
         except CorruptError:
             if not removable:

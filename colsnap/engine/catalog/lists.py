@@ -54,6 +54,11 @@ class Entries:
     def __len__(self) -> int:
         return len(self.shards["name"])
 
+    @property
+    def rows(self) -> int:
+        """How many rows they hold."""
+        return sum(self.shards["rows"])
+
     def __getitem__(self, run: slice) -> Entries:
         shards = {name: self.shards[name][run] for name in _FIELDS}
         return Entries(shards, {name: counts[run] for name, counts in self.items.items()})
@@ -102,6 +107,18 @@ def check_counts(values: Sequence[Any]) -> None:
         raise ValueError("a count or size is impossibly large")
 
 
+def check_names(names: dict[str, str]) -> dict[str, str]:
+    """Stored names by column. Raises one of `MALFORMED` unless that is what they are."""
+    if not all(type(name) is str for name in names.values()):
+        raise ValueError("a column's stored name is not a string")
+    return names
+
+
+def renamed(columns: Iterable[str], names: Mapping[str, str]) -> dict[str, str]:
+    """The stored name of each column, from the `names` of those that have another."""
+    return {column: names.get(column, column) for column in columns}
+
+
 @dataclass
 class Section:
     """One group's part of a list.
@@ -110,7 +127,8 @@ class Section:
         name: the list's.
         version: the one whose commit wrote the list.
         shards: how many of the section's entries are in use, from the first.
-        rows: how many elements those hold.
+        rows: how many rows those hold.
+        names: what it calls the columns that have been renamed since.
         stored: all its entries, once they have been fetched.
     """
 
@@ -123,6 +141,7 @@ class Section:
     shards: int
     rows: int
     stored: Entries | None = field(default=None, compare=False, repr=False)
+    names: dict[str, str] = field(default_factory=dict)
 
     @property
     def file(self) -> Location:
@@ -134,9 +153,12 @@ class Section:
         fetch([self])
         assert self.stored is not None
         used = self.stored if len(self.stored) == self.shards else self.stored[: self.shards]
-        if (len(used), sum(used.shards["rows"])) != (self.shards, self.rows):
+        if (len(used), used.rows) != (self.shards, self.rows):
             raise self.damaged("it disagrees with the manifest")
-        return used
+        if not self.names:
+            return used
+        names = renamed([*used.items, *self.names], self.names).items()
+        return Entries(used.shards, {n: used.items[old] for n, old in names if old in used.items})
 
     def first(self, shards: int) -> Section:
         """This section, with fewer of its entries in use."""
@@ -149,12 +171,14 @@ class Section:
 
     def to_json(self) -> dict[str, Any]:
         """The section as a manifest records it."""
-        return {key: getattr(self, key) for key in _SECTION_KEYS}
+        keys = (*_SECTION_KEYS, "names") if self.names else _SECTION_KEYS
+        return {key: getattr(self, key) for key in keys}
 
     @classmethod
     def from_json(cls, root: Location, stored: dict[str, Any]) -> Section:
         """The inverse of `to_json`. Raises one of `MALFORMED` for a section that cannot be."""
         self = cls(root, *map(stored.__getitem__, _SECTION_KEYS))
+        self.names = check_names(stored.get("names", {}))
         if not _LIST_NAME.fullmatch(self.name):
             raise ValueError("a list's name is not one that colsnap gives")
         check_counts([self.version, self.offset, self.size, self.shards, self.rows])
@@ -215,8 +239,6 @@ def write(root: Location, name: str, version: int, parts: Sequence[Entries]) -> 
     file.parent.sync()
     for part, text in zip(parts, texts, strict=True):
         place = (offset, len(text), xxh3_64_hexdigest(text))
-        sections.append(
-            Section(root, name, version, *place, len(part), sum(part.shards["rows"]), part)
-        )
+        sections.append(Section(root, name, version, *place, len(part), part.rows, part))
         offset += len(text)
     return sections

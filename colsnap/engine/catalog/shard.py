@@ -14,7 +14,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 from colsnap.codecs.column import Column
 from colsnap.codecs.forms.layout import Layout, Segment, as_bytes
 from colsnap.codecs.tensors import Array
-from colsnap.engine.catalog.manifest import ShardEntry
+from colsnap.engine.catalog.group import ShardEntry
 from colsnap.engine.storage import Location, Span
 from colsnap.errors import CorruptError
 
@@ -114,15 +114,20 @@ def _layout(text: str, column: Column) -> Layout:
 class ShardFile:
     """A shard whose footer has been read and checked, for some of its columns.
 
+    `names` has what the file calls those that have been renamed since.
+
     Attributes:
         layouts: how each column is stored.
         parts: each column's parts, by their role.
         sums_offset: where the table of checksums is.
         blocks: how many checksums that has.
+        width: how many columns the file holds in all.
     """
 
-    def __init__(self, file: Location, entry: ShardEntry, columns: dict[str, Column]) -> None:
-        self.file, self.entry, self.rows = file, entry, entry.rows
+    def __init__(
+        self, file: Location, entry: ShardEntry, columns: dict[str, Column], names: dict[str, str]
+    ) -> None:
+        self.file, self.entry, self.rows, self._names = file, entry, entry.rows, names
         size = file.size()
         if size != entry.size:
             fault = "cut short" if size < entry.size else "damaged"
@@ -175,11 +180,13 @@ class ShardFile:
             raise ValueError("the checksum table is out of place")
         if footer["rows"] != self.rows or self.sums_offset % ALIGNMENT:
             raise ValueError("it disagrees with the manifest")
+        self.width = len(footer["layouts"])
         for name, column in columns.items():
-            layout = self.layouts[name] = _layout(_dumps(footer["layouts"][name]), column)
+            stored = self._names.get(name, name)
+            layout = self.layouts[name] = _layout(_dumps(footer["layouts"][stored]), column)
             self.parts[name] = {}
             for role in layout.strides:
-                offset, size, first = footer["parts"][name][role]
+                offset, size, first = footer["parts"][stored][role]
                 part = self.parts[name][role] = Part(
                     name, role, offset, size, layout.block(role), first
                 )

@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from numbers import Integral
 
-from colsnap.engine.catalog import lists, numbering
+from colsnap.engine.catalog import lists, numbering, tags
 from colsnap.engine.catalog.manifest import Manifest, unseal
 from colsnap.engine.catalog.numbering import numbers as numbers
 from colsnap.engine.catalog.numbering import version_file as version_file
@@ -19,6 +20,7 @@ from colsnap.errors import (
     Error,
     ExistsError,
     NotFoundError,
+    UsageError,
 )
 
 
@@ -95,8 +97,18 @@ def _latest_from(root: Location, version: int, whole: bool) -> Manifest | None:
     return None
 
 
-def load(root: Location, version: int | None = None, *, whole: bool = True) -> Manifest:
-    """The given version, or the newest. Says why if there is none. `whole` is as for `read`."""
+def load(root: Location, version: int | str | None = None, *, whole: bool = True) -> Manifest:
+    """A version by its number or tag, or the newest. Says why if there is none.
+
+    `whole` is as for `read`.
+    """
+    if isinstance(version, str):
+        if (tagged := tags.read(root, version)) is None:
+            load(root, whole=False)
+            raise tags.missing_error(root, version)
+        version = tagged
+    elif version is not None and (not isinstance(version, Integral) or version < 1):
+        raise UsageError(f"versions are numbered from 1, found {version!r}")
     if version is None:
         if manifest := latest(root, whole=whole):
             return manifest
@@ -146,7 +158,7 @@ def commit(
     while True:
         version = base.version + 1 if base else 1
         try:
-            changed = change(base)
+            changed = change(base and replace(base, changes={}))
             _check_shards(root, base, new_shards)
             manifest = replace(changed, version=version, operation=operation, time=time.time())
             manifest = _publish(root, manifest, new_shards)

@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 from colsnap.codecs.column import Column
 from colsnap.codecs.forms.stored_rows import SHORT_BYTES
 from colsnap.codecs.tensors import Array
-from colsnap.engine.catalog.manifest import ShardEntry
+from colsnap.engine.catalog.group import ShardEntry
 from colsnap.engine.catalog.shard import ALIGNMENT, Part, ShardFile
 from colsnap.engine.read import memory
 from colsnap.engine.read.paging import DiskAdvice
@@ -94,11 +94,12 @@ class Shard(ShardFile):
         file: Location,
         entry: ShardEntry,
         columns: dict[str, Column],
+        names: dict[str, str],
         mapped: bool,
         advice: DiskAdvice | None = None,
         fleeting: bool = False,
     ) -> None:
-        super().__init__(file, entry, columns)
+        super().__init__(file, entry, columns, names)
         self.clean, self._advice = False, advice or DiskAdvice()
         self.fleeting, self._cold = fleeting, False
         self.data = file.map(self.spans) if mapped else None

@@ -22,6 +22,8 @@ def join(sources: Iterable[Source], spec: Spec) -> dict[Source, tuple[Source, in
     for source in dict.fromkeys(sources):
         typed = [name for name, column in source.columns.items() if column.dtype is not None]
         if isinstance(source, Reader) and source.stored_names == typed:  # and not renumbered
+            if source.is_edited:
+                continue
             cache = getattr(source.root, "downloads", None)
             alike.setdefault((cache, frozenset(_groups(source))), []).append(source)
     found: dict[Source, tuple[Source, int]] = {}

@@ -19,7 +19,7 @@ _TAIL_END = 8192  # with the footer and the checksums of the indexes
 
 def lengths_in(table: Table, name: str, picks: Picks) -> Array:
     """The first dimension of some rows of numbers, or the bytes of others. 0 for a None."""
-    shards, found = table.shards, np.empty(len(picks), np.int64)
+    shards, picks, found = table.shards, table.rows_of(picks), np.empty(len(picks), np.int64)
 
     def read(number: int, start: int, stop: int) -> Array:
         segment = shards.open(number).segments[name]

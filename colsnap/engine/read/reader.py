@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from colsnap.codecs import nest
-from colsnap.codecs.aliases import ColumnNames, Element, Rows
+from colsnap.codecs.aliases import ColumnNames, Element, Rows, Spec
 from colsnap.engine.catalog import versions
 from colsnap.engine.catalog.manifest import Manifest
-from colsnap.engine.read import elements
-from colsnap.engine.read.shards import GroupShards
+from colsnap.engine.read import edited, elements
 from colsnap.engine.read.source import KnownRuns, Origin
 from colsnap.engine.read.stored import Stored
 from colsnap.engine.read.table import Table
@@ -46,15 +45,19 @@ class Reader(Stored):
         self._chosen, self._mmap = chosen, mmap
         # Selecting from a tuple renumbers it, so stored names may differ from those in `columns`.
         self.stored_names = [name for name in manifest.columns if name in kept]
-        # An append returns a reader, and must not pay for the lists of all earlier shards. Until
-        # they are read, every element seems to be in run 0; afterwards that run is empty.
+        self.is_edited = any(
+            g.is_edited and not g.sizes.keys().isdisjoint(kept) for g in manifest.groups
+        )
+        # A commit returns a reader, and must not pay for the lists of all earlier shards or edits.
+        # Until they are read, every element seems to be in run 0; afterwards that run is empty.
         self.ends, self._items = [], {}
-        if all(section.stored for section in manifest.sections):
+        if not self.is_edited and all(section.stored for section in manifest.sections):
             self._start()
 
     def _start(self) -> list[Table]:
         tables = self.attempt(self.new_tables)
-        self.ends[:] = [0, *tables[0].runs.ends.tolist()]  # in place, for those who hold it
+        ends = [self.count] if self.is_edited else tables[0].runs.ends.tolist()
+        self.ends[:] = [0, *ends]  # in place, for those who hold it
         self.use(tables)
         return tables
 
@@ -66,9 +69,10 @@ class Reader(Stored):
     def new_tables(self) -> list[Table]:
         columns = self.manifest.columns
         return [
-            Table([GroupShards(self.root, group, mine, self._mmap)], mine)
+            table
             for group in self.manifest.groups
             if (mine := {name: columns[name] for name in self.stored_names if name in group.sizes})
+            for table in edited.tables_of(self.root, group, mine, self._mmap)
         ]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -91,6 +95,9 @@ class Reader(Stored):
     def elements(self, run: int, known: KnownRuns) -> tuple[int, Rows]:
         if not run:
             return 0, self
+        if self.is_edited:
+            known[run] = 0, self._edited_elements()
+            return known[run]
         shard, segments = self.attempt(lambda: self.tables[0].shards.open(run - 1))
         if shard.data is None:
             return 0, self
@@ -105,6 +112,55 @@ class Reader(Stored):
             rows = elements.Guard(rows, shard, segments.values())
         known[run] = start, rows
         return start, rows
+
+    def _edited_elements(self) -> Rows:
+        if len(self.tables) == 1:
+            return _Followed(self.tables[0], self.spec, self.copy)
+        parts = [_Followed(one, tuple(one.columns.values()), self.copy) for one in self.tables]
+        return _Assembled(self, parts)
+
+
+class _Followed:
+    """A table's part of each element, from whichever shard has it, nested as `spec` is."""
+
+    def __init__(self, table: Table, spec: Spec, copy: bool) -> None:
+        self._table, self._spec, self._copy = table, spec, copy
+        self._ends: list[int] = table.runs.ends.tolist()
+        self._known: KnownRuns = {}
+
+    def __getitem__(self, index: int) -> Element:
+        number = bisect_right(self._ends, row := self._table.row_of(index))
+        if found := self._known.get(number) or self._open(number):
+            try:
+                return found[1][row - found[0]]
+            except elements.Outdated:
+                self._known.pop(number, None)
+        flat = self._table.read_range(index, index + 1, self._copy)
+        return elements.tree(self._spec, iter(flat))[0]
+
+    def _open(self, number: int) -> tuple[int, Rows] | None:
+        shard, segments = self._table.shards.open(number)
+        if shard.data is None:
+            return None
+        if len(self._known) >= _MAX_KNOWN:
+            self._known.clear()
+        columns = self._table.columns.items()
+        rows = elements.tree(
+            self._spec, (elements.leaf(segments[n], c, self._copy) for n, c in columns)
+        )
+        if not shard.clean:
+            rows = elements.Guard(rows, shard, segments.values())
+        return self._known.setdefault(number, (self._ends[number] - shard.rows, rows))
+
+
+class _Assembled:
+    """Elements from the parts that a reader's tables have of them."""
+
+    def __init__(self, reader: Reader, parts: list[_Followed]) -> None:
+        self._reader, self._parts = reader, parts
+
+    def __getitem__(self, index: int) -> Element:
+        return self._reader.nest(self._reader.in_order([part[index] for part in self._parts]))
 
 
 class _Elsewhere:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from colsnap.codecs.column import Column
 from colsnap.engine.catalog import versions
-from colsnap.engine.catalog.manifest import Group
+from colsnap.engine.catalog.group import Group
 from colsnap.engine.read.checked import Shard
 from colsnap.engine.read.paging import DiskAdvice
 from colsnap.engine.read.segment import Segment
@@ -66,7 +66,8 @@ class GroupShards:
             if not (self.root.is_remote and self._mmap and shard.file.map(shard.spans) is not None):
                 return found  # otherwise it has all been downloaded since, and is opened anew
         entry, fleeting = self.group.entry(number), allowance.exceeds(self.size)
-        shard = Shard(self.file(number), entry, self.columns, self._mmap, self.advice, fleeting)
+        file, names = self.file(number), self.group.stored_names(number)
+        shard = Shard(file, entry, self.columns, names, self._mmap, self.advice, fleeting)
         found = OpenShard(shard, {name: Segment(shard, name, self._pages) for name in self.columns})
         if shard.data is not None:
             return self._mapped.setdefault(number, found)

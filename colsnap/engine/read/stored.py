@@ -6,6 +6,7 @@ from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from operator import methodcaller
 from typing import Any, TypeVar
 
 from colsnap.codecs.aliases import FlatBatch
@@ -15,6 +16,7 @@ from colsnap.codecs.tensors import Array
 from colsnap.engine.catalog import versions
 from colsnap.engine.read import inside
 from colsnap.engine.read.ahead import Need
+from colsnap.engine.read.edited import EditedItems, EditedTable
 from colsnap.engine.read.elements import OneRowBatches
 from colsnap.engine.read.items import Items
 from colsnap.engine.read.leaves import Bounds, Leaf, Loaded, Ranged
@@ -47,7 +49,7 @@ class Stored(Source):
         """Read from these tables from now on."""
         places = {name: at for at, name in enumerate(n for t in tables for n in t.columns)}
         self._order = [places[name] for name in self.stored_names]
-        self._items: dict[str, Items] = {}
+        self._items: dict[str, Items | EditedItems] = {}
         self.tables = tables
 
     def in_order(self, by_table: list[list[T]]) -> list[T]:
@@ -78,16 +80,16 @@ class Stored(Source):
                 return NotFoundError(f"the dataset at {root} was moved or deleted while open")
         return CorruptError(f"a shard is missing: {error}")
 
-    def _each(self, read: Callable[..., list[T]], *args: Any) -> list[T]:
+    def _each(self, read: Callable[[Table], list[T]]) -> list[T]:
         if len(self.tables) == 1:
-            return read(self.tables[0], *args)
-        return self.in_order([read(table, *args) for table in self.tables])
+            return read(self.tables[0])
+        return self.in_order([read(table) for table in self.tables])
 
     def take(self, indices: Array, copy: bool) -> FlatBatch:
-        return self.attempt(self._each, Table.take, indices, copy)
+        return self.attempt(self._each, methodcaller("take", indices, copy))
 
     def read_range(self, start: int, stop: int, copy: bool) -> FlatBatch:
-        return self.attempt(self._each, Table.read_range, start, stop, copy)
+        return self.attempt(self._each, methodcaller("read_range", start, stop, copy))
 
     def chunks(self, start: int, stop: int) -> Iterator[list[Chunk]]:
         def reach() -> int:
@@ -95,7 +97,7 @@ class Stored(Source):
 
         while start < stop:
             end = self.attempt(reach)
-            chunks = self.attempt(self._each, Table.chunks, start, end)
+            chunks = self.attempt(self._each, methodcaller("chunks", start, end))
             yield list(map(fit.conform, chunks, self.columns.values()))
             start = end
 
@@ -117,10 +119,14 @@ class Stored(Source):
         at, stored = self._places[name]
         return self.tables[at], stored
 
-    def items(self, name: str) -> Items:
+    def items(self, name: str) -> Items | EditedItems:
         """A one-dimensional column of numbers as one sequence. Use it inside `attempt`."""
         if (items := self._items.get(name)) is None:
-            items = self._items.setdefault(name, Items(*self._home(name)))
+            table, stored = self._home(name)
+            items = Items(table, stored)
+            if isinstance(table, EditedTable):
+                items = EditedItems(items, table.remap)
+            items = self._items.setdefault(name, items)
         return items
 
     def leaf(self, index: int, name: str) -> Leaf:
@@ -130,10 +136,10 @@ class Stored(Source):
     def _on_row(self, index: int, name: str, read: Callable[..., T], *args: Any) -> T:
         """`read(segment, row, *args)`. An attempt that failed may have replaced the segment."""
         table, stored = self._home(name)
-        number = bisect_right(table.runs.ends.data, index)
+        number = bisect_right(table.runs.ends.data, row := table.row_of(index))
         segment = table.shards.open(number).segments[stored]
         try:
-            return read(segment, index - table.runs.starts.item(number), *args)
+            return read(segment, row - table.runs.starts.item(number), *args)
         except ValueError as error:
             raise segment.impossible(error) from None
 

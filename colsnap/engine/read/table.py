@@ -23,6 +23,7 @@ from colsnap.engine.read.segment import impossible
 from colsnap.engine.read.settled import Settled
 from colsnap.engine.read.shards import GroupShards, OpenShard, Shards
 from colsnap.engine.storage import allowance
+from colsnap.index.picks import Picks
 from colsnap.index.runs import group
 
 _MAX_STEP_BYTES = 1 << 25
@@ -48,6 +49,14 @@ class Table:
         self.settled: tuple[Gather, Settled] | None = None  # once they all are
         self._residence: Residence | None = None  # once a random read has gone to the disk
         self._ahead, self._held = Ahead[FlatBatch](), Held(self.shards)
+
+    def row_of(self, index: int) -> int:
+        """Where an element is among the rows of the shards. Only edits make the two differ."""
+        return index
+
+    def rows_of(self, picks: Picks) -> Picks:
+        """`row_of` for several."""
+        return picks
 
     def _enrol(self, number: int) -> tuple[OpenShard, Gather]:
         """Add a shard to the gather for its layouts, unless it is there."""

@@ -10,9 +10,11 @@ from xxhash import xxh3_64_hexdigest
 
 from colsnap.codecs.column import Column
 from colsnap.engine.catalog import versions
+from colsnap.engine.catalog.group import Group, ShardEntry
 from colsnap.engine.catalog.lists import Entries
-from colsnap.engine.catalog.manifest import Manifest, ShardEntry
+from colsnap.engine.catalog.manifest import Manifest
 from colsnap.engine.catalog.shard import ALIGNMENT
+from colsnap.engine.read import edited
 from colsnap.engine.read.checked import Shard
 from colsnap.engine.read.segment import Segment
 from colsnap.engine.read.source import Origin
@@ -53,39 +55,64 @@ def find_damage(root: Location, manifest: Manifest, names: list[str]) -> Iterato
     if versions.load(root, manifest.version, whole=False).fingerprint != manifest.fingerprint:
         raise NotFoundError(f"the dataset at {root} has been replaced since it was opened")
     for group in manifest.groups:
-        if not (columns := {n: manifest.columns[n] for n in names if n in group.sizes}):
-            continue
-        first = 0
-        for section in group.sections:
-            try:
-                entries = replace(section, stored=None).entries()
-            except (CorruptError, NotFoundError) as error:
-                # A reader that has read the list before can still read, and so rescue, its shards.
-                lost = 0 if section.stored else section.rows
-                yield Damage(section.file.path, None, first, first + lost, str(error))
-                entries = Entries() if lost else section.entries()
-            yield from _damage_among(root, entries, columns, first)
-            first += section.rows
-        yield from _damage_among(root, group.inline, columns, first)
+        if columns := {n: manifest.columns[n] for n in names if n in group.sizes}:
+            for patch, own in edited.by_patch(group, columns):
+                yield from _damage_under_edits(root, group, patch, own)
 
 
-def _damage_among(
-    root: Location, entries: Entries, columns: dict[str, Column], first: int
+def _damage_under_edits(
+    root: Location, group: Group, patch: Group | None, columns: dict[str, Column]
 ) -> Iterator[Damage]:
-    """The damage in some shards, which hold the elements from `first` on."""
-    for fields in zip(*map(entries.shards.__getitem__, ShardEntry._fields), strict=True):
-        entry = ShardEntry._make(fields)
-        file = versions.shard_file(root, entry.name)
-        for column, start, stop, cause in _shard_damage(file, entry, columns):
-            yield Damage(file.path, column, first + start, first + stop, cause)
-        first += entry.rows
+    """The damage in columns that share their patch, by the elements that it touches."""
+    lists = [group.deleted, patch.replaced] if patch else [group.deleted]
+    found = [d for one in lists for d in _damage_in(root, edited.as_group(one), edited.NUMBERS)]
+    lost = any(damage.stop > damage.start for damage in found)
+    yield from (d._replace(column=None, start=0, stop=group.count * lost) for d in found)
+    found = [*_damage_in(root, group, columns)]
+    found += _damage_in(root, patch, columns, group.rows) if patch else ()
+    if lost:  # without the lists, no row can be told from another
+        yield from (damage._replace(start=0, stop=0) for damage in found)
+    elif not group.is_edited:
+        yield from found
+    elif found:
+        remap = edited.remap_of(root, group, patch)
+        for damage in found:
+            for start, stop in remap.elements_at(damage.start, damage.stop) or [(0, 0)]:
+                yield damage._replace(start=start, stop=stop)
+
+
+def _damage_in(
+    root: Location, group: Group, columns: dict[str, Column], first: int = 0
+) -> Iterator[Damage]:
+    """The damage in a group's own lists and shards, whose rows are numbered from `first`."""
+
+    def among(entries: Entries, number: int, row: int) -> Iterator[Damage]:
+        for fields in zip(*map(entries.shards.__getitem__, ShardEntry._fields), strict=True):
+            entry, names = ShardEntry._make(fields), group.stored_names(number)
+            file = versions.shard_file(root, entry.name)
+            for column, start, stop, cause in _shard_damage(file, entry, columns, names):
+                yield Damage(file.path, column, row + start, row + stop, cause)
+            number, row = number + 1, row + entry.rows
+
+    done = 0
+    for section in group.sections:
+        try:
+            entries = replace(section, stored=None).entries()
+        except (CorruptError, NotFoundError) as error:
+            # A reader that has read the list before can still read, and so rescue, its shards.
+            lost = 0 if section.stored else section.rows
+            yield Damage(section.file.path, None, first, first + lost, str(error))
+            entries = Entries() if lost else section.entries()
+        yield from among(entries, done, first)
+        done, first = done + section.shards, first + section.rows
+    yield from among(group.inline, done, first)
 
 
 def _shard_damage(
-    file: Location, entry: ShardEntry, columns: dict[str, Column]
+    file: Location, entry: ShardEntry, columns: dict[str, Column], names: dict[str, str]
 ) -> Iterator[tuple[str | None, int, int, str]]:
     try:
-        shard = Shard(file, entry, columns, mapped=False)
+        shard = Shard(file, entry, columns, names, mapped=False)
     except (CorruptError, NotFoundError) as error:
         yield None, 0, entry.rows, str(error)
         return

@@ -1,55 +1,139 @@
-"""Merges runs of small shards."""
+"""Writes shards anew: runs of small ones, and any that may hold a value which is gone."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection, Container, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import groupby
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from colsnap.codecs import compression
-from colsnap.codecs.column import Column
-from colsnap.codecs.forms import fit
+from colsnap.codecs.forms.layout import Layout
+from colsnap.codecs.tensors import Array
 from colsnap.engine.catalog import versions
-from colsnap.engine.catalog.manifest import Group, Manifest, Merge, WrittenShard
+from colsnap.engine.catalog.group import Group, Merge, WrittenShard
+from colsnap.engine.catalog.manifest import Manifest
+from colsnap.engine.read import edited
+from colsnap.engine.read.reader import Reader
 from colsnap.engine.read.shards import GroupShards
 from colsnap.engine.storage import Location
 from colsnap.engine.write.intake import Compression
 from colsnap.engine.write.receipts import Receipt, Recipe
 from colsnap.engine.write.sink import Sink
 from colsnap.errors import ConflictError
+from colsnap.index.runs import Runs
+
+_Codecs: TypeAlias = dict[str, compression.Setting | None]
+
+
+class _Footer(NamedTuple):
+    """What a compaction needs to know of a shard.
+
+    Attributes:
+        width: how many columns the file holds.
+        sizes: the bytes of each of the group's.
+        trained: those that are compressed with a dictionary.
+    """
+
+    name: str
+    width: int
+    sizes: dict[str, int]
+    trained: set[str]
+
+
+class _Survey:
+    """The shards of one group, and where its edits lie in them."""
+
+    def __init__(self, root: Location, manifest: Manifest, group: Group) -> None:
+        self.group, self.runs = group, Runs(group.shards["rows"])
+        self.deleted = np.sort(edited.read_numbers(root, group.deleted, group.rows))
+        replaced = (edited.read_numbers(root, one.replaced, group.rows) for one in group.patches)
+        self._edits = np.concatenate([self.deleted, *replaced])
+        shards = GroupShards(root, group, {n: manifest.columns[n] for n in group.sizes}, mmap=False)
+        self.footers: list[_Footer] = []
+        self.codecs: list[_Codecs] = []
+        for number, name in enumerate(group.shards["name"]):
+            shard = shards.open(number).shard
+            sizes = {n: sum(part.size for part in own.values()) for n, own in shard.parts.items()}
+            trained = {p.column for p in shard.all_parts if p.role == "dictionary" and p.size}
+            self.footers.append(_Footer(name, shard.width, sizes, trained))
+            self.codecs.append(_codecs_of(shard.layouts))
+
+    def edited_shards(self) -> Iterator[str]:
+        """Those with a deleted or replaced row, or with a dictionary that may have pieces of one.
+
+        A dictionary serves all the shards of its writer, and outlives the one it was trained on.
+        """
+        group, footers = self.group, self.footers
+        columns = group.sizes if group.deleted else {n for p in group.patches for n in p.sizes}
+        yield from (one.name for one in footers if not one.trained.isdisjoint(columns))
+        numbers = np.flatnonzero(np.bincount(self.runs.ends.searchsorted(self._edits, "right")))
+        yield from (footers[number].name for number in numbers.tolist())
+
+    def runs_to_write(self, stale: Container[str], shard_size: int) -> list[tuple[range, bool]]:
+        """Each stretch of shards that are stale or under half full, and whether any is stale."""
+        group, found, first = self.group, [], 0
+        ratio = max(1.0, sum(group.raw_sizes.values()) / max(1, sum(group.sizes.values())))
+        must = [name in stale for name in group.shards["name"]]
+        small = [size * ratio < shard_size / 2 for size in group.shards["size"]]
+        for is_wanted, members in groupby(map(max, must, small)):
+            run = range(first, first := first + len(list(members)))
+            if is_wanted and ((is_stale := any(must[run.start : run.stop])) or len(run) > 1):
+                found.append((run, is_stale))
+        return found
+
+    def elements(self, run: range) -> list[int]:
+        """Where the elements of some shards start and stop."""
+        rows: Array = np.array([self.runs.starts[run.start], self.runs.ends[run.stop - 1]])
+        return list((rows - self.deleted.searchsorted(rows)).tolist())
 
 
 def compact(root: Location, shard_size: int, codecs: Compression) -> Manifest:
-    """Commit a version with the same elements in fewer shards, if there can be fewer."""
+    """Commit a version with the same elements in fewer shards, and with no edits, if need be."""
     start, parsed = versions.load(root), compression.parse_all(codecs)
     chosen = compression.by_column(parsed, start.spec)
     merges: dict[int, list[Merge]] = {}
     with closing(Sink(root, shard_size)) as sink:
-        for place, group in enumerate(start.groups):
-            columns = {name: start.columns[name] for name in group.sizes}
-            if not (runs := _small_runs(group, sink.shard_size)):
+        surveys = [_Survey(root, start, group) for group in start.groups]
+        stale = _stale_shards(surveys)
+        for place, survey in enumerate(surveys):
+            if not (runs := survey.runs_to_write(stale, sink.shard_size)):
                 continue
-            shards = GroupShards(root, group, columns, mmap=False)
-            settings = _settings_found(shards, runs) if parsed is None else chosen
-            sink.start({name: settings.get(name) for name in columns})
-            for run in runs:
-                mark = sink.mark()
-                freed = _copy(shards, run, columns, sink)
-                if len(written := sink.flush()[mark.shards :]) < len(run):
+            reader = Reader(root, start, list(survey.group.sizes), mmap=False)
+            seen = (survey.codecs[n] for n in (0, *(n for run, _ in runs for n in run)))
+            settings = _usual(seen) if parsed is None else chosen
+            sink.start({name: settings.get(name) for name in reader.stored_names})
+            for run, is_stale in runs:
+                mark, freed = sink.mark(), Counter(dict.fromkeys(survey.group.sizes, 0))
+                _copy(reader, *survey.elements(run), sink=sink)
+                if len(written := sink.flush()[mark.shards :]) < len(run) or is_stale:
+                    for number in run:
+                        freed.update(survey.footers[number].sizes)
                     merges.setdefault(place, []).append(Merge(run, written, freed))
                 else:  # they were full, and only looked small for being so well compressed
                     sink.rewind(mark)
 
         def change(base: Manifest | None, _: list[WrittenShard]) -> Manifest:
             if base is None or not _only_appended(start, base):
-                raise ConflictError(f"{root} was rewritten while it was being compacted")
-            groups = enumerate(base.groups)
-            return base.regrouped(
-                [g.spliced(merges[at]) if at in merges else g for at, g in groups]
-            )
+                raise ConflictError(f"{root} was changed while it was being compacted")
+            groups = [g.spliced(merges[n]) if n in merges else g for n, g in enumerate(base.groups)]
+            return replace(base.regrouped(groups), erased=start.losses)
 
         return sink.commit("compact", change) if merges else start
+
+
+def _stale_shards(surveys: list[_Survey]) -> set[str]:
+    """The shards that must go from every group, since groups may share a file."""
+    stale = {name for survey in surveys for name in survey.edited_shards()}
+    footers = [footer for survey in surveys for footer in survey.footers]
+    used = Counter[str]()
+    for footer in footers:
+        used[footer.name] += len(footer.sizes)
+    return stale | {footer.name for footer in footers if used[footer.name] < footer.width}
 
 
 def merged(recipe: Recipe, whole: Receipt) -> Receipt:
@@ -58,59 +142,63 @@ def merged(recipe: Recipe, whole: Receipt) -> Receipt:
     if whole.spec is None or len(whole.shards) < 2 or size >= recipe.shard_size / 2:
         return whole
     manifest = Manifest.empty(whole.spec, "").appended(whole.shards, whole.spec)
-    shards = GroupShards(recipe.root, manifest.groups[0], manifest.columns, mmap=False)
     with closing(Sink(recipe.root, recipe.shard_size)) as sink:
         sink.start(compression.by_column(compression.parse_all(recipe.compression), whole.spec))
-        _copy(shards, range(len(whole.shards)), manifest.columns, sink)
+        _copy(Reader(recipe.root, manifest, mmap=False), 0, manifest.count, sink=sink)
         written = sink.flush()
         sink.release()
     return replace(whole, shards=written)
 
 
-def _small_runs(group: Group, shard_size: int) -> list[range]:
-    """Each stretch of two or more shards that are under half full."""
-    ratio = max(1.0, sum(group.raw_sizes.values()) / max(1, sum(group.sizes.values())))
-    small = [size * ratio < shard_size / 2 for size in group.shards["size"]]
-    runs, first = [], 0
-    for is_small, members in groupby(small):
-        count = len(list(members))
-        if is_small and count > 1:
-            runs.append(range(first, first + count))
-        first += count
-    return runs
+def _codecs_of(layouts: dict[str, Layout]) -> _Codecs:
+    """The codec of each compressed column. None for one that is only narrowed."""
+    return {
+        name: compression.Setting(layout.codec) if layout.codec else None
+        for name, layout in layouts.items()
+        if layout.codec or layout.narrowed
+    }
 
 
-def _settings_found(
-    shards: GroupShards, runs: list[range]
-) -> dict[str, compression.Setting | None]:
-    """The codec of each column that is compressed in the first shard or in any to be merged."""
-    found: dict[str, compression.Setting | None] = {}
-    for number in (0, *(number for run in runs for number in run)):
-        for segment in shards.open(number).segments.values():
-            if segment.layout.codec or (segment.layout.narrowed and segment.name not in found):
-                found[segment.name] = compression.Setting(segment.layout.codec or "zstd")
+def _usual(seen: Iterable[_Codecs]) -> _Codecs:
+    """The codec of each column that is compressed in any of some shards."""
+    found: _Codecs = {}
+    for codecs in seen:
+        for name, codec in codecs.items():
+            found[name] = codec or found.get(name) or compression.Setting("zstd")
     return found
 
 
-def _copy(
-    shards: GroupShards, run: range, columns: dict[str, Column], sink: Sink
-) -> dict[str, int]:
-    """Add a run's rows to the sink. Returns the bytes that each column took."""
-    freed = Counter(dict.fromkeys(columns, 0))
-    for number in run:
-        shard, segments = shards.open(number)
-        # Nones of a column that was typed later each get a slot, so they go a few at a time.
-        slots = sum(c.slot_bytes for c in columns.values())
-        for first in range(0, shard.rows, step := max(1, sink.shard_size // max(1, slots))):
-            last = min(shard.rows, first + step)
-            sink.add([fit.conform(segments[n].chunk(first, last), c) for n, c in columns.items()])
-        freed.update({n: sum(part.size for part in shard.parts[n].values()) for n in columns})
-    return freed
+def codecs_in(root: Location, manifest: Manifest, names: Collection[str]) -> _Codecs:
+    """How some columns are compressed, going by the first shard of each."""
+    seen = []
+    for group in manifest.groups:
+        if columns := {name: manifest.columns[name] for name in names if name in group.sizes}:
+            seen.append(_codecs_of(GroupShards(root, group, columns, False).open(0).shard.layouts))
+    return dict.fromkeys(names) | _usual(seen)
+
+
+def _copy(reader: Reader, start: int, stop: int, *, sink: Sink) -> None:
+    """Add some elements to the sink."""
+    # Nones of a column that was typed later each get a slot, so they go a few at a time.
+    slots = sum(column.slot_bytes for column in reader.columns.values())
+    for first in range(start, stop, step := max(1, sink.shard_size // max(1, slots))):
+        for chunks in reader.chunks(first, min(stop, first + step)):
+            sink.add(chunks)
 
 
 def _only_appended(start: Manifest, base: Manifest) -> bool:
-    return len(base.groups) >= len(start.groups) and all(
-        now.sizes.keys() <= then.sizes.keys()
-        and now.shards["name"][: len(then.shards["name"])] == then.shards["name"]
-        for then, now in zip(start.groups, base.groups, strict=False)
+    """Whether `base` has the rows and edits of `start`, whatever rows and columns it adds."""
+
+    def edits(group: Group) -> list[object]:
+        return [group.deleted, *(patch.replaced for patch in group.patches)]
+
+    return (
+        base.renames == start.renames
+        and len(base.groups) >= len(start.groups)
+        and all(
+            now.sizes.keys() <= then.sizes.keys()
+            and now.shards["name"][: len(then.shards["name"])] == then.shards["name"]
+            and edits(now) == edits(then)
+            for then, now in zip(start.groups, base.groups, strict=False)
+        )
     )

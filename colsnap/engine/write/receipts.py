@@ -14,8 +14,9 @@ from colsnap.codecs import nest
 from colsnap.codecs.aliases import Batch, Element, Spec
 from colsnap.codecs.column import Column
 from colsnap.engine.catalog import builds, versions
+from colsnap.engine.catalog.group import ShardEntry, WrittenShard
 from colsnap.engine.catalog.lists import SHARD_NAME
-from colsnap.engine.catalog.manifest import Manifest, ShardEntry, WrittenShard, seal, unseal
+from colsnap.engine.catalog.manifest import Manifest, seal, unseal
 from colsnap.engine.storage import Location
 from colsnap.engine.write.batches import write_batch
 from colsnap.engine.write.intake import Compression, Intake

@@ -16,7 +16,8 @@ from colsnap.codecs.column import Column
 from colsnap.codecs.forms import fit
 from colsnap.codecs.forms.layout import Encoder
 from colsnap.engine.catalog import versions
-from colsnap.engine.catalog.manifest import Manifest, WrittenShard
+from colsnap.engine.catalog.group import WrittenShard
+from colsnap.engine.catalog.manifest import Manifest
 from colsnap.engine.catalog.shard import write_shard
 from colsnap.engine.storage import Location, unique_name
 from colsnap.errors import CommitUnknownError, ConflictError, Error, ExistsError, UsageError

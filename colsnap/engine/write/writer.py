@@ -14,7 +14,8 @@ from colsnap.codecs.aliases import Batch, Element, Spec
 from colsnap.codecs.column import UNTYPED, Column
 from colsnap.engine.catalog import versions
 from colsnap.engine.catalog.cleaning import mention_waste
-from colsnap.engine.catalog.manifest import Manifest, WrittenShard
+from colsnap.engine.catalog.group import WrittenShard
+from colsnap.engine.catalog.manifest import Manifest
 from colsnap.engine.storage import PathLike, StorageOptions, locate, unique_name
 from colsnap.engine.write import copying
 from colsnap.engine.write.batches import write_batch

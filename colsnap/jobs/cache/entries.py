@@ -17,7 +17,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
-from colsnap.engine.catalog import builds, cleaning, versions
+from colsnap.engine.catalog import builds, cleaning, tags, versions
 from colsnap.engine.catalog.manifest import Manifest, seal, unseal
 from colsnap.engine.catalog.numbering import HINT_NAME
 from colsnap.engine.storage import (
@@ -43,7 +43,9 @@ from colsnap.jobs.fingerprint.files import ENTRY
 from colsnap.jobs.fingerprint.parts import Description, Part
 
 _OWN_FILES = {  # manifests go first, so that no reader opens an entry that has lost shards
-    "versions": re.compile(rf"[0-9]{{8,18}}\.json|{re.escape(HINT_NAME)}|{DRAFT_NAME}"),
+    "versions": re.compile(
+        rf"[0-9]{{8,18}}\.json|{re.escape(HINT_NAME)}|{DRAFT_NAME}|{tags.FILE_NAME}"
+    ),
     "shards": cleaning.WRITER_FILE,
     ".": re.compile(rf"run\.json|{DRAFT_NAME}"),
 }
@@ -92,7 +94,8 @@ class Run(NamedTuple):
         except (NotFoundError, CorruptError):
             with suppress(NotFoundError):
                 latest = versions.latest(folder) if keyed else None
-                if latest and latest.operation not in ("append", "add_columns"):
+                is_changed = latest and (latest.losses or latest.renames)
+                if latest and not is_changed and latest.operation not in ("append", "add_columns"):
                     return cls(latest, {})
             return None
         with suppress(NotFoundError):  # it is being removed

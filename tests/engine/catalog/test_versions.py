@@ -348,7 +348,7 @@ class History(RuleBasedStateMachine):
             colsnap.write(path, [{"a": [0]}])
         listed = [entry.version for entry in colsnap.versions(path)]
         self.expected = {v: samples.listed(colsnap.open(path, version=v)) for v in listed}
-        self.rows = self.expected[listed[-1]]
+        self.rows, self.tags = self.expected[listed[-1]], {}
 
     def note(self, rows):
         self.rows = self.expected[colsnap.open(self.path).version] = rows
@@ -377,6 +377,48 @@ class History(RuleBasedStateMachine):
         colsnap.add_columns(self.path, {name: cells}, replace=True, **options)
         self.note([{**row, name: cell} for row, cell in zip(self.rows, cells, strict=True)])
 
+    def some(self, data, most):
+        return data.draw(st.lists(st.integers(0, len(self.rows) - 1), min_size=1, max_size=most))
+
+    @precondition(lambda self: len(self.rows) > 1)
+    @rule(data=st.data())
+    def delete(self, data):
+        colsnap.delete(self.path, gone := self.some(data, len(self.rows) - 1))
+        self.note([row for index, row in enumerate(self.rows) if index not in gone])
+
+    @rule(data=st.data())
+    def update(self, data):
+        indices, rows = self.some(data, 4), [*map(dict, self.rows)]
+        names = data.draw(st.sets(st.sampled_from([*rows[0]]), min_size=1))
+        # Values that the column has, and so that fit it.
+        batch = {
+            n: [data.draw(st.sampled_from(self.rows))[n] for _ in indices] for n in sorted(names)
+        }
+        colsnap.update(self.path, indices, batch)
+        for place, index in enumerate(indices):
+            rows[index].update({name: cells[place] for name, cells in batch.items()})
+        self.note(rows)
+
+    @precondition(lambda self: len(self.rows[0]) > 1)
+    @rule(data=st.data())
+    def drop_column(self, data):
+        colsnap.drop_columns(self.path, name := data.draw(st.sampled_from([*self.rows[0]])))
+        self.note([{key: row[key] for key in row if key != name} for row in self.rows])
+
+    @rule(names=st.permutations("abc"))
+    def rename_columns(self, names):
+        new = {old: dict(zip("abc", names, strict=True)).get(old, old) for old in self.rows[0]}
+        colsnap.rename_columns(self.path, new)
+        self.note([{new[key]: row[key] for key in row} for row in self.rows])
+
+    @rule(name=st.sampled_from("xy"), data=st.data())
+    def tag_or_untag(self, name, data):
+        if self.tags.pop(name, None):
+            colsnap.untag(self.path, name)
+        else:
+            version = data.draw(st.sampled_from([*self.expected]))
+            self.tags[name] = colsnap.tag(self.path, name, version)
+
     @rule(options=OPTIONS)
     def compact(self, options):
         colsnap.compact(self.path, **options)
@@ -386,7 +428,8 @@ class History(RuleBasedStateMachine):
     @rule(keep=st.integers(1, 2))
     def clean(self, keep):
         colsnap.clean(self.path, keep=keep, grace=0)
-        self.expected = dict(list(self.expected.items())[-keep:])
+        spared = {*range(max(self.expected) + 1)[-keep:], *self.tags.values()}
+        self.expected = {v: rows for v, rows in self.expected.items() if v in spared}
 
     @invariant()
     def every_version_reads(self):
@@ -397,6 +440,9 @@ class History(RuleBasedStateMachine):
 
     def teardown(self):
         colsnap.open(self.path).verify()
+        for name, version in self.tags.items():
+            assert colsnap.open(self.path, version=name).version == version
+            colsnap.untag(self.path, name)
         colsnap.clean(self.path, grace=0)
         manifest = source_of(colsnap.open(self.path)).manifest
         named = manifest.shard_names | {section.name for section in manifest.sections}
@@ -422,5 +468,5 @@ def test_any_history_gives_what_a_list_would(request, tmp_path, monkeypatch, pla
 
     count = runs * int(os.environ.get("COLSNAP_PROOF_SCALE", "1"))
     run_state_machine_as_test(
-        machine, settings=settings(max_examples=count, stateful_step_count=10)
+        machine, settings=settings(max_examples=count, stateful_step_count=14)
     )

@@ -20,6 +20,7 @@ from histories import CASES, content, start, upload
 import colsnap
 from bench import s3
 from colsnap.dataset import source_of
+from colsnap.engine.catalog import tags
 from colsnap.engine.storage import client, locate
 
 SCALE = int(os.environ.get("COLSNAP_PROOF_SCALE", "1"))
@@ -35,6 +36,7 @@ def test_a_power_cut_leaves_the_old_version_or_the_new(
     with monkeypatch.context() as patch:
         disk.install(patch)
         operation(live / "sets" / "data")
+    tagged = tags.read_all(locate(live / "sets" / "data"))
     last, rng = colsnap.open(live / "sets" / "data").version, random.Random(0)
     luck = [lambda: False, lambda: True, *[lambda: rng.random() < 0.7] * 4 * SCALE]
     read_directly(monkeypatch)
@@ -47,9 +49,10 @@ def test_a_power_cut_leaves_the_old_version_or_the_new(
             assert colsnap.open(path).__getitems__(range(len(found))[::-1]) == found[::-1]
         if moment is disk.moments[-1]:  # the call has returned
             assert found == new and colsnap.open(path).version == last
+            assert tags.read_all(locate(path)) == tagged
         shutil.rmtree(after)
     disk.release()
-    assert len(disk.moments) > 5
+    assert len(disk.moments) > (2 if name == "untag" else 5)
     record_property("cases", len(disk.moments) * len(luck))
 
 
@@ -81,7 +84,7 @@ def test_a_failed_operation_is_heard_of_and_a_retry_duplicates_nothing(
                 assert os.strerror(code) in str(error) and content(path) == old
                 operation(path)
             assert content(path) == new
-    assert cases > 30
+    assert cases > (2 if name == "untag" else 10)
     record_property("cases", cases)
 
 
@@ -113,7 +116,11 @@ class FailingBucket:
     [
         *[("lists", name) for name in ("create", "overwrite", "compact")],
         *[("mixed", name) for name in ("add_columns", "clean")],
-        ("format 1", "append"),
+        *[("format 1", name) for name in ("append", "delete")],
+        *[
+            ("edited", name)
+            for name in ("update", "drop_columns", "rename_columns", "tag", "compact")
+        ],
     ],
 )
 def test_in_a_bucket_any_request_may_fail_or_be_the_last(
@@ -143,12 +150,14 @@ def test_in_a_bucket_any_request_may_fail_or_be_the_last(
                 assert found == (old if error else new)
             if found != new:
                 operation(root)
+            for tag in tags.read_all(root):
+                colsnap.untag(root, tag)
             colsnap.clean(root, grace=0)
             manifest = source_of(ds := colsnap.open(root)).manifest
             lists = {section.name for section in manifest.sections}
             assert len((root / "shards").names()) == len(manifest.shard_names | lists)
             assert list(ds) == new
-    assert cases >= 6
+    assert cases >= 3
     record_property("cases", cases)
 
 

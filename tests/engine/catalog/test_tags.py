@@ -1,0 +1,130 @@
+"""Tags, and the cleans that spare them."""
+
+import itertools
+import pickle
+
+import pytest
+
+import colsnap
+from colsnap.engine.catalog import cleaning, tags, versions
+from colsnap.engine.storage import Location
+
+
+@pytest.fixture(params=["disk", "bucket"])
+def path(request, tmp_path):
+    path = tmp_path / "data" if request.param == "disk" else request.getfixturevalue("bucket").url
+    for value in range(3):
+        colsnap.write(path, [value], mode="overwrite")
+    return path
+
+
+def test_a_tag_opens_its_version_and_a_clean_spares_it(path):
+    assert (colsnap.tag(path, "run", 1), colsnap.tag(path, "too", "run")) == (1, 1)
+    assert colsnap.tag(path, "now") == colsnap.tag(path, "now") == colsnap.open(path).version == 3
+    assert colsnap.clean(path, grace=0).versions == [2]
+    assert [(v.version, v.tags) for v in colsnap.versions(path)] == [
+        (1, ["run", "too"]),
+        (3, ["now"]),
+    ]
+    assert list(ds := colsnap.open(path, version="run")) == [0]
+    colsnap.untag(path, "run")
+    assert colsnap.clean(path, grace=0).versions == [] and list(pickle.loads(pickle.dumps(ds))) == [
+        0
+    ]
+    colsnap.untag(path, "too")
+    assert colsnap.clean(path, grace=0).versions == [1]
+    for call in (colsnap.untag, lambda path, name: colsnap.open(path, version=name)):
+        with pytest.raises(colsnap.NotFoundError, match=r"no tag 'run'; the tags are \['now'\]"):
+            call(path, "run")
+    with pytest.raises(colsnap.NotFoundError, match="cleaned away"):
+        colsnap.tag(path, "late", 1)
+    colsnap.write(path, [3], mode="append")
+    with pytest.raises(colsnap.ExistsError, match=r"version 3 .* untag"):
+        colsnap.tag(path, "now")
+
+
+def test_a_name_is_any_text_and_never_a_path(tmp_path):
+    names = ["a", "A", "../../b", "/c", ".", "é\0\n\x1b", "\udc80", "x" * 255, "00000001.json"]
+    for name in names:
+        colsnap.tag(
+            tmp_path / "data", name, colsnap.write(tmp_path / "data", [1], mode="append").version
+        )
+    assert [v.tags for v in colsnap.versions(tmp_path / "data")] == [[name] for name in names]
+    assert len(list(tmp_path.iterdir())) == 1
+    for name in ("", "7", "x" * 256, 7, None):
+        with pytest.raises(colsnap.UsageError, match="tag"):
+            colsnap.tag(tmp_path / "data", name)
+
+
+def test_a_clean_removes_nothing_while_a_tag_is_damaged(tmp_path):
+    for value in range(2):
+        colsnap.write(tmp_path, [value], mode="overwrite")
+    colsnap.tag(tmp_path, "run", 1)
+    next(tmp_path.glob("versions/tag-*")).write_bytes(b"{")
+    with pytest.raises(colsnap.CorruptError, match="tag-"):
+        colsnap.clean(tmp_path, grace=0)
+    assert list(colsnap.open(tmp_path, version=1)) == [0]
+    colsnap.untag(tmp_path, "run")
+
+
+@pytest.mark.parametrize("interrupted", ["tag", "clean"])
+def test_whenever_a_tag_meets_a_clean_its_version_stays_or_it_raises(tmp_path, interrupted):
+    def tag():
+        try:
+            outcomes.append(colsnap.tag(path, "run", 1))
+        except (colsnap.ConflictError, colsnap.NotFoundError):
+            outcomes.append(None)
+
+    def clean():
+        colsnap.clean(path, grace=0)
+
+    def stepping(real):
+        def step(*args):
+            if next(steps) == moment:
+                inner()
+            return real(*args)
+
+        return step
+
+    outcomes, (outer, inner) = [], (tag, clean) if interrupted == "tag" else (clean, tag)
+    for moment in itertools.count():
+        path, steps = tmp_path / str(moment), itertools.count()
+        for value in range(3):
+            colsnap.write(path, [value], mode="overwrite")
+        with pytest.MonkeyPatch.context() as patch:
+            for name in ("read", "names", "publish", "replace", "delete"):
+                patch.setattr(Location, name, stepping(getattr(Location, name)))
+            outer()
+        if next(steps) <= moment:
+            break
+        if outcomes[-1]:
+            assert list(colsnap.open(path, version="run")) == [0]
+        assert tags.read_all(Location(str(path))) == ({"run": 1} if outcomes[-1] else {})
+    assert set(outcomes) == {1, None}
+
+
+def test_the_notice_of_a_clean_that_died_holds_until_its_versions_are_gone(tmp_path):
+    for value in range(2):
+        colsnap.write(tmp_path, [value], mode="overwrite")
+    with tags.dooming(root := Location(str(tmp_path)), [1]):
+        with pytest.raises(colsnap.ConflictError, match="a clean is removing version 1"):
+            colsnap.tag(tmp_path, "run", 1)
+        assert not colsnap.clean(tmp_path).versions and tags.notices(root)
+        assert colsnap.clean(tmp_path, grace=0).versions == [1] and not tags.notices(root)
+
+
+def test_a_clean_that_is_overtaken_keeps_what_versions_unknown_to_it_need(tmp_path, monkeypatch):
+    def sort_versions(*args):
+        monkeypatch.undo()
+        colsnap.write(tmp_path, [2], mode="append")
+        colsnap.tag(tmp_path, "run", 1)
+        colsnap.clean(tmp_path, grace=0)
+        colsnap.untag(tmp_path, "run")
+        assert versions.read(args[0], 2) is None
+        return cleaning._sort_versions(*args)
+
+    for value in range(2):
+        colsnap.write(tmp_path, [value], mode="append")
+    monkeypatch.setattr(cleaning, "_sort_versions", sort_versions)
+    colsnap.clean(tmp_path, grace=0)
+    assert list(colsnap.open(tmp_path)) == [0, 1, 2]
