@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import compute
+from pyarrow import compute, types
 from xxhash import xxh3_64_intdigest
 
 from colsnap.codecs.aliases import ColumnNames, Key
@@ -131,14 +131,35 @@ def having(source: Source, name: Key | None, values: Any) -> Array:
     except (*passes.REFUSALS, ValueError, TypeError, OverflowError) as error:
         raise UsageError(f"{failure}: {error}") from None
 
+    sieve = _sieve(wanted) if types.is_integer(blank.type) else None
+
     def mask(table: pa.Table) -> Array:
         rows = pa.chunked_array(comparable(*by.arrays(batch)) for batch in table.to_batches())
-        return passes.as_mask(compute.is_in(rows, wanted))
+        if sieve is None or rows.null_count:
+            return passes.as_mask(compute.is_in(rows, wanted))
+        found = np.concatenate([sieve.take(_low_bits(one, len(sieve))) for one in rows.chunks])
+        maybe = np.flatnonzero(found)
+        found[maybe] = passes.as_mask(compute.is_in(rows.take(from_numbers(maybe)), wanted))
+        return found
 
     # Each piece pays for a hash table of the values, so it should outweigh them.
     size = max(STEP_BYTES, 4 * wanted.nbytes)
     with passes.explained(failure):
         return np.flatnonzero(passes.by_table(by.source, by.schema, mask, bool, size))
+
+
+def _sieve(wanted: pa.Array) -> Array | None:
+    """Which low bits some integers have. That rules out most rows far quicker than `is_in`."""
+    if not types.is_integer(wanted.type):
+        return None
+    sieve = np.zeros(1 << min(64 * len(wanted), STEP_BYTES).bit_length(), bool)
+    sieve[_low_bits(wanted.drop_null(), len(sieve))] = True
+    return sieve
+
+
+def _low_bits(integers: pa.Array, count: int) -> Array:
+    low: Array = to_numbers(integers, str(integers.type)).astype(np.int64, copy=False) & count - 1
+    return low
 
 
 def _listed(values: Any) -> Any:
@@ -157,7 +178,7 @@ def _wanted(field: Field, blank: pa.Array, values: Any) -> pa.Array:
     if column.is_json:
         return field.json_array(values)
     if column.stored_as == "untyped":  # it holds only None, or []
-        empty = [] if column.shape else None
+        empty: object = [] if column.shape else None
         values = [one for one in values if one is None or (type(one) is list and one == empty)]
     if column.classes and not column.dims:
         values = _numbered(values, field)

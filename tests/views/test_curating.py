@@ -166,6 +166,25 @@ def test_sort_agrees_with_pyarrow(stored, pieces):
     each_example(stored, check)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int16", "int64", "uint32", "uint64"])
+@pytest.mark.parametrize("descending", [False, True])
+def test_numbers_of_any_bits_sort_and_are_found_as_in_pyarrow(dtype, descending):
+    random = np.random.default_rng(0)
+    pool = np.frombuffer(random.bytes(800 * np.dtype(dtype).itemsize), dtype)
+    if dtype.startswith("float"):
+        pool = np.append(pool, np.array([0.0, -0.0, NAN, -NAN, np.inf, -np.inf], dtype))
+    else:  # some differ only in their low bits
+        pool = np.append(pool, pool ^ 1)
+    values = random.choice(pool, 5000)
+    for name, nulls in ("all", None), ("some", random.random(5000) < 0.1):
+        column = pa.array(values, mask=nulls)
+        ds = colsnap.convert(pa.table({"n": range(5000), "x": column}), name)
+        expected = pc.array_sort_indices(column, "descending" if descending else "ascending")
+        assert numbers(ds.sort("x", descending)) == expected.to_pylist()
+        expected = pc.indices_nonzero(pc.is_in(column, pa.array(pool[:20])))
+        assert ds.find("x", pool[:20]).tolist() == expected.to_pylist()
+
+
 @pytest.mark.parametrize("name", ["half", "brain", "hour", "uuid"])
 def test_types_that_pyarrow_cannot_order_sort_by_value(stored, name):
     ds, chosen = stored
