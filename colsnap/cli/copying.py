@@ -140,7 +140,7 @@ def export(
     path: str,
     target: str,
     columns: ColumnNames | None,
-    version: int | None,
+    version: int | str | None,
     as_json: bool,
     **options: Any,
 ) -> None:

@@ -18,6 +18,8 @@ from colsnap.formats import table
 from colsnap.show.display import printable
 
 _INTERRUPTED, _CLOSED_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
+_MAX_WIDTH = 40  # to which a table's cells are padded
+MAX_CELL = 200
 
 
 def say(text: str = "") -> None:
@@ -29,6 +31,16 @@ def say(text: str = "") -> None:
 def say_json(value: Any) -> None:
     """Print one line of JSON, in ASCII."""
     click.echo(json.dumps(value))
+
+
+def say_table(title: str, rows: list[list[str]]) -> None:
+    """Print rows in aligned columns under a title, or nothing if there are none."""
+    cells = [[printable(cell, MAX_CELL) for cell in row] for row in rows]
+    widths = [min(_MAX_WIDTH, max(map(len, column))) for column in zip(*cells, strict=True)]
+    if rows:
+        say(f"{title}:")
+    for row in cells:
+        say(f"  {'  '.join(map(str.ljust, row, widths))}".rstrip())
 
 
 def report(as_json: bool, facts: Any, *lines: str) -> None:
@@ -101,17 +113,26 @@ def main() -> None:
 
 
 def command(
-    *shown: str, help: str | None = None, **settings: Any
+    *shown: str, name: str | None = None, help: str | None = None, **settings: Any
 ) -> Callable[[Any], click.Command]:
     """Adds a subcommand with these examples. Its `help` is by default its docstring."""
-    return main.command(help=help, epilog=examples(*shown), context_settings=settings)
+    return main.command(name, help=help, epilog=examples(*shown), context_settings=settings)
+
+
+def version_type(text: str) -> int | str:
+    """A version's number, or else the name of a tag."""
+    if not text.isdecimal():
+        return text
+    if not int(text):
+        raise ValueError("versions are numbered from 1")
+    return int(text)
 
 
 Option = Callable[[Any], Any]
 
 json_option: Option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 version_option: Option = click.option(
-    "--version", type=click.IntRange(1), metavar="N", help="An earlier version to read."
+    "--version", type=version_type, metavar="N|TAG", help="An earlier version to read."
 )
 columns_option: Option = click.option(
     "--columns",

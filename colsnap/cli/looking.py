@@ -13,16 +13,18 @@ import click
 
 import colsnap
 from colsnap.cli.group import (
+    MAX_CELL,
     columns_option,
     command,
     json_option,
     report,
     say,
     say_json,
+    say_table,
     source_options,
     version_option,
 )
-from colsnap.show.display import column_name, column_type, counted, printable, size
+from colsnap.show.display import column_name, column_type, counted, size
 
 if TYPE_CHECKING:
     from colsnap.codecs.aliases import Spec
@@ -30,17 +32,6 @@ if TYPE_CHECKING:
     from colsnap.engine.storage import Location
 
 _RECENT = 5  # versions; each costs a manifest to read
-_MAX_WIDTH = 40  # to which a table's cells are padded
-_MAX_CELL = 200
-
-
-def _table(title: str, rows: list[list[str]]) -> None:
-    cells = [[printable(cell, _MAX_CELL) for cell in row] for row in rows]
-    widths = [min(_MAX_WIDTH, max(map(len, column))) for column in zip(*cells, strict=True)]
-    if rows:
-        say(f"{title}:")
-    for row in cells:
-        say(f"  {'  '.join(map(str.ljust, row, widths))}".rstrip())
 
 
 @command("info train", "info train --json", "info 'train-*.tfrecord' --count")
@@ -49,7 +40,7 @@ def _table(title: str, rows: list[list[str]]) -> None:
 @click.option("--count", is_flag=True, help="Read data in another format to its end, to count it.")
 @source_options
 @json_option
-def info(path: str, version: int | None, count: bool, as_json: bool, **reading: Any) -> None:
+def info(path: str, version: int | str | None, count: bool, as_json: bool, **reading: Any) -> None:
     """Show the columns, sizes and versions of a dataset.
 
     PATH may also be anything that convert reads, which is looked into where it is.
@@ -77,14 +68,14 @@ def info(path: str, version: int | None, count: bool, as_json: bool, **reading: 
         return
     say(_headline(facts))
     guessed = facts.get("guessed_from")
-    _table(
+    say_table(
         f"columns, as of the first {counted(guessed, 'element')}" if guessed else "columns",
         [[column_name(n), *_size(sizes.get(n)), column_type(c)] for n, c in columns.items()],
     )
     recent, total = facts.get("recent_versions", []), facts.get("versions", 0)
     title = "versions" if total == len(recent) else f"versions, the last {len(recent)} of {total:,}"
-    _table(title, list(map(_version_row, recent)))
-    _table("metadata", [[key, json.dumps(v, ensure_ascii=False)] for key, v in metadata.items()])
+    say_table(title, list(map(_version_row, recent)))
+    say_table("metadata", [[key, json.dumps(v, ensure_ascii=False)] for key, v in metadata.items()])
 
 
 def _facts(root: Location, manifest: Manifest) -> dict[str, Any]:
@@ -149,13 +140,15 @@ def _show(spec: Spec | None, elements: Iterable[tuple[int, Any]], as_json: bool)
 
     names, columns = list(map(column_name, nest.flatten(spec))), nest.flatten(spec).values()
     width = shutil.get_terminal_size((120, 0)).columns if sys.stdout.isatty() else 120
-    room = min(max(width - max(map(len, names), default=0) - 36, 24), _MAX_CELL - 50)
+    room = min(max(width - max(map(len, names), default=0) - 36, 24), MAX_CELL - 50)
     for index, element in elements:
         if as_json:
             say_json(overview.to_json(element))
         else:
             leaves = zip(names, columns, nest.match(spec, element), strict=True)
-            _table(f"element {index}", [[n, overview.brief_as(c, v, room)] for n, c, v in leaves])
+            say_table(
+                f"element {index}", [[n, overview.brief_as(c, v, room)] for n, c, v in leaves]
+            )
 
 
 @command("head train", "head train.tfrecord -n 2", "head train -c label --json")
@@ -224,7 +217,7 @@ def verify(path: str, as_json: bool, **options: Any) -> None:
 @click.option("--overwrite", is_flag=True, help="Replace FILE even if it is no earlier preview.")
 @source_options
 def preview(path: str, output: str, overwrite: bool, **options: Any) -> None:
-    """Write a web page with the spec and the first elements.
+    """Write a web page with the spec, histograms and the first elements.
 
     PATH is a dataset, or anything that convert reads. The page loads nothing from elsewhere.
     """

@@ -27,6 +27,21 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def share(count: int, total: int) -> str:
+    """Such as "12.5%". Only none is 0%, and only all is 100%."""
+    percent = 100 * count / max(1, total)
+    if 0 < count < total and not 0.1 <= percent <= 99.9:
+        return "<0.1%" if percent < 1 else ">99.9%"
+    return f"{round(percent, 1):g}%"
+
+
+def figure(value: object) -> str:
+    """A number to a few digits, or any other value as it is."""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.5g}"
+    return f"{value:,}" if type(value) is int and abs(value) >= 10_000 else str(value)
+
+
 def size(nbytes: float) -> str:
     """Such as "1.5 MB"."""
     for unit in ("B", "kB", "MB", "GB", "TB"):

@@ -24,6 +24,7 @@ from colsnap.show import players, thumbnails
 from colsnap.show.display import counted, printable, size
 
 if TYPE_CHECKING:
+    from colsnap.codecs.chunk import Chunk
     from colsnap.engine.read.source import Source
     from colsnap.formats.base.foreign import Foreign
 
@@ -42,6 +43,7 @@ class Overview(NamedTuple):
         elements: the first few, to be read once.
         guessed_from: how many elements the spec was told from, if the data states none.
         places: the files and folders that it is read from.
+        sample: what column figures can be had from: the dataset, or the first rows of each column.
     """
 
     kind: str
@@ -51,9 +53,12 @@ class Overview(NamedTuple):
     elements: Iterable[Element]
     guessed_from: int | None = None
     places: Sequence[Location] = ()
+    sample: Source | dict[str, Chunk] | None = None
 
 
-def stored(path: str, version: int | None, **reading: Any) -> tuple[Location, Manifest | None]:
+def stored(
+    path: str, version: int | str | None, **reading: Any
+) -> tuple[Location, Manifest | None]:
     """A path's place, and its manifest unless it may hold data in another format.
 
     `reading` is `convert`'s options for such data, with None for those that are not given.
@@ -71,7 +76,7 @@ def of_path(
     path: str,
     count: int,
     columns: ColumnNames | None = None,
-    version: int | None = None,
+    version: int | str | None = None,
     **reading: Any,
 ) -> Overview:
     """A dataset or anything that `convert` reads, with its first `count` elements."""
@@ -87,7 +92,7 @@ def of_path(
 def of_source(source: Source, count: int) -> Overview:
     """An open dataset or view."""
     elements = (source[index] for index in range(min(count, source.count)))
-    return Overview(KIND, source.count, source.spec, source.metadata, elements)
+    return Overview(KIND, source.count, source.spec, source.metadata, elements, sample=source)
 
 
 def of_foreign(
@@ -111,6 +116,7 @@ def _read(foreign: Foreign, count: int, scan: bool) -> Overview:
 
     spec, total, seen = foreign.spec, foreign.count, 0
     elements: list[Any] = []
+    first = None
     for batch in foreign.batches():
         known = {} if spec is None else nest.flatten(spec)
         nested = chunks_of(batch, foreign.spec, spec if seen else None, seen)
@@ -118,6 +124,7 @@ def _read(foreign: Foreign, count: int, scan: bool) -> Overview:
         joined = (known.get(name, UNTYPED).join(c.column) or c.column for name, c in chunks.items())
         spec = nest.unflatten(nested, joined)
         length = len(next(iter(chunks.values())))
+        first = first if seen else chunks
         if shown := min(length, count - len(elements)):
             leaves = [rows.decode(chunk.slice(0, shown)) for chunk in chunks.values()]
             elements += map(nest.builder(spec), zip(*leaves, strict=True))
@@ -127,7 +134,8 @@ def _read(foreign: Foreign, count: int, scan: bool) -> Overview:
         total = seen
     guessed = seen if foreign.spec is None and seen != total else None
     spec = () if spec is None else spec
-    return Overview(foreign.kind, total, spec, foreign.metadata, elements, guessed, foreign.places)
+    metadata, places = foreign.metadata, foreign.places
+    return Overview(foreign.kind, total, spec, metadata, elements, guessed, places, first)
 
 
 def brief_as(column: Column, value: Any, limit: int) -> str:

@@ -1,4 +1,4 @@
-"""A dataset's spec and first elements as HTML, for a notebook or a page. It needs no script."""
+"""A dataset's spec, histograms and first elements as HTML, for a notebook or a page."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 from colsnap.codecs import nest
 from colsnap.codecs.column import Column
 from colsnap.engine.read.source import Source
-from colsnap.show import display, overview, players, thumbnails
+from colsnap.show import display, histograms, overview, players, thumbnails
 from colsnap.show.overview import Overview
 
 _ELEMENTS = 8
@@ -104,6 +104,8 @@ def _elements(found: Overview) -> str:
     columns = dict(islice(nest.flatten(found.spec).items(), _MAX_COLUMNS))
     heads = (_text(display.column_name(n)) + _text(str(c), True) for n, c in columns.items())
     rows = ["<th></th>" + "".join(f"<th>{head}</th>" for head in heads)]
+    if any(drawn := histograms.of(found, list(columns))):
+        rows.append("<th></th>" + "".join(f"<td>{histogram}</td>" for histogram in drawn))
     for index, element in enumerate(found.elements):
         leaves = nest.match(found.spec, element)
         cells = "".join(f"<td>{shown}</td>" for shown in map(cell, columns.values(), leaves))
@@ -119,9 +121,10 @@ def _fragment(found: Overview) -> str:
     if len(columns) > _MAX_COLUMNS:
         facts.append(f"of which the table shows {_MAX_COLUMNS}")
     metadata = _listing("Metadata", found.metadata, lambda v: json.dumps(v, ensure_ascii=False))
+    style = _STYLE + histograms.STYLE
     # A notebook would typeset stored text that has dollar signs, but for these classes.
     return (
-        f'<div class="colsnap mathjax_ignore tex2jax_ignore"><style>{_STYLE}</style>'
+        f'<div class="colsnap mathjax_ignore tex2jax_ignore"><style>{style}</style>'
         f"<p><b>{_escaped(found.kind)}</b>: {', '.join(facts)}</p>{_elements(found)}"
         f"{_listing('Spec', columns, display.column_type)}{metadata}</div>"
     )
