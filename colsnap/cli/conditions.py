@@ -92,7 +92,7 @@ def _constant(node: ast.expr, *kinds: type) -> Any:
 
 class _Translator:
     def __init__(self, spec: Spec) -> None:
-        self._spec = {arrow_types.LONE_NAME: spec} if isinstance(spec, Column) else spec
+        self._spec: Any = {arrow_types.LONE_NAME: spec} if isinstance(spec, Column) else spec
         self._row = pa.struct(arrow_types.schema_of(spec, {}))
 
     def test(self, node: ast.expr) -> compute.Expression:

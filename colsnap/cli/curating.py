@@ -212,7 +212,7 @@ def delete(
     if bool(indices) == bool(where):
         raise click.UsageError("say which elements to delete, either by INDEX or with --where")
     ds = colsnap.open(path, version=version)
-    ds.select(indices)  # refuses any that is out of range
+    ds.select(list(indices))  # refuses any that is out of range
     doomed = _meeting(ds, where) if where else ds.select(sorted({i % len(ds) for i in indices}))
     facts: dict[str, Any] = {"deleted": len(doomed), "dry_run": dry_run}
     if dry_run or not len(doomed):

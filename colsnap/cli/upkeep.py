@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import click
@@ -40,7 +41,7 @@ def versions(path: str, as_json: bool) -> None:
     )
 
 
-def _changes(changes: dict[str, Any]) -> Iterator[str]:
+def _changes(changes: Mapping[str, Any]) -> Iterator[str]:
     """Such as "deleted 3" and "added column y"."""
     for key, changed in changes.items():
         verb = key.removesuffix("_columns")
@@ -54,7 +55,7 @@ def _changes(changes: dict[str, Any]) -> Iterator[str]:
         yield f"{verb} column{'s' * (len(names) > 1)} {', '.join(names[:_MAX_NAMES])}{rest}"
 
 
-def _tags(names: list[str]) -> str:
+def _tags(names: Sequence[str]) -> str:
     return f"tag{'s' * (len(names) > 1)} {', '.join(map(repr, names))}"
 
 
@@ -97,6 +98,11 @@ def compact(path: str, as_json: bool, **options: Any) -> None:
     report(as_json, {"version": ds.version, "shards_before": before, "shards": after}, line)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """False for the warning about tags that hold values, since the command lists those itself."""
+    return not str(record.msg).startswith("the tags ")
+
+
 @command("clean train --dry-run", "clean train --keep 3 --grace 12h")
 @click.argument("path")
 @click.option(
@@ -113,7 +119,11 @@ def compact(path: str, as_json: bool, **options: Any) -> None:
 @json_option
 def clean(path: str, keep: int, grace: int, dry_run: bool, as_json: bool) -> None:
     """Remove old, untagged versions and what dead writers left. Readers of those will fail."""
-    gone = colsnap.clean(path, keep=keep, grace=grace, dry_run=dry_run)
+    logging.getLogger("colsnap").addFilter(_is_news)
+    try:
+        gone = colsnap.clean(path, keep=keep, grace=grace, dry_run=dry_run)
+    finally:
+        logging.getLogger("colsnap").removeFilter(_is_news)
     what = f"{counted(len(gone.versions), 'version')} and {counted(gone.files, 'file')}"
     lines = [f"{path}: {'would remove' if dry_run else 'removed'} {what}, {size(gone.nbytes)}"]
     if grace and not as_json:
@@ -123,7 +133,7 @@ def clean(path: str, keep: int, grace: int, dry_run: bool, as_json: bool) -> Non
                 f"{size(waiting)} more is within the grace period; --grace 0 frees that too"
             )
     lines += (
-        f"the tag {name!r} still holds deleted or replaced values; "
+        f"the tag {name!r} may still hold deleted or replaced values; "
         "tag --remove lets clean erase them"
         for name in gone.held_by
     )

@@ -15,7 +15,6 @@ from colsnap.show import display, stats
 from colsnap.show.display import counted, figure, share
 from colsnap.show.overview import Overview
 
-_SAMPLE_BYTES = 1 << 24  # of all columns together
 _BINS, _LEVELS = 20, 40
 _CLASSES = 5
 _MAX_NAME = 18
@@ -34,10 +33,10 @@ STYLE = """
 
 def of(found: Overview, names: list[str]) -> list[str]:
     """HTML for each of these columns, which is empty if there is nothing to draw."""
-    return [_of_column(found, name, _SAMPLE_BYTES // len(names)) for name in names]
+    return [_of_column(found, name, len(names)) for name in names]
 
 
-def _of_column(found: Overview, name: str, size: int) -> str:
+def _of_column(found: Overview, name: str, among: int) -> str:
     if isinstance(found.sample, dict) and name in found.sample:
         chunk, which = found.sample[name], "the first"
         summary = stats.Summary(chunk.column, stats.SAMPLE_ROWS)
@@ -46,7 +45,7 @@ def _of_column(found: Overview, name: str, size: int) -> str:
         return ""
     else:
         try:
-            summary, which = stats.sampled(found.sample, name, size), "a sample of"
+            summary, which = stats.sampled(found.sample, name, among), "a sample of"
         except Error as error:  # the first elements may still be sound
             return f'<div class="chart">{_note(str(error))}</div>'
     if not summary.rows:

@@ -30,8 +30,10 @@ SAMPLE_ROWS = 100_000
 _LONGEST_VALUE = 200  # bytes of a string that may still name a class
 _PIECE_ROWS = 1 << 20
 _FIRST_LOOK = 1 << 12  # values, which mostly show at little cost that there are too many
-# A sample is a few stretches of rows, since each may cost a seek or a request.
-_STRETCHES, _REMOTE_STRETCHES = 125, 16
+_SAMPLE_BYTES = 1 << 24  # of all columns together
+# A sample is some stretches of rows, each of which may open a shard or cost a request. So there are
+# limits for one column and for all together.
+_STRETCHES, _REMOTE_STRETCHES = (125, 1000), (16, 80)
 
 
 class Counts:
@@ -281,14 +283,16 @@ def summarise(source: Source, name: str, advance: Callable[[int], object] = int)
     return summary
 
 
-def sampled(source: Source, name: str, size: int) -> Summary:
-    """One column over evenly spread elements of about `size` bytes, with every value counted."""
+def sampled(source: Source, name: str, among: int) -> Summary:
+    """One of `among` columns, over evenly spread elements and with every value counted."""
     alone, summary = source.only([name]), Summary(source.columns[name], SAMPLE_ROWS)
-    rows = SAMPLE_ROWS if _is_indexed(summary.column) else min(SAMPLE_ROWS, alone.step(size))
+    fitting = alone.step(_SAMPLE_BYTES // among)
+    rows = SAMPLE_ROWS if _is_indexed(summary.column) else min(SAMPLE_ROWS, fitting)
     stretches = [range(source.count)]
     if rows < source.count:
         remote = any(origin.root.is_remote for origin in source.origins())
-        count = min(rows, _REMOTE_STRETCHES if remote else _STRETCHES)
+        own, shared = _REMOTE_STRETCHES if remote else _STRETCHES
+        count = min(rows, own, max(1, shared // among))
         each = rows // count
         starts = (number * (source.count - each) // max(1, count - 1) for number in range(count))
         stretches = [range(start, start + each) for start in starts]

@@ -92,6 +92,7 @@ def test_stored_text_cannot_drive_a_terminal():
     colsnap.rename_columns("text", {text: text * 2})
     said = [run("tag", "text", text).output, run("stats", "text").output]
     run("delete", "text", "0")
+    run("compact", "text")
     said += [run("versions", "text").output, run("clean", "text", "--grace", "0").output]
     said += [run("filter", "text", "out", "-w", "absent == 1").output]
     for output in said:
@@ -140,7 +141,7 @@ def test_numbers_of_an_earlier_version_never_delete_the_wrong_element():
     assert ids() == [*range(9), 0]
 
 
-def test_tags_name_versions_and_hold_deleted_values():
+def test_tags_name_versions_and_hold_deleted_values(caplog):
     assert run("tag", "ds", "run 1").output == "ds: version 1 has the tag 'run 1'\n"
     run("delete", "ds", "0", "1")
     colsnap.update("ds", [0], {"id": [99]})
@@ -158,7 +159,8 @@ def test_tags_name_versions_and_hold_deleted_values():
         assert run(args[0], "ds", *args[1:], "--version", "b").exit_code == 0
     assert run("tag", "ds", "b", "--remove").output == "ds: removed the tag 'b'\n"
     run("compact", "ds")
-    assert "the tag 'run 1' still holds deleted" in run("clean", "ds", "--grace", "0").output
+    assert "the tag 'run 1' may still hold deleted" in run("clean", "ds", "--grace", "0").output
+    assert not caplog.records  # which would say it twice
     assert run_json("clean", "ds", "--grace", "0")["held_by"] == ["run 1"]
     run("tag", "ds", "run 1", "--remove")
     assert "tag" not in run("clean", "ds", "--grace", "0").output
@@ -180,7 +182,7 @@ def test_tags_name_versions_and_hold_deleted_values():
         (["filter", "ds", "out", "-w", "id == 1", "-c", "z"], "no column 'z'"),
         (["stats", "ds", "--version", "nightly"], "nightly"),
         (["stats", "ds", "--version", "0"], "numbered from 1"),
-        (["tag", "ds", "12"], "digits"),
+        (["tag", "ds", "12"], "is no tag"),
         (["tag", "ds", "a", "--remove"], "'a'"),
         (["tag", "ds", "a", "--remove", "--version", "1"], "takes no --version"),
     ],
