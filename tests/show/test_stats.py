@@ -216,3 +216,14 @@ def test_damage_beyond_the_first_elements_does_not_hide_them(tmp_path):
     (set(tmp_path.glob("shards/*")) - first).pop().write_bytes(b"short")
     html = colsnap.open(tmp_path)._repr_html_()
     assert ".shard" in html and '<div class="text">7</div>' in html
+
+
+def test_a_preview_fetches_little_of_a_bucket(bucket):
+    rng, options = np.random.default_rng(0), {"storage_options": bucket.options}
+    with colsnap.Writer(bucket.url, shard_size=1 << 20, **options) as writer:
+        files = [rng.bytes(250) for _ in range(1000)] * 200
+        writer.write_batch({"n": np.arange(200_000), "file": files})
+    ds = colsnap.open(bucket.url, **options)
+    assert ds._repr_html_().count("in a sample of 100,000") == 2
+    fetched = sum(f.stat().st_blocks * 512 for f in bucket.downloads.rglob("*") if f.is_file())
+    assert 0 < fetched < ds.nbytes / 4, fetched
