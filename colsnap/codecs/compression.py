@@ -43,10 +43,11 @@ _THREADED_BYTES = 1 << 19
 
 
 class Setting(NamedTuple):
-    """A codec and its level."""
+    """A codec, its level, and a dictionary to use instead of training one."""
 
     codec: str
     level: int = 3
+    dictionary: bytes | None = None
 
 
 class Cut(NamedTuple):
@@ -92,10 +93,10 @@ def by_column(parsed: Any, spec: Spec) -> dict[str, Setting | None]:
 class Compressor:
     """Compresses one column, with one dictionary for all of its shards."""
 
-    def __init__(self, codec: str, level: int) -> None:
+    def __init__(self, codec: str, level: int, dictionary: bytes | None = None) -> None:
         self.codec, self._level = codec, level
-        self._dictionary = b""
-        self._trained = codec != "zstd"
+        self._dictionary = dictionary or b""
+        self._trained = codec != "zstd" or dictionary is not None
 
     def compress(self, data: Array, bounds: Any, cut: Cut | None) -> tuple[list[Array], ...] | None:
         """The values, frames and dictionary parts for the rows of `data` between `bounds`.

@@ -93,6 +93,10 @@ def _source(target: PathLike | Dataset, storage_options: StorageOptions) -> Sour
 
 def _stored(source: Source, key: object) -> tuple[Location, Manifest, Array]:
     """The one dataset behind a source, its version, and the numbers there of some elements."""
+    if isinstance(key, Dataset):  # NumPy would take its elements for indices
+        raise UsageError(
+            "a dataset is no index; pass a view as the first argument, in place of the path"
+        )
     indices = keys.as_indices(key, source.count)
     if indices.ndim > 1:
         raise RangeError(f"expected indices in one dimension, found shape {indices.shape}")

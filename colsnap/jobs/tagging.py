@@ -52,10 +52,10 @@ def untag(path: PathLike, name: str, *, storage_options: StorageOptions = None) 
     root = locate(path, storage_options)
     if not (file := tags.tag_file(root, name)).exists():
         versions.load(root, name)  # says why
-    file.delete()
     try:
+        file.delete()
         file.parent.sync()
     except Error as error:
-        raise CommitUnknownError(
-            f"the tag is gone, but a power cut may bring it back: {error}"
-        ) from error
+        if not root.is_remote and file.exists():  # in a bucket, the request may still land
+            raise
+        raise CommitUnknownError(f"the tag may or may not be gone for good: {error}") from error

@@ -140,8 +140,8 @@ def add_columns(
         return Dataset(Reader(root, manifest))
     if not callable(new):
         raise UsageError("workers need a function that computes the columns, not their values")
-    from colsnap.jobs.build import Job, ranges
-    from colsnap.jobs.workers import Workers
+    from colsnap.jobs.parallel.job import Job, ranges
+    from colsnap.jobs.parallel.workers import Workers
 
     pool, step = Workers(workers, executor), whole("batch_size", batch_size or 1, 1)
     splits = list(map(ds.select, ranges(len(ds), ds.nbytes, step)))

@@ -225,6 +225,7 @@ REFUSED = [
     (colsnap.RangeError, "one dimension", lambda p: colsnap.delete(p, [[0]])),
     (colsnap.RangeError, "an index is", lambda p: colsnap.update(p, [0.5], {"n": [1]})),
     (colsnap.UsageError, "say which", colsnap.delete),
+    (colsnap.UsageError, "is no index", lambda p: colsnap.delete(p, colsnap.open(p).select([0]))),
     (colsnap.UsageError, "say which", lambda p: colsnap.delete(colsnap.open(p))),
     (colsnap.UsageError, "windows", lambda p: colsnap.delete(colsnap.open(p).windows("v", 2))),
     (
@@ -343,6 +344,24 @@ def test_an_append_lands_after_edits_and_during_a_compaction(tmp_path, monkeypat
         colsnap.update(colsnap.delete(tmp_path, [1]), [0], {"id": [-1]})
     before_the_commit(monkeypatch, lambda: RIVALS["append"][0](tmp_path))
     assert ids(colsnap.compact(tmp_path)) == [-1, 2, 3, 4, 5, 10, 11]
+
+
+def test_an_append_never_lands_under_names_that_were_swapped(tmp_path):
+    colsnap.write(tmp_path, [{"a": 1, "b": 2}])
+    writer = colsnap.Writer(tmp_path, mode="append")
+    writer.write({"a": 1, "b": 2})
+    colsnap.rename_columns(tmp_path, {"a": "b", "b": "a"})
+    with pytest.raises(colsnap.ConflictError, match="renamed"):
+        writer.close()
+
+
+def test_a_patch_shares_the_dictionary_of_its_column(tmp_path):
+    texts = [" ".join(f"word{n * i % 97}" for n in range(60)) for i in range(4000)]
+    colsnap.write(tmp_path, texts, compression="zstd")
+    ds = colsnap.update(tmp_path, slice(0, 1000), texts[2000:3000])
+    base, patch = (source_of(ds).tables[0].shards.open(n).segments[""] for n in range(2))
+    assert base.parts["dictionary"].size and base.decompressor is patch.decompressor
+    assert ds[:] == texts[2000:3000] + texts[1000:]
 
 
 def test_states_keys_and_pickles_notice_just_the_edits_that_touch_them(tmp_path):

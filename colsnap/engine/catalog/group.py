@@ -116,10 +116,10 @@ class Group:
         """The number of elements."""
         return self.rows - self.deleted.rows
 
-    @property
-    def is_edited(self) -> bool:
-        """Whether the elements differ from the rows."""
-        return bool(self.patches or self.deleted.rows)
+    def has_edits(self, names: Container[str]) -> bool:
+        """Whether the elements differ from the rows in any of its columns that has such a name."""
+        layers = (self,) if self.deleted.rows else self.patches
+        return any(name in names for layer in layers for name in layer.sizes) if layers else False
 
     @property
     def layers(self) -> tuple[Group, ...]:
@@ -275,7 +275,8 @@ class Group:
             more["patches"] = patches = tuple(cls.from_json(root, one) for one in stored["patches"])
             names = [name for patch in patches for name in patch.sizes]
             if len(names) != len(sizes.keys() & names) or any(
-                patch.is_edited or patch.rows != patch.replaced.rows for patch in patches
+                patch.deleted or patch.patches or patch.rows != patch.replaced.rows
+                for patch in patches
             ):
                 raise ValueError("a patch does not fit its group")
         return cls(sizes, raw_sizes, Entries.decode(stored), **more)

@@ -47,13 +47,14 @@ def as_group(entries: Entries) -> Group:
 
 def read_numbers(root: Location, entries: Entries, limit: int) -> Array:
     """The numbers of rows that some shards hold, each checked to be below `limit`."""
-    shards, found = GroupShards(root, as_group(entries), NUMBERS, False), [np.empty(0, np.int64)]
+    shards = GroupShards(root, as_group(entries), NUMBERS, mmap=False)
+    found: list[Array] = [np.empty(0, np.int64)]
     if root.is_remote and entries:
         files = list(map(shards.file, range(len(entries))))
         files[0].fill_cache([(file, [(0, file.size())]) for file in files])
     for number in range(len(entries)):
         shard, segments = shards.open(number)
-        found.append(segments[""].batch(0, shard.rows, False))
+        found.append(np.asarray(segments[""].batch(0, shard.rows, False)))
         if not 0 <= found[-1].min() <= found[-1].max() < limit:
             raise CorruptError(f"{shard.file} names a row that the dataset does not have")
     return np.concatenate(found)
@@ -82,7 +83,7 @@ def by_patch(
 
 def tables_of(root: Location, base: Group, columns: dict[str, Column], mmap: bool) -> list[Table]:
     """The tables that read some columns of a group."""
-    tables = []
+    tables: list[Table] = []
     for patch, own in by_patch(base, columns):
         groups = [GroupShards(root, one, own, mmap) for one in (base, patch) if one]
         if patch or base.deleted:

@@ -45,9 +45,7 @@ class Reader(Stored):
         self._chosen, self._mmap = chosen, mmap
         # Selecting from a tuple renumbers it, so stored names may differ from those in `columns`.
         self.stored_names = [name for name in manifest.columns if name in kept]
-        self.is_edited = any(
-            g.is_edited and not g.sizes.keys().isdisjoint(kept) for g in manifest.groups
-        )
+        self.is_edited = any(group.has_edits(kept) for group in manifest.groups)
         # A commit returns a reader, and must not pay for the lists of all earlier shards or edits.
         # Until they are read, every element seems to be in run 0; afterwards that run is empty.
         self.ends, self._items = [], {}

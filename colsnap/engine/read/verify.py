@@ -72,7 +72,7 @@ def _damage_under_edits(
     found += _damage_in(root, patch, columns, group.rows) if patch else ()
     if lost:  # without the lists, no row can be told from another
         yield from (damage._replace(start=0, stop=0) for damage in found)
-    elif not group.is_edited:
+    elif not group.has_edits(columns):
         yield from found
     elif found:
         remap = edited.remap_of(root, group, patch)

@@ -169,12 +169,19 @@ def _usual(seen: Iterable[_Codecs]) -> _Codecs:
 
 
 def codecs_in(root: Location, manifest: Manifest, names: Collection[str]) -> _Codecs:
-    """How some columns are compressed, going by the first shard of each."""
-    seen = []
+    """How to compress a patch to some columns: as the first shard of each, with its dictionary.
+
+    A batch is decompressed in as many steps as it has dictionaries, so a patch brings no new one.
+    """
+    found: _Codecs = dict.fromkeys(names)
     for group in manifest.groups:
         if columns := {name: manifest.columns[name] for name in names if name in group.sizes}:
-            seen.append(_codecs_of(GroupShards(root, group, columns, False).open(0).shard.layouts))
-    return dict.fromkeys(names) | _usual(seen)
+            shard = GroupShards(root, group, columns, mmap=False).open(0).shard
+            for name, codec in _usual([_codecs_of(shard.layouts)]).items():
+                part = shard.parts[name].get("dictionary")
+                words = shard.read(part, 0, part.size).tobytes() if part else b""
+                found[name] = codec and codec._replace(dictionary=words)
+    return found
 
 
 def _copy(reader: Reader, start: int, stop: int, *, sink: Sink) -> None:

@@ -99,7 +99,7 @@ class Writer:
         if mode == "create" and versions.numbers(self.root):
             raise self._exists()
         base = versions.base_for_commit(self.root) if mode != "create" else None
-        self._lineage = base.lineage if base and mode == "append" else None
+        self._extended = base if mode == "append" else None
         start = None if spec is None else nest.as_spec(spec)
         if base and mode == "append" and not _is_blank(base):
             start = None if start is None else nest.with_classes_of(base.spec, start)
@@ -190,7 +190,7 @@ class Writer:
         self.manifest = self._sink.commit(self._mode, self._change)
         if self._mode == "overwrite" and self.manifest.version > 2:
             mention_waste(self.root, self.manifest)
-        self._mode, self._lineage, self._made = "append", self.manifest.lineage, []
+        self._mode, self._extended, self._made = "append", self.manifest, []
 
     def _change(self, base: Manifest | None, written: list[WrittenShard]) -> Manifest:
         return self.manifest_after(base, self._intake.spec, written)
@@ -202,8 +202,10 @@ class Writer:
         spec = UNTYPED if found is None else found
         if base and self._mode == "create":
             raise self._exists()
-        if self._lineage and (base is None or base.lineage != self._lineage):
+        if self._extended and (base is None or base.lineage != self._extended.lineage):
             raise ConflictError(f"{self.root} was replaced while this writer was appending to it")
+        if self._extended and base and base.renames != self._extended.renames:
+            raise ConflictError(f"columns of {self.root} were renamed while this writer was open")
         appends = base is not None and self._mode == "append"
         if base is None or not appends or _is_blank(base):
             lineage = base.lineage if base and appends else unique_name()

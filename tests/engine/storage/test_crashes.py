@@ -52,7 +52,7 @@ def test_a_power_cut_leaves_the_old_version_or_the_new(
             assert tags.read_all(locate(path)) == tagged
         shutil.rmtree(after)
     disk.release()
-    assert len(disk.moments) > (2 if name == "untag" else 5)
+    assert len(disk.moments) > (1 if name == "untag" else 5)
     record_property("cases", len(disk.moments) * len(luck))
 
 

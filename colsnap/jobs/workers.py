@@ -1,3 +1,0 @@
-"""Until `upkeep` imports it from its new place."""
-
-from colsnap.jobs.parallel.workers import Workers as Workers
