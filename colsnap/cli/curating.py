@@ -184,10 +184,9 @@ def filter_to(
 @command(
     "delete train 17 2040",
     "delete train --where 'label is None' --dry-run",
-    help=f"""Delete elements, by their numbers or by a condition.
-
-    That makes a new version, in which later elements move up. Earlier versions keep everything
-    until compact and clean erase it.\n\n{_CONDITIONS}""",
+    help="Delete elements, by their numbers or by a condition.\n\n"
+    "That makes a new version, in which later elements move up. Earlier versions keep everything "
+    f"until compact and clean erase it.\n\n{_CONDITIONS}",
     ignore_unknown_options=True,  # such as -1
 )
 @click.argument("path")

@@ -218,12 +218,14 @@ def test_damage_beyond_the_first_elements_does_not_hide_them(tmp_path):
     assert ".shard" in html and '<div class="text">7</div>' in html
 
 
-def test_a_preview_fetches_little_of_a_bucket(bucket):
+def test_a_sample_fetches_little_of_a_bucket(bucket, monkeypatch):
+    monkeypatch.setattr(stats, "SAMPLE_ROWS", 1600)
     rng, options = np.random.default_rng(0), {"storage_options": bucket.options}
-    with colsnap.Writer(bucket.url, shard_size=1 << 20, **options) as writer:
-        files = [rng.bytes(250) for _ in range(1000)] * 200
-        writer.write_batch({"n": np.arange(200_000), "file": files})
-    ds = colsnap.open(bucket.url, **options)
-    assert ds._repr_html_().count("in a sample of 100,000") == 2
-    fetched = sum(f.stat().st_blocks * 512 for f in bucket.downloads.rglob("*") if f.is_file())
-    assert 0 < fetched < ds.nbytes / 4, fetched
+    with colsnap.Writer(bucket.url, **options) as writer:
+        writer.write_batch({"n": np.arange(10_000), "file": [rng.bytes(400)] * 10_000})
+    source = source_of(colsnap.open(bucket.url, **options))
+    bucket.requests.clear()
+    n, file = (stats.sampled(source, name, 2) for name in source.columns)
+    assert (n.rows, n.range, file.total_length()) == (1600, (0, 9999), 1600 * 400)
+    spans = re.findall(r"bytes=(\d+)-(\d+)", " ".join(bucket.requests))
+    assert 0 < sum(int(last) - int(first) for first, last in spans) < source.nbytes / 4
