@@ -26,7 +26,7 @@ from bench.stores import BATCH
 from bench.timing import seconds
 from bench.workloads import expect
 
-WORKERS, MAP_BATCH, MAP_SHARE = 2, 1000, 8  # `map` takes an eighth of the documents
+WORKERS, MAP_BATCH = 2, 1000
 _FRESH = {"keep_in_memory": True, "load_from_cache_file": False}
 
 Outcome = tuple[int, list[int]]  # how many elements a view has, and the ids of its first batch
@@ -76,7 +76,7 @@ def run(bench: Bench) -> Iterator[Row]:
             yield Row(f"{work.method} by {work.column}", name, figures, [faster(2), within(1.25)])
         shutil.rmtree(folder)
         if name == "docs" and find_spec("tokenizers"):
-            figures = _tokenizing(bench, table[: len(table) // MAP_SHARE])
+            figures = _tokenizing(bench, table)
             yield Row("map a tokenizer", name, figures, [faster(1)])
             yield Row("map a tokenizer, beside it alone", name, figures, [within(1.1)])
 

@@ -116,11 +116,15 @@ def test_another_function_starts_over(ds):
 
 
 @pytest.mark.parametrize("key", [None, "v1"])
-@pytest.mark.parametrize("change", ["order", "overwritten", "made again"])
+@pytest.mark.parametrize("change", ["order", "updated", "deleted", "overwritten", "made again"])
 def test_work_on_other_elements_is_not_used(ds, change, key):
     calls, others = interrupted(ds, key=key), [e | {"n": e["n"] + 100} for e in ds]
     if change == "order":
         ds = ds.sort("n", descending=True)
+    elif change == "updated":
+        ds = colsnap.update(ds, [1], {"n": [100]})
+    elif change == "deleted":
+        ds = colsnap.delete(ds, [0])
     elif change == "overwritten":
         ds = colsnap.write("in", others, mode="overwrite")
     else:

@@ -312,6 +312,15 @@ def test_elements_need_not_be_dicts():
         assert (ds.sort(middle)[0][0], len(ds.unique(last)), *ds.find(middle, 4)) == (1, 1, 1)
 
 
+def test_deleted_and_corrected_elements_count_as_they_now_are(method):
+    ds = colsnap.write("a", ({"n": n, "k": str(n % 3)} for n in range(9)))
+    ds = colsnap.update(colsnap.delete(ds, [0, 4]), [0], {"k": ["9"]})
+    assert numbers(ds.filter(F("k") < "2")) == [3, 6, 7]
+    assert numbers(ds.sort("k")) == [3, 6, 7, 2, 5, 8, 1]
+    assert numbers(ds.unique("k")) == [1, 2, 3, 7]
+    assert ds.find("k", ["9", "1"]).tolist() == [0, 5]
+
+
 def test_a_result_is_a_selection(stored):
     ds = stored[0]
     view = ds.filter(F("int") >= 0).sort("float").unique(["text", "flag"])

@@ -223,12 +223,17 @@ class OpenedFiles:
 
 def _code_paths() -> set[str]:
     """The files that imports and tracebacks open, and the folders that imports list."""
-    paths = list(sys.path)
+    paths = list(map(os.path.abspath, sys.path))
     for module in list(sys.modules.values()):
         with suppress(AttributeError):  # `getattr` would make a lazy module load
             file = object.__getattribute__(module, "__file__")
-            paths += [file, os.path.dirname(file)] if isinstance(file, str) else []
-    return set(map(os.path.abspath, paths))
+            paths += _with_folder(file) if isinstance(file, str) else ()
+    return {path if path.startswith("/") else os.path.abspath(path) for path in set(paths)}
+
+
+@cache  # each split of a build asks about thousands of modules
+def _with_folder(file: str) -> tuple[str, str]:
+    return (file := os.path.normpath(file)), os.path.dirname(file)
 
 
 @cache
