@@ -11,9 +11,7 @@ from colsnap.engine.read.reader import Reader
 from colsnap.engine.storage import PathLike, StorageOptions, locate
 from colsnap.errors import UsageError
 from colsnap.jobs.fingerprint.inputs import Inputs
-from colsnap.jobs.parallel.job import Job as Job
-from colsnap.jobs.parallel.job import Make
-from colsnap.jobs.parallel.job import ranges as ranges
+from colsnap.jobs.parallel.job import Job, Make
 from colsnap.jobs.parallel.workers import Workers
 
 
