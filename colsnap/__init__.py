@@ -33,10 +33,10 @@ if TYPE_CHECKING:
     from colsnap.jobs.cache.entries import remove_cache as remove_cache
     from colsnap.jobs.convert import convert as convert
     from colsnap.jobs.edits import delete as delete
-    from colsnap.jobs.edits import drop_columns as drop_columns
-    from colsnap.jobs.edits import rename_columns as rename_columns
     from colsnap.jobs.edits import update as update
     from colsnap.jobs.export import export as export
+    from colsnap.jobs.reshaping import drop_columns as drop_columns
+    from colsnap.jobs.reshaping import rename_columns as rename_columns
     from colsnap.jobs.tagging import tag as tag
     from colsnap.jobs.tagging import untag as untag
     from colsnap.jobs.upkeep import add_columns as add_columns
@@ -72,7 +72,8 @@ _NAMES = {
         "StorageError",
         "UsageError",
     ],
-    "jobs.edits": ["delete", "drop_columns", "rename_columns", "update"],
+    "jobs.edits": ["delete", "update"],
+    "jobs.reshaping": ["drop_columns", "rename_columns"],
     "jobs.tagging": ["tag", "untag"],
     "jobs.export": ["export"],
     "jobs.upkeep": ["add_columns", "clean", "compact", "versions"],

@@ -121,11 +121,6 @@ class Group:
         layers = (self,) if self.deleted.rows else self.patches
         return any(name in names for layer in layers for name in layer.sizes) if layers else False
 
-    @property
-    def layers(self) -> tuple[Group, ...]:
-        """This group, and its patches."""
-        return self, *self.patches
-
     def stored_names(self, shard: int) -> dict[str, str]:
         """What a shard calls the columns, where that is not what they are called now."""
         for run in self.aliases:
@@ -269,8 +264,9 @@ class Group:
             check_counts([run["shards"] for run in stored["aliases"]])
             runs = (Alias(run["shards"], check_names(run["names"])) for run in stored["aliases"])
             more["aliases"] = tuple(runs)
-        for key in stored.keys() & ("deleted", "replaced"):
-            more[key] = Entries.decode({"shards": stored[key], "items": {}})
+        for key in ("deleted", "replaced"):
+            if key in stored:
+                more[key] = Entries.decode({"shards": stored[key], "items": {}})
         if "patches" in stored:
             more["patches"] = patches = tuple(cls.from_json(root, one) for one in stored["patches"])
             names = [name for patch in patches for name in patch.sizes]

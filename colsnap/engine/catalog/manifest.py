@@ -34,7 +34,7 @@ def size_of(shards: Iterable[Entries]) -> int:
 
 
 def _all_shards(groups: list[Group]) -> list[Entries]:
-    layers = [layer for group in groups for layer in group.layers]
+    layers = [layer for group in groups for layer in (group, *group.patches)]
     return [part for layer in layers for part in (layer.entries, layer.deleted, layer.replaced)]
 
 
@@ -85,10 +85,10 @@ class Manifest:
         """The number of elements."""
         return self.groups[0].count
 
-    @property
+    @cached_property
     def layers(self) -> list[Group]:
         """The groups, and their patches."""
-        return [layer for group in self.groups for layer in group.layers]
+        return [layer for group in self.groups for layer in (group, *group.patches)]
 
     @property
     def row_lists(self) -> list[Entries]:
@@ -210,13 +210,13 @@ class Manifest:
             name for group in self.groups for name in group.sizes
         ) != sorted(self.columns):
             raise ValueError("its groups do not hold each column once")
-        check_counts([count := self.count, self.size])
-        check_counts([self.deletes, self.renames, self.losses, self.erased])
+        count = self.count
+        check_counts([count, self.size, self.deletes, self.renames, self.losses, self.erased])
         if type(self.changes) is not dict:
             raise ValueError("its changes are not an object")
         if not all(type(stamp) is str for stamp in (self.elements, *self.changed.values())):
             raise ValueError("its stamps are not strings")
-        for group in self.groups:
+        for group in self.groups[1:]:
             if group.count != count:
                 raise ValueError("its groups disagree on the number of elements")
         for layer in self.layers:

@@ -158,9 +158,12 @@ def commit(
     while True:
         version = base.version + 1 if base else 1
         try:
-            changed = change(base and replace(base, changes={}))
+            changed = change(base)
             _check_shards(root, base, new_shards)
-            manifest = replace(changed, version=version, operation=operation, time=time.time())
+            changes = {} if base and changed.changes is base.changes else changed.changes
+            manifest = replace(
+                changed, version=version, operation=operation, time=time.time(), changes=changes
+            )
             manifest = _publish(root, manifest, new_shards)
         except _Taken as taken:
             base = latest(root, whole=False)
