@@ -39,6 +39,8 @@ SUITES = [
     "training",
     "packing",
     "batching",
+    "curating",
+    "edits",
     "cache",
     "parallel",
 ]
