@@ -51,7 +51,9 @@ class Run:
         """Up to `most` of the steps, from the one numbered `first`."""
         moved, steps = first * self.stride, min(most, self.steps - first)
         position, offset = self.position + moved, self.offset + moved
-        return Run(position, self.stride, steps, self.epoch, offset, self.size, dropped=self.dropped)
+        return Run(
+            position, self.stride, steps, self.epoch, offset, self.size, dropped=self.dropped
+        )
 
     def rows(self, first: int, most: int) -> slice:
         """Where the elements of that `part` are among the rank's elements of all the steps."""

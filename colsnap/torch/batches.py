@@ -25,8 +25,8 @@ from colsnap.errors import Error
 from colsnap.index.picks import Picks
 from colsnap.index.schedule import Run, Schedule
 from colsnap.index.shuffle import Order
-from colsnap.torch.transfer import Sender
 from colsnap.lazy import cached_property
+from colsnap.torch.transfer import Sender
 from colsnap.views.open_blocks import OpenBlocks
 from colsnap.views.padding import Joined, Padded, varies_in_length
 from colsnap.views.stream import Read, Stream
