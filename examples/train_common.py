@@ -21,13 +21,10 @@ KILL_AT = 47
 
 
 class Run:
-    """One process's checkpoint file. `saved` is what an earlier process left there, or None.
-
-    `folder` is for a trainer's own checkpoints.
-    """
+    """One process's checkpoint file. `saved` is what an earlier process left there, or None."""
 
     def __init__(self, file: Path, kill_at: int) -> None:
-        self._file, self._kill_at, self.folder = file, kill_at, file.with_suffix("")
+        self._file, self._kill_at = file, kill_at
         self.saved = pickle.loads(file.read_bytes()) if file.exists() else None
         self.step = self.saved["step"] if self.saved else 0
 
@@ -45,14 +42,8 @@ class Run:
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-def fashion_mnist(path: Path) -> None:
-    colsnap.convert(Path(__file__).parent / "fashion-mnist", path)
-
-
-def trial(
-    train: Callable[[colsnap.Dataset, Run], bytes], prepare: Callable[[Path], None] = fashion_mnist
-) -> None:
-    """`prepare` writes the dataset, and `train` returns the bytes of its final weights."""
+def trial(train: Callable[[colsnap.Dataset, Run], bytes]) -> None:
+    """`train` returns the bytes of its final weights."""
     if "TRIAL_FOLDER" in os.environ:
         folder = Path(os.environ["TRIAL_FOLDER"])
         run = Run(folder / "broken.checkpoint", int(os.environ["TRIAL_KILL_AT"]))
@@ -61,7 +52,7 @@ def trial(
         return
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        prepare(folder / "data")
+        colsnap.convert(Path(__file__).parent / "fashion-mnist", folder / "data")
         unbroken = train(colsnap.open(folder / "data"), Run(folder / "unbroken.checkpoint", 0))
         for kill_at in (KILL_AT, 0):
             orders = {"TRIAL_FOLDER": temporary, "TRIAL_KILL_AT": str(kill_at)}
