@@ -40,6 +40,7 @@ SUITES = [
     "packing",
     "batching",
     "curating",
+    "mapping",
     "edits",
     "cache",
     "parallel",

@@ -1,18 +1,14 @@
-"""Curating: each view from opening the data to its first batch, and `map` with a tokenizer."""
+"""Curating: each view from opening the data to its first batch."""
 
 from __future__ import annotations
 
-import multiprocessing
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
-from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +22,6 @@ from bench.stores import BATCH
 from bench.timing import seconds
 from bench.workloads import expect
 
-WORKERS, MAP_BATCH = 2, 1000
 _FRESH = {"keep_in_memory": True, "load_from_cache_file": False}
 
 Outcome = tuple[int, list[int]]  # how many elements a view has, and the ids of its first batch
@@ -75,10 +70,6 @@ def run(bench: Bench) -> Iterator[Row]:
                     expect(ids, outcomes["colsnap"][1], store)
             yield Row(f"{work.method} by {work.column}", name, figures, [faster(2), within(1.25)])
         shutil.rmtree(folder)
-        if name == "docs" and find_spec("tokenizers"):
-            figures = _tokenizing(bench, table)
-            yield Row("map a tokenizer", name, figures, [faster(1)])
-            yield Row("map a tokenizer, beside it alone", name, figures, [within(1.1)])
 
 
 def _colsnap(path: Path, work: Work) -> Outcome:
@@ -128,56 +119,3 @@ def _datasets(path: Path, work: Work) -> Outcome:
         options = {"input_columns": work.column, "batched": True, "batch_size": 1 << 16}
         view = ds.with_format("arrow").filter(work.mask, **options, **_FRESH).with_format(None)
     return len(view), view[:BATCH]["id"]
-
-
-def _tokenizing(bench: Bench, table: pa.Table) -> dict[str, float]:
-    tokenizer, folder = import_module("tokenizers").ByteLevelBPETokenizer(), bench.scratch()
-    texts = table["text"].to_pylist()
-    batches = [texts[at : at + MAP_BATCH] for at in range(0, len(texts), MAP_BATCH)]
-    tokenizer.train_from_iterator(texts[:20_000], 16_000, show_progress=False)
-    expected = tokenizer.encode(texts[-1]).ids
-    folder.mkdir()
-
-    def tokens(batch: Any) -> dict[str, Any]:
-        return {"tokens": [one.ids for one in tokenizer.encode_batch(batch["text"])]}
-
-    def with_colsnap(source: Path, out: Path) -> None:
-        ds = colsnap.open(source, "text")
-        made = ds.map(tokens, out, batch_size=MAP_BATCH, workers=WORKERS, progress=False)
-        expect((len(made), made[-1]["tokens"].tolist()), (len(texts), expected), "colsnap")
-
-    def with_datasets(source: Path, out: Path) -> None:
-        ds = import_module("datasets").load_from_disk(source).select_columns("text")
-        out.mkdir()
-        options = {"batched": True, "batch_size": MAP_BATCH, "num_proc": WORKERS}
-        made = ds.map(tokens, remove_columns="text", cache_file_name=f"{out}/a.arrow", **options)
-        expect((len(made), made[-1]["tokens"]), (len(texts), expected), "datasets")
-
-    def timed(work: Callable[[Path, Path], None], source: Path) -> float:
-        taken = seconds(work, source, folder / "out")
-        shutil.rmtree(folder / "out")
-        return taken
-
-    def alone() -> None:
-        """Forked processes that have the texts already, and store nothing."""
-
-        def share(first: int) -> None:
-            for batch in batches[first::WORKERS]:
-                tokens({"text": batch})
-
-        fork = multiprocessing.get_context("fork")
-        workers = [fork.Process(target=share, args=(first,)) for first in range(WORKERS)]
-        for worker in workers:
-            worker.start()
-        for worker in workers:
-            worker.join()
-            expect(worker.exitcode, 0, "the tokenizer alone")
-
-    samplers = {"floor": partial(seconds, alone)}
-    for store, work in ("colsnap", with_colsnap), ("datasets", with_datasets):
-        if store in bench.store_names:
-            samplers[store] = partial(timed, work, corpora.write(store, table, folder / store))
-    with patch.dict(os.environ, TOKENIZERS_PARALLELISM="false"):  # a worker has one core
-        figures = bench.race(samplers, 3, 25)
-    shutil.rmtree(folder)
-    return figures
