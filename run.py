@@ -2,7 +2,7 @@
 """Runs colsnap from a fresh checkout. Each command installs what it needs into .venv.
 
 python3 run.py example [SNAPSHOT [OUTPUT]]   convert a tf.data snapshot and read it
-python3 run.py test [pytest arguments]       run the tests
+python3 run.py test [pytest arguments]       run the tests; --slow adds the long ones
 python3 run.py bench [arguments]             measure against the peers
 python3 run.py lint                          check style, formatting and types
 """

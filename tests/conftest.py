@@ -1,4 +1,4 @@
-"""Settings for all tests: runs are repeatable, and in CI nothing may be skipped."""
+"""Settings for all tests: runs are repeatable, slow tests are opt-in, and CI skips nothing."""
 
 import os
 
@@ -7,6 +7,23 @@ from hypothesis import settings
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: runs only with --slow, or when its file is named")
+
+
+def pytest_collection_modifyitems(session, config, items):
+    def is_wanted(item):
+        return not item.get_closest_marker("slow") or session.isinitpath(item.path)
+
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+        items[:] = filter(is_wanted, items)
 
 
 def _fail_if_skipped(report):
