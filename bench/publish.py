@@ -1,78 +1,145 @@
-"""Redraws the chart and the tables in docs/ from a run: `python -m bench.publish RESULTS.json`."""
+"""Refills the manual's tables and its chart from runs: `python -m bench.publish RESULTS.json...`.
+
+In `docs/benchmarks.md`, a suite's table lies between `<!-- SUITE -->` and `<!-- end -->`. With
+`<!-- SUITE without PATTERN -->`, it lacks the rows whose "work; workload" the pattern is found in.
+Suites such as `jobs.text` and `jobs.chat` share the table `jobs`, so give their files together. A
+suite that is in none of the files keeps its table.
+"""
 
 from __future__ import annotations
 
+import argparse
 import json
 import re
-import sys
+from collections.abc import Iterable, Sequence
+from html import escape
 from pathlib import Path
 from typing import Any
 
-from bench.report import figure, number
+from bench.report import Row, figure
 
 DOCS = Path(__file__).parent.parent / "docs"
-CHARTED = "256 random elements"
-_TABLE = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-_PANEL, _BAR, _LINE = 300, 130, 18
+CHARTED = "whole job"  # how the work of each row in the chart begins
+
+_TABLE = re.compile(r"(<!-- (\w+)(?: without (.*))? -->\n)(?s:.*?)(<!-- end -->)")
+# Baselines that state a target, and are no measurement.
+_BOUNDS = {"the bound", "limit", "allowed", "1%", "the dataset"}
+_ROOMY = 2  # columns of figures that leave room for the floor
+_DENSE = 0.6  # the share of a grid's cells that must have a figure
+_PANEL, _LABEL, _BAR, _LINE = 440, 165, 200, 22
 
 
-def table(rows: list[dict[str, Any]]) -> str:
-    lines = ["| Work | Data | colsnap | Compared with | Ratio | Target | |", "|---" * 7 + "|"]
-    for row in rows:
-        figures, unit = row["figures"], row["unit"]
-        peers = sorted(figures.keys() - {"colsnap", "floor"}, key=figures.get)
-        named = [name for name in peers if any(name in target for target in row["targets"])]
-        shown = {
-            name: figures[name] for name in [*(named or peers[:1]), "floor"] if name in figures
-        }
-        others = ", ".join(f"{n} {figure(v, unit)}" for n, v in (shown | row["baselines"]).items())
-        ratios = " / ".join(map(number, row["targets"].values()))
-        verdict = "**missed**" if row["verdict"] == "missed" else row["verdict"]
-        cells = [row["work"], row["workload"], figure(figures["colsnap"], unit), others, ratios]
-        lines.append(f"| {' | '.join([*cells, ' or '.join(row['targets']), verdict])} |")
-    return "\n".join(lines) + "\n"
+def _compared(row: Row, with_floor: bool) -> str:
+    """The fastest peer, and whatever else the row measures colsnap against."""
+    shown = {name: row.figures[name] for name in filter(None, [row.best_peer])}
+    shown |= {name: value for name, value in row.baselines.items() if name not in _BOUNDS}
+    if "floor" in row.figures and (with_floor or not shown):
+        shown["floor"] = row.figures["floor"]
+    return ", ".join(f"{name} {figure(value, row.unit)}" for name, value in shown.items())
 
 
-def chart(rows: list[dict[str, Any]]) -> str:
-    """A panel for each workload, with a bar for each store's batches a second."""
-    height = 50 + _LINE * max(len(row["figures"]) for row in rows)
-    parts = [f'<text x="10" y="22" font-size="15">{CHARTED}, warm: longer is faster</text>']
+def _ours(row: Row) -> str:
+    """colsnap's figure, in bold where a peer's is better."""
+    best = min(value for name, value in row.figures.items() if name != "floor")
+    ours = figure(row.figures["colsnap"], row.unit)
+    return ours if ours == figure(best, row.unit) else f"**{ours}**"
+
+
+def _cell(row: Row | None, with_floor: bool) -> str:
+    if row is None:
+        return ""
+    others = _compared(row, with_floor)
+    return f"{_ours(row)} ({others})" if others else _ours(row)
+
+
+def _markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    top, *rest = (f"| {' | '.join(cells)} |\n" for cells in [header, *lines])
+    return "".join([top, "|---" * len(header) + "|\n", *rest])
+
+
+def table(rows: Sequence[Row]) -> str:
+    """A grid of works and workloads, with the fewer across. A list, if they make no grid."""
+    works = list(dict.fromkeys(row.work for row in rows))
+    workloads = list(dict.fromkeys(row.workload for row in rows))
+    cells = {(row.work, row.workload): row for row in rows}
+    if len(cells) < len(rows) or len(cells) < _DENSE * len(works) * len(workloads):
+        lines = ([row.work, row.workload, _ours(row), _compared(row, True)] for row in rows)
+        return _markdown(["Work", "Data", "colsnap", "Compared with"], lines)
+    corner, down, across = "Work", works, workloads
+    if len(workloads) > max(len(works), 5):
+        corner, down, across = "Data", workloads, works
+        cells = {(workload, work): row for (work, workload), row in cells.items()}
+    roomy = len(across) <= _ROOMY
+    lines = ([left, *(_cell(cells.get((left, top)), roomy) for top in across)] for left in down)
+    return _markdown([corner, *(name or "colsnap" for name in across)], lines)
+
+
+def chart(rows: Sequence[Row]) -> str:
+    """A panel for each job, with a bar for each stack's time."""
+    height = 40 + _LINE * max(len(row.figures) for row in rows)
+    title = "From raw files to the end of an epoch: shorter is faster"
+    parts = [f'<text x="12" y="26" font-size="16">{title}</text>']
     for place, row in enumerate(rows):
-        x, y = place % 3 * _PANEL + 85, place // 3 * height + 52
-        parts.append(f'<text x="{x}" y="{y}" font-weight="bold">{row["workload"]}</text>')
-        times = sorted(row["figures"].items(), key=lambda pair: pair[1])
-        for name, taken in times:
-            y, width = y + _LINE, max(1, round(_BAR * times[0][1] / taken))
-            colour = {"colsnap": "#1a66c2", "floor": "#d5d9de"}.get(name, "#8a939e")
+        x, y = place % 2 * _PANEL + _LABEL, place // 2 * height + 60
+        parts.append(f'<text x="{x}" y="{y}" font-weight="bold">{escape(row.workload)}</text>')
+        for name, taken in sorted(row.figures.items(), key=lambda pair: pair[1]):
+            y, width = y + _LINE, max(1, round(_BAR * taken / max(row.figures.values())))
+            colour = "#1a66c2" if name == "colsnap" else "#a5adb8"
             parts += [
-                f'<text x="{x - 6}" y="{y}" text-anchor="end">{name}</text>',
-                f'<rect x="{x}" y="{y - 11}" width="{width}" height="13" fill="{colour}"/>',
-                f'<text x="{x + width + 5}" y="{y}">{figure(taken, "s")}</text>',
+                f'<text x="{x - 8}" y="{y}" text-anchor="end">{escape(name)}</text>',
+                f'<rect x="{x}" y="{y - 13}" width="{width}" height="16" fill="{colour}"/>',
+                f'<text x="{x + width + 6}" y="{y}">{figure(taken, "s")}</text>',
             ]
-    font = 'font-family="sans-serif" font-size="12"'
-    size = f'width="{3 * _PANEL}" height="{-(-len(rows) // 3) * height + 20}"'
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>',
-            f'<rect {size} fill="white"/>',
-            *parts,
-            "</svg>\n",
-        ]
-    )
+    size = f'width="{2 * _PANEL}" height="{-(-len(rows) // 2) * height + 36}"'
+    font = 'font-family="sans-serif" font-size="13"'
+    svg = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>'
+    return "\n".join([svg, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
 
 
-def main(results: Path) -> None:
-    rows = json.loads(results.read_text())["rows"]
+def _row(saved: dict[str, Any]) -> Row:
+    """A peer that a target names becomes a baseline too, so it shows though another is faster."""
+    figures, named = saved["figures"], {target.partition(" of ")[2] for target in saved["targets"]}
+    also = {name: value for name, value in figures.items() if name in named - {"floor"}}
+    baselines = also | saved["baselines"]
+    return Row(saved["work"], saved["workload"], figures, (), baselines, saved["unit"])
+
+
+def _load(files: Iterable[Path]) -> dict[str, list[Row]]:
+    """The rows for each table. A later file's row for the same work replaces an earlier file's."""
+    tables: dict[str, list[Row]] = {}
+    for file in files:
+        run = json.loads(file.read_text(encoding="utf-8"))
+        if run["quick"]:
+            raise SystemExit(f"error: {file} is from a quick run, whose figures mean nothing")
+        found: dict[str, list[Row]] = {}
+        for saved in run["rows"]:
+            found.setdefault(saved["suite"].partition(".")[0], []).append(_row(saved))
+        for name, rows in found.items():
+            again = {(row.work, row.workload) for row in rows}
+            kept = [row for row in tables.get(name, []) if (row.work, row.workload) not in again]
+            tables[name] = kept + rows
+    return tables
+
+
+def publish(files: Iterable[Path], docs: Path = DOCS) -> None:
+    suites, page = _load(files), docs / "benchmarks.md"
+    text = page.read_text(encoding="utf-8")
+    if homeless := suites.keys() - {match[2] for match in _TABLE.finditer(text)}:
+        raise SystemExit(f"error: {page} has no table for {', '.join(sorted(homeless))}")
 
     def filled(match: re.Match[str]) -> str:
-        own = [row for row in rows if row["suite"] == match[2]]
-        return f"{match[1]}{table(own)}{match[3]}" if own else match[0]
+        opening, suite, unwanted, closing = match.groups()
+        rows = suites.get(suite, [])
+        if unwanted:
+            rows = [row for row in rows if not re.search(unwanted, f"{row.work}; {row.workload}")]
+        return f"{opening}{table(rows)}{closing}" if rows else match[0]
 
-    page = DOCS / "benchmarks.md"
-    page.write_text(_TABLE.sub(filled, page.read_text(encoding="utf-8")), encoding="utf-8")
-    if charted := [row for row in rows if row["work"] == CHARTED]:
-        (DOCS / "chart.svg").write_text(chart(charted))
+    page.write_text(_TABLE.sub(filled, text), encoding="utf-8")
+    if charted := [row for rows in suites.values() for row in rows if row.work.startswith(CHARTED)]:
+        (docs / "chart.svg").write_text(chart(charted), encoding="utf-8")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    parser = argparse.ArgumentParser(prog="python -m bench.publish", description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path, help="what `python -m bench --json` saved")
+    publish(parser.parse_args().files)

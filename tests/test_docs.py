@@ -1,6 +1,8 @@
-"""The Python examples in the documentation run as they are written."""
+"""The manual's Python examples run as they are written, and its links lead somewhere."""
 
 import ast
+import json
+import re
 import shutil
 import subprocess
 import sys
@@ -22,6 +24,14 @@ def imported_packages(script):
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+def write_reviews(folder):
+    """The reader's own files, which the README starts from."""
+    folder.mkdir()
+    for part in range(2):
+        rows = ({"text": f"Review {part * 150 + n}", "stars": n % 5} for n in range(200))
+        (folder / f"{part}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_of_a_page_run_in_order(page, tmp_path):
     script = examples(page, "python")
@@ -29,6 +39,8 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path):
         if package != "colsnap" and not find_spec(package):
             pytest.skip(f"{page.name} needs {package}")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    if page.name == "README.md":
+        write_reviews(tmp_path / "reviews")
     (tmp_path / page.name).write_text(script, encoding="utf-8")  # so tracebacks name the page
     isolated = isolation() if page.name == "trainers.md" else []  # TRL reports its use
     done = subprocess.run(
@@ -39,3 +51,23 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path):
         timeout=300,
     )
     assert done.returncode == 0, done.stderr
+
+
+def prose(page):
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text(encoding="utf-8"), flags=re.M | re.S)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in [*PAGES, ROOT / "CHANGELOG.md", ROOT / "examples/README.md"]:
+        for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(page)):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert not broken
