@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -98,11 +97,6 @@ def compact(path: str, as_json: bool, **options: Any) -> None:
     report(as_json, {"version": ds.version, "shards_before": before, "shards": after}, line)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """False for the warning about tags that hold values, since the command lists those itself."""
-    return not str(record.msg).startswith("the tags ")
-
-
 @command("clean train --dry-run", "clean train --keep 3 --grace 12h")
 @click.argument("path")
 @click.option(
@@ -119,15 +113,14 @@ def _is_news(record: logging.LogRecord) -> bool:
 @json_option
 def clean(path: str, keep: int, grace: int, dry_run: bool, as_json: bool) -> None:
     """Remove old, untagged versions and what dead writers left. Readers of those will fail."""
-    logging.getLogger("colsnap").addFilter(_is_news)
-    try:
-        gone = colsnap.clean(path, keep=keep, grace=grace, dry_run=dry_run)
-    finally:
-        logging.getLogger("colsnap").removeFilter(_is_news)
+    from colsnap.engine.catalog import cleaning
+    from colsnap.engine.storage import locate
+
+    gone = cleaning.clean(root := locate(path), keep, grace, dry_run)
     what = f"{counted(len(gone.versions), 'version')} and {counted(gone.files, 'file')}"
     lines = [f"{path}: {'would remove' if dry_run else 'removed'} {what}, {size(gone.nbytes)}"]
     if grace and not as_json:
-        most = colsnap.clean(path, keep=keep, grace=0, dry_run=True).nbytes
+        most = cleaning.clean(root, keep, grace=0, dry_run=True).nbytes
         if (waiting := most - (gone.nbytes if dry_run else 0)) > 0:
             lines.append(
                 f"{size(waiting)} more is within the grace period; --grace 0 frees that too"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -67,7 +68,7 @@ def versions(path: PathLike, *, storage_options: StorageOptions = None) -> list[
     root = locate(path, storage_options)
     folder.load(root, whole=False)
     names = defaultdict(list)
-    for name, number in tags.read_all(root).items():
+    for name, number in tags.visible(root).items():
         names[number].append(name)
 
     def described(m: Manifest) -> Version:
@@ -257,4 +258,12 @@ def clean(
         raise UsageError(f"grace must be a timedelta or seconds, and not negative; found {grace!r}")
     if not isinstance(keep, int) or keep < 1:
         raise UsageError(f"keep must be 1 or more, found {keep!r}")
-    return cleaning.clean(locate(path, storage_options), keep, seconds, dry_run)
+    cleaned = cleaning.clean(root := locate(path, storage_options), keep, seconds, dry_run)
+    if cleaned.held_by and not dry_run:
+        logging.getLogger("colsnap").warning(
+            "the tags %s may keep deleted or replaced values of %s on the disk; to erase those, "
+            "colsnap.untag them and clean again",
+            cleaned.held_by,
+            root,
+        )
+    return cleaned

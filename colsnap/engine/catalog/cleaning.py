@@ -155,13 +155,6 @@ def clean(root: Location, keep: int, grace: float, dry_run: bool) -> Cleaned:
         return _clean_first_build(root, cutoff, dry_run)
     while (cleaned := _clean(root, keep, cutoff, dry_run)) is None:
         pass
-    if cleaned.held_by and not dry_run:
-        logging.getLogger("colsnap").warning(
-            "the tags %s keep values on the disk that %s has lost since; to erase those, "
-            "colsnap.untag them and clean again",
-            cleaned.held_by,
-            root,
-        )
     return cleaned
 
 

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from xxhash import xxh3_128_hexdigest
 
 from colsnap.engine.catalog.manifest import seal, unseal
-from colsnap.engine.storage import UNIQUE_NAME, Location, lacks_room, unique_name
+from colsnap.engine.storage import UNIQUE_NAME, DeniedError, Location, lacks_room, unique_name
 from colsnap.errors import CorruptError, Error, NotFoundError, StorageError, UsageError
 
 MAX_NAME = 255
@@ -55,9 +55,15 @@ def _decode(file: Location) -> tuple[str, int]:
 
 def read(root: Location, name: str) -> int | None:
     """The version that has a tag, if any does."""
-    with suppress(NotFoundError):
-        return _decode(tag_file(root, name))[1]
-    return None
+    file = tag_file(root, name)
+    try:
+        return _decode(file)[1]
+    except NotFoundError:
+        return None
+    except StorageError:
+        if root.is_remote and not file.exists():  # those who may not list are refused instead
+            return None
+        raise
 
 
 def _files(root: Location, pattern: re.Pattern[str]) -> list[Location]:
@@ -76,9 +82,16 @@ def read_all(root: Location) -> dict[str, int]:
     return dict(sorted(found))
 
 
+def visible(root: Location) -> dict[str, int]:
+    """`read_all` for showing: none, where listing is denied. A clean must never use this."""
+    with suppress(DeniedError):
+        return read_all(root)
+    return {}
+
+
 def missing_error(root: Location, name: str) -> NotFoundError:
     """The error for a tag that is not there."""
-    known = f"; the tags are {names[:50]}" if (names := list(read_all(root))) else ""
+    known = f"; the tags are {names[:50]}" if (names := list(visible(root))) else ""
     return NotFoundError(f"{root} has no tag {name!r}{known}")
 
 

@@ -12,7 +12,7 @@ from colsnap.engine.catalog import lists, numbering, tags
 from colsnap.engine.catalog.manifest import Manifest, unseal
 from colsnap.engine.catalog.numbering import numbers as numbers
 from colsnap.engine.catalog.numbering import version_file as version_file
-from colsnap.engine.storage import Location, unique_name
+from colsnap.engine.storage import DeniedError, Location, unique_name
 from colsnap.errors import (
     CommitUnknownError,
     ConflictError,
@@ -117,7 +117,7 @@ def load(root: Location, version: int | str | None = None, *, whole: bool = True
             if manifest := read(root, version, whole=whole):
                 return manifest
             raise cleaned_error(root, version)
-        except NotFoundError:
+        except (NotFoundError, DeniedError):  # those who may not list are denied what is missing
             if version in (known := numbers(root)):
                 raise
             if known:

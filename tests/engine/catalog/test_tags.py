@@ -2,8 +2,10 @@
 
 import itertools
 import pickle
+from functools import partial
 
 import pytest
+from mock_bucket import refusal
 
 import colsnap
 from colsnap.engine.catalog import cleaning, tags, versions
@@ -128,3 +130,28 @@ def test_a_clean_that_is_overtaken_keeps_what_versions_unknown_to_it_need(tmp_pa
     monkeypatch.setattr(cleaning, "_sort_versions", sort_versions)
     colsnap.clean(tmp_path, grace=0)
     assert list(colsnap.open(tmp_path)) == [0, 1, 2]
+
+
+def test_without_the_right_to_list_tags_open_and_none_is_put_at_risk(tmp_path, mock):
+    def rule(request):  # S3 denies those who may not list whatever is missing, too
+        is_missing = request.command in ("GET", "HEAD") and request.name not in mock.objects
+        is_hidden = request.is_listing and "shards" not in request.query["prefix"]
+        is_denied = is_hidden or (is_missing and not request.is_listing)
+        return refusal(403, "AccessDenied") if is_denied else None
+
+    for value in range(2):
+        colsnap.write(tmp_path / "set", [value], mode="overwrite")
+    colsnap.tag(tmp_path / "set", "run", 1)
+    mock.take(tmp_path / "set", "data/set")
+    mock.rule, stored = rule, dict(mock.objects)
+    url, given = "s3://data/set", {"storage_options": mock.options}
+    assert list(colsnap.open(url, version="run", **given)) == [0]
+    assert [entry.version for entry in colsnap.versions(url, **given)] == [1, 2]
+    for version, message in ("other", "has no tag 'other'$"), (3, "the newest is 2"):
+        with pytest.raises(colsnap.NotFoundError, match=message):
+            colsnap.open(url, version=version, **given)
+    # Neither could see what the other is doing.
+    for call in partial(colsnap.clean, url, grace=0), partial(colsnap.tag, url, "new"):
+        with pytest.raises(colsnap.StorageError, match=r"cannot list.*AccessDenied"):
+            call(**given)
+    assert mock.objects == stored
