@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice, repeat
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -91,8 +91,15 @@ def of_path(
 
 def of_source(source: Source, count: int) -> Overview:
     """An open dataset or view."""
-    elements = (source[index] for index in range(min(count, source.count)))
+    elements = _first(source, min(count, source.count))
     return Overview(KIND, source.count, source.spec, source.metadata, elements, sample=source)
+
+
+def _first(source: Source, count: int) -> Iterator[Element]:
+    """Gathered, since reads in order would look like a scan, and fetch what follows too."""
+    for start in range(0, count, step := min(source.step(), source.most_gathered)):
+        flat = source.take(np.arange(start, min(start + step, count)), source.copy)
+        yield from map(source.nest, zip(*flat, strict=True))
 
 
 def of_foreign(

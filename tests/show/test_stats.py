@@ -229,3 +229,12 @@ def test_a_sample_fetches_little_of_a_bucket(bucket, monkeypatch):
     assert (n.rows, n.range, file.total_length()) == (1600, (0, 9999), 1600 * 400)
     spans = re.findall(r"bytes=(\d+)-(\d+)", " ".join(bucket.requests))
     assert 0 < sum(int(last) - int(first) for first, last in spans) < source.nbytes / 4
+
+
+def test_a_preview_fetches_its_first_elements_and_not_those_that_follow(mock, tmp_path):
+    file = np.random.default_rng(0).bytes(10_000)
+    colsnap.write(tmp_path / "set", [{"n": n, "file": file} for n in range(400)])
+    mock.take(tmp_path / "set", "data/set")
+    assert "400 elements" in colsnap.open("s3://data/set", storage_options=mock.options)._repr_html_()
+    spans = [re.findall("[0-9]+", one["Range"]) for one in mock.headers if one["Range"]]
+    assert 0 < sum(int(last) - int(first) for first, last in spans) < 40 * len(file)
