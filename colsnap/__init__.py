@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from colsnap.lazy import IMPORTING
 
 if TYPE_CHECKING:
+    from colsnap import images as images
     from colsnap.codecs.column import Column as Column
     from colsnap.codecs.tensors import Ragged as Ragged
     from colsnap.codecs.tensors import Sparse as Sparse
@@ -91,6 +92,9 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "images":  # not in `__all__`, since it needs an extra
+            with IMPORTING:
+                return import_module("colsnap.images")
         if name not in _MODULES:
             raise AttributeError(f"module 'colsnap' has no attribute {name!r}")
         with IMPORTING:

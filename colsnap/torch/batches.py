@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import copy
-import random
-import struct
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 import torch
-from xxhash import xxh3_128_digest
 
 from colsnap.codecs.chunk import offsets_of, split
 from colsnap.codecs.column import Column
@@ -22,16 +18,18 @@ from colsnap.codecs.forms.rows import writable
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read.elements import tree
 from colsnap.errors import Error
-from colsnap.index.picks import Picks
+from colsnap.index.picks import Picks, as_array
 from colsnap.index.schedule import Run, Schedule
 from colsnap.index.shuffle import Order
 from colsnap.lazy import cached_property
+from colsnap.torch.seeding import Seeded, with_globals
 from colsnap.torch.transfer import Sender
 from colsnap.views.open_blocks import OpenBlocks
 from colsnap.views.padding import Joined, Padded, varies_in_length
 from colsnap.views.stream import Read, Stream
 
 _ARRAYS = (np.ndarray, np.generic)
+_MOST_NAMED = 1024  # elements, in a note on an error
 
 
 @cache
@@ -115,19 +113,36 @@ class Batches:
         for start, stop in pairwise(read.run.bounds()):
             yield [found[row] for row in range(start, stop)]
 
-    def _applied(self, run: Run, values: Iterator[Any]) -> Iterator[Any]:
-        for first, value in zip(run.firsts(), values, strict=True):
-            with _seeded(f"{self._seed}/{run.epoch}/{first}"):
-                for function in self._functions:
-                    value = function(value)
+    def _applied(
+        self, run: Run, picks: Picks, values: Iterator[Any], seeded: Seeded
+    ) -> Iterator[Any]:
+        for step, (first, value) in enumerate(zip(run.firsts(), values, strict=True)):
+            try:
+                with seeded(f"{self._seed}/{run.epoch}/{first}"):
+                    for function in self._functions:
+                        value = function(value)
+            except Exception as error:
+                numbers = as_array(picks[run.rows(step, 1)])[:_MOST_NAMED].tolist()
+                error.add_note(f"The batch has these elements of the loader's data: {numbers}")
+                raise
             yield value
 
-    def values(self, read: Read) -> Iterator[Any]:
-        """The value of each step of a read."""
+    def _values(self, read: Read, picks: Picks, seeded: Seeded = with_globals) -> Iterator[Any]:
         if self._collates:
-            return self._applied(read.run, self._as_elements(read))
+            return self._applied(read.run, picks, self._as_elements(read), seeded)
         values = self._as_tensors(read.run, self._columns(read))
-        return self._applied(read.run, values) if self.custom else values
+        return self._applied(read.run, picks, values, seeded) if self.custom else values
+
+    def values(self, run: Run, picks: Picks, seeded: Seeded = with_globals) -> Iterator[Any]:
+        """The value of each of some steps. Nothing is read until the first is drawn."""
+
+        def of_each_read() -> Iterator[Iterator[Any]]:
+            left = picks
+            for read in self.stream.reads_of(run, picks):
+                yield self._values(read, left, seeded)
+                left = left[read.run.bounds()[-1] :]
+
+        return chain.from_iterable(of_each_read())
 
     def for_workers(self, stream: Stream) -> Batches:
         """A copy that is told its elements. So it needs no order, which may be large."""
@@ -151,7 +166,7 @@ class Batches:
             read = Read(run, self.stream.read(picks))
         except Error:
             return task, None
-        content = list(self.values(read)) if self.custom else self._columns(read)
+        content = list(self._values(read, picks)) if self.custom else self._columns(read)
         return run, self._sender.pack(content)
 
     def received(self, run: Run, content: Any) -> Iterator[Any]:
@@ -184,20 +199,3 @@ class _Converted:
             return self._convert(self._steps[step, ...])  # an array, even of one number
         value = self._steps[step]
         return _rows(value, self._column) if type(value) is Joined else _tensors(value)
-
-
-@contextmanager
-def _seeded(label: str) -> Iterator[None]:
-    """Seed the global generators for a while. The model then finds them as it left them."""
-    generator = torch.default_generator  # torch.manual_seed would reseed the GPUs too
-    saved = random.getstate(), np.random.get_state(), generator.get_state()
-    seeds = struct.unpack("<IIQ", xxh3_128_digest(label.encode()))
-    generator.manual_seed(seeds[0])
-    np.random.seed(seeds[1])
-    random.seed(seeds[2])
-    try:
-        yield
-    finally:
-        random.setstate(saved[0])
-        np.random.set_state(saved[1])
-        generator.set_state(saved[2])

@@ -38,7 +38,7 @@ class Epochs(StreamCursor):
         if not isinstance(data, Dataset | Mix):
             raise UsageError(f"expected a colsnap dataset or mix, found a {type(data).__name__}")
         if "prefetch" in options:
-            raise UsageError("there is no prefetch= here: num_workers= reads ahead")
+            raise UsageError("there is no prefetch= here: a DataLoader's num_workers= reads ahead")
         if "epochs" in options:
             raise UsageError("each for loop runs one epoch, so there is no epochs= here")
         if (rank is None) != (world_size is None):

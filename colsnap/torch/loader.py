@@ -14,17 +14,19 @@ from colsnap.dataset import Dataset
 from colsnap.dataset.iterating import StepOptions
 from colsnap.errors import UsageError
 from colsnap.index.keys import whole
-from colsnap.index.schedule import Run
 from colsnap.mixture import Mix
-from colsnap.torch.batches import Batches, pinned
+from colsnap.torch.ahead import Ahead, Steps
+from colsnap.torch.batches import Batches
 from colsnap.torch.epochs import Epochs, distributed_place
 from colsnap.torch.nesting import NumberedSteps, StepNumbers, refuse_nesting
+from colsnap.torch.seeding import for_a_thread, with_globals
 from colsnap.torch.tally import ADVICE
 from colsnap.torch.transfer import Receiver
-from colsnap.views.stream import Read, Stream
+from colsnap.views.stream import Stream
 
 _TASK_BYTES = 1 << 21  # enough to drown the cost of a message between processes
 _PADDING_GROWTH = 4
+_PINNED_AHEAD = 2
 
 
 class Loader(Epochs):
@@ -37,12 +39,17 @@ class Loader(Epochs):
         collate: makes each batch from a list of NumPy elements, in place of the loader.
         transform: applied to each batch, with the global generators of `random`, NumPy and torch
             seeded from the seed and the batch's place in the stream.
+        prefetch: how many batches a thread keeps ready. Without workers, `collate` and `transform`
+            run on it, and must then draw from `batch_rng()` and not from the global generators.
         num_workers: processes that read and transform. They last until `close`.
         multiprocessing_context: how those start, as for `DataLoader`.
         pin_memory: whether tensors come in page-locked memory. It does nothing without CUDA.
+            A thread does the copying, unless `collate` or `transform` runs in the caller's.
         rank: with `world_size`, by default what `torch.distributed` says.
-        options: `Dataset.iterate`'s, except `epochs` and `prefetch`.
+        options: `Dataset.iterate`'s, except `epochs`.
     """
+
+    _ahead: Ahead | None = None  # the running loop's thread
 
     def __init__(
         self,
@@ -51,6 +58,7 @@ class Loader(Epochs):
         *,
         collate: Callable[[list[Element]], Batch] | None = None,
         transform: Callable[[Batch], object] | None = None,
+        prefetch: int = 0,
         num_workers: int = 0,
         multiprocessing_context: str | BaseContext | None = None,
         pin_memory: bool = False,
@@ -76,6 +84,9 @@ class Loader(Epochs):
         self._drop_pool: Callable[[], object] = int
         self._receiver = Receiver()
         self._pin = pin_memory and torch.cuda.is_available()
+        self._depth = whole("prefetch", prefetch)
+        if self._pin and (self._workers or not self._batches.custom):
+            self._depth = self._depth or _PINNED_AHEAD
 
     def _check_rank(self) -> None:
         if self._rank_given:
@@ -104,19 +115,23 @@ class Loader(Epochs):
         if tally.epoch is None and tally.resume and tally.resume.ends_loop(tally.length):
             # A trainer is drawing ahead, in an epoch that other loaders have not finished.
             self._chosen, tally.held = self.epoch - 1, 1
-        stream = self._begin()
+        self._stop_thread()  # an unfinished loop's would take this one's batches from the workers
+        stream, ahead = self._begin(), None
         try:
-            if self._workers:
-                steps = self._from_workers(stream)
-            else:
-                steps = self._here(stream.reads(stream.first))
-            for run, values in steps:
-                ready = map(pinned, values) if self._pin else values
-                for position, value in zip(run.ends(), ready, strict=True):
+            steps = self._from_workers(stream) if self._workers else self._here(stream)
+            if self._depth:
+                self._ahead = ahead = Ahead(steps, self._depth, self._pin, self._batches.custom)
+                steps = ahead.steps
+            elif self._pin:
+                steps = map(Steps.pinned, steps)
+            for ends, values, _ in steps:
+                for position, value in zip(ends, values, strict=True):
                     self._position = position
                     yield value
                     if self._running is not stream:
                         self._check_running(stream)
+            if ahead:
+                self._check_running(stream)  # a `close` during the wait ends the steps early
             self._position, self._spent = stream.schedule.stop or self._position, True
         except Exception:
             if self._running is stream:
@@ -126,6 +141,18 @@ class Loader(Epochs):
         finally:
             if self._running is stream:
                 self._running = None
+            if ahead and self._ahead is ahead:
+                self._stop_thread()
+
+    def _stop_thread(self) -> None:
+        ahead, self._ahead = self._ahead, None
+        if ahead:
+            ahead.stop()
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        if self._ahead:  # its thread was left behind, so the loop would wait for ever
+            self._running = None
 
     def _check_running(self, stream: Stream) -> None:
         if self._running is not stream:
@@ -135,10 +162,12 @@ class Loader(Epochs):
                 + (advice if self._tally.held else "")
             )
 
-    def _here(self, reads: Iterator[Read]) -> Iterator[tuple[Run, Iterator[Any]]]:
-        return ((read.run, self._batches.values(read)) for read in reads)
+    def _here(self, stream: Stream) -> Iterator[Steps]:
+        seeded = for_a_thread() if self._depth else with_globals
+        for run, picks in stream.planned_reads(stream.first):
+            yield Steps(run.ends(), self._batches.values(run, picks, seeded))
 
-    def _from_workers(self, stream: Stream) -> Iterator[tuple[Run, Iterator[Any]]]:
+    def _from_workers(self, stream: Stream) -> Iterator[Steps]:
         if (
             self._pool is not None
             and stream.order.lanes
@@ -166,9 +195,9 @@ class Loader(Epochs):
         while (received := next(messages, None)) is not None:
             task, message = received
             if message is None:  # reading it here fails at the right step, with the error's type
-                yield from self._here(stream.reads_of(*task))
+                yield Steps(task[0].ends(), self._batches.values(*task), self._batches.custom)
             else:
-                yield task, self._batches.received(task, receiver.open(message))
+                yield Steps(task.ends(), self._batches.received(task, receiver.open(message)))
 
     def state_dict(self, steps: int | None = None) -> dict[str, Any]:
         """The state after the batches yielded so far, or after `steps` of the latest loop.
@@ -208,8 +237,10 @@ class Loader(Epochs):
         return batch
 
     def close(self) -> None:
-        """End the running loop and the workers. A later loop starts new ones."""
-        self._pool = self._running = None  # a DataLoader's workers end when it is dropped
+        """End the running loop, the thread and the workers. A later loop starts new ones."""
+        self._running = None
+        self._stop_thread()
+        self._pool = None  # a DataLoader's workers end when it is dropped
         self._drop_pool()
         self._receiver = Receiver()
 
@@ -221,6 +252,7 @@ class Loader(Epochs):
 
     def __getstate__(self) -> dict[str, Any]:
         fresh = {
+            "_ahead": None,
             "_pool": None,
             "_drop_pool": int,
             "_running": None,

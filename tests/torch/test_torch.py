@@ -236,7 +236,8 @@ def test_misuse_is_refused(ds):
         (lambda: next(old), "started again"),
         (lambda: Loader(ds, 8, rank=0), "both rank and world_size"),
         (lambda: Loader(ds, 8, epochs=2), "one epoch"),
-        (lambda: Loader(ds, 8, prefetch=2), "num_workers"),
+        (lambda: Sampler(ds, 8, prefetch=2), "num_workers"),
+        (lambda: Loader(ds, 8, prefetch=-1), "at least 0"),
         (lambda: Loader(ds, None, collate=list), "needs a batch_size"),
         (lambda: Loader([1, 2], 8), "found a list"),
         (lambda: iter(Loader(ds, 1, rank=3, world_size=4)), "uneven"),
@@ -360,6 +361,8 @@ def test_a_loader_goes_on_with_new_workers_after_one_has_died(ds, tmp_path):
 
 def test_pin_memory_pins_every_tensor_if_there_is_cuda(ds, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor + 100)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     for cuda in (False, True):
         monkeypatch.setattr(torch.cuda, "is_available", lambda cuda=cuda: cuda)
         batch = next(iter(Loader(ds, 2, pin_memory=True)))
