@@ -21,14 +21,14 @@ from xxhash import xxh3_128_hexdigest
 
 from colsnap.codecs.chunk import expand, offsets_of
 from colsnap.codecs.tensors import Array
-from colsnap.index.shuffle import Order, noise, permute
+from colsnap.index.shuffle import Order, permute
 from colsnap.lazy import cached_property
 
 _NEARLY = 0.98  # of a band's longest, which makes about 1% of padding
 _AT_WORST = 0.6  # a band goes down to this to get a second batch, without which none would change
 _EVENED = 8  # the last batches, which give up elements so that the very last is not left short
 _LEVELS = 16  # costs within this part of the budget count as alike
-_WAVE = 512  # batches
+_GROUP = 8  # batches, as many as a usual machine has ranks
 
 
 class _Band(NamedTuple):
@@ -100,18 +100,18 @@ class _Plan:
         self.levels = np.ceil(costs / budget * _LEVELS).astype(np.int64)
 
 
-def _in_waves(label: str, levels: Array) -> Array:
-    """The batches in a random order, but for their costs, which slowly fall and rise again.
+def _in_groups(label: str, levels: Array) -> Array:
+    """The batches in a random order, but in groups whose costs are alike.
 
-    A step is consecutive batches, so its ranks get similar costs however many they are.
+    A step is consecutive batches, so the ranks that share a group get similar costs. Larger groups
+    would even out more ranks, but show a single rank long runs of similar rows.
     """
-    count = len(levels)
-    places = np.arange(count)
-    batches = permute(f"{label}/batches", count, places)
-    waves = places * max(1, count // _WAVE) // count
-    sides = np.where(places & 1, levels[batches], -levels[batches])
-    batches = batches[(waves * 4 * _LEVELS + sides).argsort(kind="stable")]
-    return np.roll(batches, noise(f"{label}/phase", 1, "<u8").item() % count)
+    count, groups = len(levels), len(levels) // _GROUP
+    batches = permute(f"{label}/batches", count, np.arange(count))
+    places = levels[batches[: groups * _GROUP]].argsort(kind="stable").reshape(groups, _GROUP)
+    places.sort()  # within each group, back into the random order
+    places = places[permute(f"{label}/groups", groups, np.arange(groups))]
+    return np.append(batches[places], batches[groups * _GROUP :])
 
 
 class _Epoch:
@@ -123,7 +123,7 @@ class _Epoch:
 
     def __init__(self, plan: _Plan, label: str | None) -> None:
         self._plan, self.label = plan, label
-        self._batches = slice(None) if label is None else _in_waves(label, plan.levels)
+        self._batches = slice(None) if label is None else _in_groups(label, plan.levels)
         self.bounds = offsets_of(np.diff(plan.bounds)[self._batches])
 
     @cached_property

@@ -88,10 +88,18 @@ def test_padding_is_slight_and_ranks_get_similar_costs(large, budget):
     costs = np.array([len(batch) * batch.max() for batch in lengths])
     assert costs.max() <= budget and costs.mean() > 0.9 * budget
     assert 1 - sum(map(np.sum, lengths)) / costs.sum() < 0.03
-    steps = np.lib.stride_tricks.sliding_window_view(costs, 8)  # wherever a resume starts them
-    assert (steps.mean(1) / steps.max(1)).mean() > 0.97
-    longest = np.log([batch.max() for batch in lengths])
-    assert abs(np.corrcoef(longest[:-1], longest[1:])[0, 1]) < 0.5  # sorted ones have 1
+    for first, least in ((0, 0.975), (4, 0.95)):  # a resume on other ranks may split the groups
+        steps = costs[first:][: (len(costs) - first) // 8 * 8].reshape(-1, 8)
+        assert (steps.mean(1) / steps.max(1)).mean() > least
+
+
+def test_a_step_says_nothing_of_the_lengths_in_later_ones(large):
+    """Long rows fill this budget least, so evening out the ranks brings them together."""
+    batches = large.iterate(budget=8192, by="length", shuffle=True)
+    longest = np.log([batch["length"].max() for batch in batches])
+    steps = longest[: len(longest) // 8 * 8].reshape(-1, 8).mean(1)
+    for lag in (1, 2, 4, 16):
+        assert abs(np.corrcoef(steps[:-lag], steps[lag:])[0, 1]) < 0.15
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 7, 16])
@@ -184,10 +192,10 @@ def test_the_order_never_changes(tmp_path):
     small = dataset(tmp_path / "small", [number * 7 % 11 for number in range(16)])
     assert ids(small.iterate(budget=24, by="tokens", shuffle=True, seed=1, epoch=2)) == [
         [12, 15, 1],
-        [3, 9],
-        [2, 0, 11, 13, 8, 5],
         [7, 10, 4],
+        [2, 0, 11, 13, 8, 5],
         [14, 6],
+        [3, 9],
     ]
     assert ids(small.iterate(budget=24, by="tokens")) == [
         [3, 6],
@@ -203,9 +211,9 @@ def test_the_order_never_changes(tmp_path):
     batches = ids(colsnap.open(tmp_path / "many").iterate(**options))
     assert (len(batches), batches[0], batches[150], batches[-1]) == (
         323,
-        [7165, 13463, 1388, 15758, 18297],
-        [13315, 2315, 17628],
-        [4237, 17598, 16312, 12032, 9493],
+        [8406, 9626, 3117, 7153, 11400, 14948, 7364, 9903],
+        [10687, 12428, 17196, 12217, 8392, 7106],
+        [17379, 1169, 12024, 14807],
     )
 
 
