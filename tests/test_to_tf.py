@@ -101,6 +101,21 @@ def test_a_pipeline_resumes_from_a_count_of_steps_on_other_ranks(tmp_path):
     assert np.concatenate(seen).tolist() == list(ds.iterate(**options))
 
 
+def test_a_mix_goes_on_after_the_steps_that_were_trained_on(tmp_path):
+    ds = colsnap.write(tmp_path / "ds", ({"id": i} for i in range(200)))
+    halves = [ds.select(range(100)), ds.select(range(100, 200))]
+    first = colsnap.mix(halves, [1, 1]).iterate(4, True)
+    seen = [batch["id"] for batch in from_iterator(first).take(5).as_numpy_iterator()]
+    second = colsnap.mix(halves, [1, 3], after=first.skip_steps(5), source="half")
+    resumed = colsnap.mix(halves, [1, 3], source="half").iterate(4, True)
+    resumed.load_state_dict(second.iterate(4, True).state_dict())
+    found = from_iterator(resumed).take(20).as_numpy_iterator()
+    for batch, expected in zip(found, second.iterate(4, True), strict=False):
+        np.testing.assert_equal(batch, expected)
+        seen.append(batch["id"])
+    assert len(np.unique(seen)) == 100
+
+
 def test_a_mix_is_infinite(tmp_path):
     ds = colsnap.write(tmp_path / "d", range(5))
     steps = colsnap.mix([ds, ds.select([0])], [2, 1]).iterate(4, True)

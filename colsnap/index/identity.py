@@ -10,8 +10,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from xxhash import xxh3_64_hexdigest
+import numpy as np
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
+from colsnap.codecs.tensors import Array
 from colsnap.errors import UsageError
 
 TRAINER_KEY = "trainer"
@@ -19,6 +21,14 @@ TRAINER_KEY = "trainer"
 
 GAINED = "+"
 """Begins the stamp of a column that was not there when the elements were settled."""
+
+
+def digest_of(lengths: Array) -> Array:
+    """Names the lengths that a plan rests on, as one more of its arrays.
+
+    A view's fingerprint needs that, since its source's stays the same when values are updated.
+    """
+    return np.array([xxh3_64_intdigest(np.ascontiguousarray(lengths, "<i8").data)], np.uint64)
 
 
 def joint_stamps(of_datasets: Iterable[Mapping[str, str]]) -> dict[str, str]:
@@ -34,17 +44,16 @@ def joint_stamps(of_datasets: Iterable[Mapping[str, str]]) -> dict[str, str]:
     }
 
 
-def check_stamps(saved: object, stamps: Mapping[str, str], read: Iterable[str]) -> None:
-    """Raise if a column that is read has been written since `saved` were the stamps."""
-    if not isinstance(saved, Mapping):
-        raise UsageError(f"a state's 'changed' must be a dict, found {saved!r:.80}")
-    for name in read:
-        then, now = saved.get(name), stamps.get(name, "")
-        if then != now and not (then is None and now[:1] in ("", GAINED)):
-            raise UsageError(
-                f"the state was saved for other data: column {name!r} has other values here. "
-                "Open the version that the run began with, or leave that column out"
-            )
+def rewritten(
+    saved: Mapping[str, str], stamps: Mapping[str, str], names: Iterable[str]
+) -> list[str]:
+    """Those of some columns that had other values when `saved` were the stamps."""
+    pairs = ((name, saved.get(name), stamps.get(name, "")) for name in names)
+    return [
+        name
+        for name, then, now in pairs
+        if then != now and not (then is None and now[:1] in ("", GAINED))
+    ]
 
 
 class Identity(dict[str, Any]):
@@ -77,7 +86,13 @@ class Identity(dict[str, Any]):
                     f"the state was saved for {what}: its {key} is {saved!r}, and here it is "
                     f"{mine!r}"
                 )
-        check_stamps(state.get("changed", {}), self.get("changed", {}), self.read)
+        if not isinstance(stamps := state.get("changed", {}), Mapping):
+            raise UsageError(f"a state's 'changed' must be a dict, found {stamps!r:.80}")
+        if names := rewritten(stamps, self.get("changed", {}), self.read):
+            raise UsageError(
+                f"the state was saved for other data: column {names[0]!r} has other values here. "
+                "Open the version that the run began with, or leave that column out"
+            )
 
     def fits(self, state: Mapping[str, Any]) -> bool:
         """Whether `check` passes."""

@@ -21,6 +21,7 @@ import numpy as np
 from colsnap.codecs.chunk import expand, offsets_of
 from colsnap.codecs.tensors import Array
 from colsnap.index.fitting import NUMBER, NUMBER_BITS, fit
+from colsnap.index.identity import digest_of
 from colsnap.index.shuffle import noise, permute
 
 OVERLONG = ("split", "truncate", "drop", "error")
@@ -66,6 +67,7 @@ class Plan(NamedTuple):
     long_bounds: Array
     long_rows: Array
     long_huge: Array
+    digest: Array
 
     @property
     def packs(self) -> int:
@@ -109,7 +111,8 @@ def plan(lengths: Array, length: int, overlong: str, seed: int) -> Plan:
         np.concatenate(arrays, axis=-1) for arrays in zip(*found, strict=True)
     )
     stretches = np.array([offsets_of(one) for one in stretches])
-    return Plan(stretches, _bounds(counts), rows, sizes, _bounds(fulls), long_rows, long_huge)
+    long = _bounds(fulls), long_rows, long_huge
+    return Plan(stretches, _bounds(counts), rows, sizes, *long, digest_of(lengths))
 
 
 def _bounds(counts: Array) -> Array:

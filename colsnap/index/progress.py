@@ -13,7 +13,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from colsnap.errors import UsageError
-from colsnap.index.identity import TRAINER_KEY, Identity, check_stamps
+from colsnap.index.identity import TRAINER_KEY, Identity, rewritten
 
 ENDLESS = 1 << 62
 """The length of a mix's only epoch."""
@@ -27,11 +27,13 @@ class Member(NamedTuple):
     Attributes:
         lineage: the same for all versions of the stored datasets that it reads.
         stored: the same while those have the same elements.
+        version: the number of the version that it reads, if there is only one.
     """
 
     identity: Identity
     lineage: str
     stored: str
+    version: int | None
 
 
 class Standing(NamedTuple):
@@ -44,6 +46,7 @@ class Standing(NamedTuple):
     changed: Mapping[str, str] | None = None
     lineage: str | None = None
     stored: str | None = None
+    version: int | None = None
 
     @classmethod
     def of(cls, entry: Any) -> Standing:
@@ -55,6 +58,7 @@ class Standing(NamedTuple):
                 all(isinstance(text, str) for text in texts)
                 and isinstance(found.changed or {}, Mapping)
                 and _is_count(found.given)
+                and _is_count(found.version or 0)
                 and (found.block is None or is_block(found.block))
             ):
                 return found
@@ -65,9 +69,11 @@ class Standing(NamedTuple):
         entry = {key: value for key, value in self._asdict().items() if value is not None}
         return entry | {"given": given} | ({"changed": dict(self.changed)} if self.changed else {})
 
-    def check(self, identity: Identity) -> None:
-        """Raise if a dataset with these elements now reads other values."""
-        check_stamps(self.changed or {}, identity.get("changed", {}), identity.read)
+    def is_other_version(self, member: Member) -> bool:
+        """Whether a dataset reads the same stored data, with other elements or other values."""
+        then, now = self.changed or {}, member.identity.get("changed", {})
+        edited = self.stored != member.stored or bool(rewritten(then, now, {**then, **now}))
+        return self.lineage == member.lineage and edited
 
 
 def _is_count(number: object) -> bool:
@@ -90,6 +96,8 @@ class Progress(NamedTuple):
         """From the state of a mix, or of one dataset by itself."""
         if not _is_count(position := state["position"]):
             raise UsageError(f"expected a count as the state's position, found {position!r:.80}")
+        if option := next((key for key in ("budget", "weights") if key in state), None):
+            raise UsageError(f"a mix takes no {option}=, so it cannot go on after a run with that")
         if "mix" not in state:
             own = {key: state[key] for key in ("data", "block", "changed") if key in state}
             return cls(position, [Standing.of({**own, "salt": "", "given": position})])
@@ -107,7 +115,8 @@ class Progress(NamedTuple):
         waiting: dict[str, list[Standing]] = {}
         for standing in self.standings:
             waiting.setdefault(standing.data, []).append(standing)
-        found = [_claim(waiting.get(m.identity["data"], []), m.identity) for m in members]
+        queues = [waiting.get(member.identity["data"]) for member in members]
+        found = [queue.pop(0) if queue else None for queue in queues]
         left = [standing for some in waiting.values() for standing in some if standing.given]
         used = {standing.salt for standing in self.standings}
         salts = (salt for number in count() if (salt := f"{number}:") not in used)
@@ -116,36 +125,24 @@ class Progress(NamedTuple):
             if known is None:
                 _refuse_other_version(number, member, left)
             standing = known or Standing(member.identity["data"], next(salts))
-            changed = member.identity.get("changed")
+            changed, (_, lineage, stored, version) = member.identity.get("changed"), member
             standings.append(
-                standing._replace(changed=changed, lineage=member.lineage, stored=member.stored)
+                standing._replace(changed=changed, lineage=lineage, stored=stored, version=version)
             )
         return Progress(self.position, standings + left)
-
-
-def _claim(standings: list[Standing], identity: Identity) -> Standing | None:
-    """Take out the first of these that the dataset can go on from."""
-    for place, standing in enumerate(standings):
-        with suppress(UsageError):
-            standing.check(identity)
-            return standings.pop(place)
-    return None
 
 
 def _refuse_other_version(number: int, member: Member, left: list[Standing]) -> None:
     """Raise if a dataset only seems new, since it would silently give its elements again."""
     for standing in left:
-        if standing.data == member.identity["data"] or standing.lineage == member.lineage:
-            try:
-                standing.check(member.identity)
-            except UsageError as error:
-                raise UsageError(f"dataset {number}: {error}") from None
-        if standing.lineage == member.lineage and standing.stored != member.stored:
+        if standing.is_other_version(member):
+            version = "that version" if standing.version is None else f"version={standing.version}"
             raise UsageError(
                 f"dataset {number} reads another version of data that has given {standing.given} "
-                "elements, which would come again. Keep the version that the run began with in "
-                "the mix, even at weight 0, or to begin anew remove the entry for "
-                f"{standing.data!r} from the state's 'datasets'"
+                f"elements, which would come again. To go on, open it with {version}, and list "
+                "any appended elements as a dataset of their own. To begin anew, keep the earlier "
+                f"version in the mix at weight 0, or remove the entry for {standing.data!r} from "
+                "the state's 'datasets'"
             )
 
 

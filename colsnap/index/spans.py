@@ -11,6 +11,7 @@ import numpy as np
 
 from colsnap.codecs.chunk import offsets_of
 from colsnap.codecs.tensors import Array
+from colsnap.index.identity import digest_of
 
 _FEW = 4
 
@@ -29,6 +30,7 @@ class Spans(NamedTuple):
     firsts: Array
     run_starts: Array
     guide: Array
+    digest: Array
 
     @classmethod
     def within(cls, runs: Array, length: int, stride: int) -> Spans:
@@ -38,10 +40,11 @@ class Spans(NamedTuple):
         firsts = offsets_of((runs[roomy] - min(length, longest)) // min(stride, longest) + 1)
         guided = np.diff(-(-firsts >> _shift(firsts)))
         guide = np.arange(len(guided), dtype=np.min_scalar_type(len(guided))).repeat(guided)
-        spans = cls(firsts, offsets_of(runs)[:-1][roomy], guide)
+        spans = cls(firsts, offsets_of(runs)[:-1][roomy], guide, digest_of(runs))
         if spans.total > _FEW * len(guided):
             return spans
-        return cls(firsts[-1:].copy(), spans.starts(np.arange(spans.total), stride), np.empty(0))
+        starts = spans.starts(np.arange(spans.total), stride)
+        return cls(firsts[-1:].copy(), starts, np.empty(0), spans.digest)
 
     @property
     def total(self) -> int:

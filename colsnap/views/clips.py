@@ -62,9 +62,9 @@ class Clips(View):
         self._homes = [(numbers[steps[place][0]], steps[place][1]) for place in self._kept]
         self.latest = source.only(self._names)
         self._plan = plan or Shared(Spans.within(_episodes(source, by), length, stride))
-        count = Spans(*self._plan.arrays).total
+        count = (spans := Spans(*self._plan.arrays)).total
         nbytes = count * length * self.latest.nbytes // max(1, source.count)
-        named = fingerprint("clips", source.fingerprint, by, length, stride)
+        named = fingerprint("clips", source.fingerprint, by, length, stride, spans.digest.item())
         super().__init__(spec, count, named, nbytes, source.copy)
         self.metadata, self._alone = source.metadata, dict[str, Source]()
         self._read_tapes = False  # last time

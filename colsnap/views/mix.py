@@ -85,16 +85,16 @@ class Mixture(View):
     def restored(self, order: Order, state: Mapping[str, Any]) -> tuple[Order, Mapping[str, Any]]:
         """The order that a state is a position in, and the state as that order's would be."""
         options = options_of(order.identity)
+        if self._after is not None and _place(state) == _place(self._after):
+            # A trainer that resumes from a checkpoint loads the very state that this mix follows.
+            order = self._order(self.begun, **options)
+            return order, {**self.identity, **order.identity, "position": self.begun.position}
         if state["data"] == self.fingerprint and "mix" in state:
             # Release 0.2.0 listed no datasets, since all of them began at position 0.
             saved = Progress.of(state) if "datasets" in state else Progress()
             order = self._order(saved.matched(self._members), **options)
             if order.identity["mix"] == state["mix"]:
                 return order, {key: state[key] for key in state if key != "datasets"}
-        if self._after is not None and _place(state) == _place(self._after):
-            # A trainer that resumes from a checkpoint loads the very state that this mix follows.
-            order = self._order(self.begun, **options)
-            return order, {**self.identity, **order.identity, "position": self.begun.position}
         Identity(options).check(options_of(state))
         same_data = state["data"] == self.fingerprint
         what = "another order, such as other weights" if same_data else "other data"
@@ -126,7 +126,9 @@ def _member(source: Source) -> Member:
     manifests = [origin.manifest for origin in source.origins()]
     lineages = sorted({manifest.lineage for manifest in manifests})
     stored = sorted({manifest.elements or manifest.fingerprint for manifest in manifests})
-    return Member(source.identity, fingerprint(lineages)[:16], fingerprint(stored)[:16])
+    version, *others = {manifest.version for manifest in manifests}
+    names = fingerprint(lineages)[:16], fingerprint(stored)[:16]
+    return Member(source.identity, *names, None if others else version)
 
 
 def _with_key(spec: Spec, key: object) -> Spec:

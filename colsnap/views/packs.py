@@ -64,8 +64,8 @@ class Packs(View):
         self.parts, self.latest, self._settings = [source], source, settings
         self._plan = plan or Shared(_planned(source, settings))
         spec, self._kept = aligned.narrowed(_packed_spec(source.spec, settings.length), kept)
-        count = Plan(*self._plan.arrays).packs
-        named = fingerprint("pack", source.fingerprint, *settings)
+        count = (planned := Plan(*self._plan.arrays)).packs
+        named = fingerprint("pack", source.fingerprint, *settings, planned.digest.item())
         super().__init__(spec, count, named, 0, source.copy)
         self._places = [place for place in self._kept if place < len(source.columns)]
         sizes = [column.slot_bytes for column in self.columns.values()]

@@ -54,8 +54,11 @@ class Windows(OnTapes):
         if not (cross or plan):
             plan = Shared(Spans.within(aligned.lengths(source, names), length, stride))
         self._plan, self._spacing = plan, min(stride, total)  # the same windows, in an int64
-        count = Spans(*plan.arrays).total if plan else max(0, (total - length) // stride + 1)
-        named = (source.fingerprint, names[0], total, length, stride, *["inside"] * (not cross))
+        count = max(0, (total - length) // stride + 1)
+        named = [source.fingerprint, names[0], total, length, stride]
+        if plan:
+            count = (spans := Spans(*plan.arrays)).total
+            named.append(spans.digest.item())
         nbytes = count * sum(columns[place].slot_bytes for place in self._kept)
         super().__init__(spec, count, fingerprint(*named), nbytes, source.copy)
         self.metadata, self._tapes = source.metadata, dict(zip(self.columns, tapes, strict=True))

@@ -91,6 +91,23 @@ def test_transformers_trainer_resumes_with_another_mix(three, tmp_path):
     assert model.seen == expected(three, 5, 7)
 
 
+def test_accelerate_resumes_with_another_mix(three, tmp_path):
+    accelerate, seen = pytest.importorskip("accelerate"), []
+
+    def train(mixed, steps, resume=False):
+        accelerator, loader = accelerate.Accelerator(cpu=True), Loader(mixed, 4, shuffle=True)
+        accelerator.register_for_checkpointing(loader)
+        if resume:
+            accelerator.load_state(tmp_path / "saved")
+        seen.extend(ids(loader, steps))
+        accelerator.save_state(tmp_path / "saved")
+
+    train(first_mix(three), 5)
+    train(second_mix(three, torch.load(tmp_path / "saved" / "custom_checkpoint_0.pkl")), 3, True)
+    train(second_mix(three), 4, True)
+    assert seen == expected(three, 5, 7)
+
+
 def lightning_fit(make_loader, seen, resume=None, **options):
     lightning = pytest.importorskip("lightning")
     from colsnap.torch.lightning import ExactResume

@@ -157,7 +157,7 @@ def test_another_order_than_the_states_is_refused(four, options):
         colsnap.mix(four, [1] * 4).iterate(**options).load_state_dict(state)
 
 
-def test_a_later_version_goes_on_unless_what_is_read_differs(tmp_path, four):
+def test_a_later_version_with_the_same_elements_goes_on(tmp_path, four):
     path = tmp_path / "ds"
     steps = colsnap.mix([write(path, 9, 5000), four[0]], [1, 1]).iterate(10, "blocks", start=100)
     state, coming = saved(steps), [i for i in ids(steps, 10) if i > APART]
@@ -170,8 +170,53 @@ def test_a_later_version_goes_on_unless_what_is_read_differs(tmp_path, four):
     assert own(wider) == coming
     colsnap.add_columns(path, lambda e: {"tokens": e["tokens"] + 1}, replace=True)
     assert own(colsnap.open(path, ["id"])) == coming
-    with pytest.raises(colsnap.UsageError, match=r"dataset 0: .*'tokens' has other values"):
-        own(colsnap.open(path))
+    assert own(colsnap.open(path)) == coming
+
+
+def test_corrected_values_go_on_after_a_state_that_no_longer_loads(tmp_path):
+    steps = colsnap.mix([write(tmp_path, 0, 50)], [1]).iterate(5, True, start=10)
+    state, coming = saved(steps), ids(steps, 8)
+    corrected = colsnap.update(tmp_path, coming[:1], {"tokens": [np.array([-1])]})
+    with pytest.raises(colsnap.UsageError, match="'tokens' has other values"):
+        colsnap.mix([corrected], [1]).iterate(5, True).load_state_dict(state)
+    steps = colsnap.mix([corrected], [1], after=state).iterate(5, True)
+    assert next(steps)["tokens"][0].tolist() == [-1]
+    steps.load_state_dict(state)  # as a trainer does
+    assert ids(steps, 8) == coming
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda ds: ds.pack(8),
+        lambda ds: ds.windows("tokens", 2, cross=False),
+        lambda ds: ds.clips(1, 2, by="id"),
+        lambda ds: ds.filter(lambda batch: batch["id"] > 0).pack(8),
+        lambda ds: ds.sort("id"),
+    ],
+)
+def test_a_view_that_an_update_has_rearranged_never_silently_begins_again(tmp_path, view):
+    older = write(tmp_path, 0, 50)
+    steps = colsnap.mix([view(older)], [1]).iterate(start=2)
+    swapped = older[[4, 1]]["tokens"]  # so there are as many tokens as before
+    newer = colsnap.update(tmp_path, [1, 4], {"tokens": swapped, "id": [0, 0]})
+    with pytest.raises(colsnap.UsageError, match="open it with version=1,"):
+        colsnap.mix([view(newer)], [1], after=steps)
+    assert colsnap.mix([view(colsnap.open(tmp_path, version=1))], [1], after=steps).given() == [2]
+    assert colsnap.mix([view(newer), view(older)], [1, 0], after=steps).given() == [0, 2]
+
+
+def test_a_filter_by_a_column_that_is_not_read_never_silently_begins_again(tmp_path):
+    def packs():
+        return colsnap.open(tmp_path).filter(lambda batch: batch["id"] > 0).pack(8)
+
+    write(tmp_path, 0, 50)
+    steps = colsnap.mix([packs()], [1]).iterate(start=2)
+    scored = colsnap.add_columns(tmp_path, {"score": np.arange(50)})
+    assert colsnap.mix([scored.sort("score").pack(8)], [1], after=steps).given() == [0]
+    colsnap.update(tmp_path, [9], {"id": [0]})
+    with pytest.raises(colsnap.UsageError, match="dataset 0 reads another version"):
+        colsnap.mix([packs()], [1], after=steps)
 
 
 def test_an_appended_dataset_never_silently_begins_again(tmp_path):
@@ -227,6 +272,8 @@ def test_mistakes_are_named(four, tmp_path):
         ({"after": {**state, "datasets": [3]}}, "where a dataset stands"),
         ({"after": {**state, "datasets": [{**entry, "given": -1}]}}, "where a dataset stands"),
         ({"after": {**state, "datasets": [{**entry, "later": 1}]}}, "where a dataset stands"),
+        ({"after": four[0].iterate(budget=9, by="tokens")}, "takes no budget="),
+        ({"after": four[0].iterate(weights="id")}, "takes no weights="),
         ({"source": "id"}, "already have a column 'id'"),
         ({"source": True}, "name of a new column"),
     ]:
@@ -290,6 +337,7 @@ def test_a_continued_order_and_its_state_never_change(released):
         "given": 676,
         "lineage": "a89bb48d5b3b7d30",
         "stored": "e6507549995d4fba",
+        "version": 4,
     }
 
 
@@ -306,10 +354,3 @@ def test_packed_datasets_mix_by_tokens_and_go_on(four):
     assert mixed.given() == [9, 3, 0]
     seen += rows(mixed.iterate(shuffle=True), 8)
     assert len(set(seen)) == 20
-
-
-def test_packs_of_other_tokens_never_silently_begin_again(tmp_path):
-    steps = colsnap.mix([write(tmp_path / "ds", 0, 50).pack(16)], [1]).iterate(start=2)
-    colsnap.add_columns(tmp_path / "ds", lambda e: {"tokens": e["tokens"].repeat(2)}, replace=True)
-    with pytest.raises(colsnap.UsageError, match="'tokens' has other values"):
-        colsnap.mix([colsnap.open(tmp_path / "ds").pack(16)], [1], after=steps)

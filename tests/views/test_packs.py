@@ -308,9 +308,9 @@ def test_states_of_these_views_stay_valid():
         ds.windows("plain/tokens", 2).clips(1, by="plain/tokens"),
     ]
     assert [view.iterate().state_dict()["data"] for view in views] == [
-        "d5e9c54548d3bce45c5d610166b0d30b",
-        "442f57a56928292adceaa9c8d34b78d9",
-        "ec3822db9f17f9c4365d8566a783e208",
+        "839cf20d3bbdc66f547fb8de271a2473",
+        "339515a9dc2bb9d5130078110fa3a816",
+        "8d6a2a095b26f602fde839f13785b152",
     ]
 
 
