@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import random
+import re
 import shutil
 import socket
 import subprocess
@@ -51,6 +52,21 @@ def server(folder: Path) -> Iterator[int]:
     """Runs a server with one empty bucket, and gives its port."""
     if not shutil.which("weed"):
         raise Unavailable("SeaweedFS's `weed` is not on the path")
+    while True:
+        with _started(folder) as port:
+            if not _spins((folder / "log").read_text()):
+                yield port
+                return
+        shutil.rmtree(folder)
+
+
+def _spins(log: str) -> bool:
+    """SeaweedFS 4.18 takes all cores for good if a part of it rejoins before it is seen to go."""
+    return bool(re.search(r"\+ client (\S+)\n(?:(?!.*- client \1).*\n)*.*\+ client \1\n", log))
+
+
+@contextmanager
+def _started(folder: Path) -> Iterator[int]:
     import boto3
     from botocore.config import Config
     from botocore.exceptions import BotoCoreError, ClientError
