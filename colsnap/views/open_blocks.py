@@ -21,6 +21,7 @@ _WORTH_A_REQUEST = 1 << 20  # a request of its own pays if it avoids fetching th
 # The room that blocks need, in windows: with the last still leaving, and with the next too.
 _WINDOWS_OPEN = 1.5
 _WINDOWS_AHEAD_IN_MEMORY, _WINDOWS_AHEAD_IN_CACHE = 3, 1.9
+_WINDOWS_AT_EASE = 4  # with less room, the next are started only once the last have left
 
 
 class OpenBlocks:
@@ -90,6 +91,8 @@ class OpenBlocks:
         span, coming = schedule.run(run.position, steps) or run, []
         self._prepared = range(span.position, span.end)
         if self._fetches and self._has_room(_WINDOWS_AHEAD_IN_MEMORY, _WINDOWS_AHEAD_IN_CACHE):
+            if self._order.lanes and not self._has_room(_WINDOWS_AT_EASE, _WINDOWS_AT_EASE):
+                reach -= 3 * steps
             later = schedule.run(run.position + max(reach, steps) * stride, steps)
             coming = self._blocks(later) if later and later.epoch == run.epoch else []
         self._turn_to(self._blocks(span), coming)

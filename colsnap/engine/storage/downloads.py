@@ -1,37 +1,35 @@
 """The download cache: sparse local copies of remote shards, shared by a machine's processes.
 
-A copy is the shard's bytes, then a flag for each page that has arrived, then the stamps of
-`reservations`, which keep two processes from fetching one page. It needs no sync, since readers
-check every block anyway and drop a copy that fails.
+`reservations` keep two processes from fetching one page. A copy needs no sync, since readers check
+every block anyway and drop a copy that fails.
 """
 
 from __future__ import annotations
 
-import fcntl
 import os
-import re
-import sys
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, TypeAlias
 
 from colsnap.codecs.tensors import Array
-from colsnap.engine.storage import client, mapping
+from colsnap.engine.storage import client, eviction, mapping
 from colsnap.engine.storage.location import Ranges, Span
 from colsnap.engine.storage.reservations import Reservation
+from colsnap.engine.storage.sparse import PAGE, Sparse, pages_of
 from colsnap.errors import Error, UsageError
 
 DEFAULT_SIZE = 20 << 30
 
-_PAGE = 4096
 _MAX_GAP = 64  # pages; fetching across a gap this small is cheaper than another request
 _MAX_REQUEST = 2048  # pages; enough for one block of a block shuffle
-_OWN_FILE = re.compile(r"[0-9a-f]{20}-[0-9]+\.shard-[0-9a-f]{16}")
+# Shares of the limit: when room is made, down to what, and how far any one process may fill it.
+_FULL, _EMPTIED, _BRIM = 0.85, 0.8, 0.9
 
 _Pages: TypeAlias = tuple[str, range]  # of the copy with this name
 Task: TypeAlias = "Future[list[Task]]"  # it may leave some of its pages to further tasks
@@ -43,6 +41,7 @@ class _Usage:
 
     allowance: int = 0  # the bytes that it may add before it must look at the folder again
     pending: dict[_Pages, Task] = field(default_factory=dict)
+    turn: threading.Lock = field(default_factory=threading.Lock)  # to plan and to take room
 
 
 @cache
@@ -73,10 +72,10 @@ class Downloads:
         return _usage(self, os.getpid())
 
     def admit(self, size: int) -> bool:
-        """Whether `size` more bytes may be stored, after dropping the copies least lately used."""
+        """Whether `size` more bytes may be stored, after dropping the oldest."""
         usage = self.usage
         os.makedirs(os.path.expanduser(self.folder), 0o700, exist_ok=True)  # users may delete it
-        if size > 0.8 * self.limit:  # no use in dropping anything
+        if size > _EMPTIED * self.limit:  # no use in dropping anything
             return False
         if usage.allowance < size:
             # Each process takes a small share of the free room at a time, so together they fit.
@@ -85,29 +84,11 @@ class Downloads:
         return usage.allowance >= 0
 
     def _make_room(self, wanted: int) -> int:
-        files = []
-        for entry in os.scandir(os.path.expanduser(self.folder)):
-            with suppress(FileNotFoundError):
-                if _OWN_FILE.fullmatch(entry.name):
-                    files.append((entry.stat().st_mtime, entry.stat().st_blocks * 512, entry.path))
-        used = sum(size for _, size, _ in files)
-        for _, size, path in sorted(files):
-            if used + wanted <= 0.8 * self.limit:
-                break
-            with suppress(OSError), open(path, "r+b") as file:  # NFS locks only for a writer
-                if not _is_mapped(file.fileno()):
-                    os.unlink(path)
-                    used -= size
-        return int(0.9 * self.limit) - used
-
-
-def _is_mapped(descriptor: int) -> bool:
-    """Whether any process has a copy mapped. If not, none can map it while this stays open."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)  # on a volume without locks, none is mapped
-    return False
+        files = eviction.contents(folder := os.path.expanduser(self.folder))
+        if (needed := sum(files.values()) + wanted) > _FULL * self.limit:
+            eviction.evict(files, int(needed - _EMPTIED * self.limit))
+            files = eviction.contents(folder)
+        return int(_BRIM * self.limit) - sum(files.values())
 
 
 @dataclass(frozen=True)
@@ -123,38 +104,31 @@ class Copy:
     def _path(self) -> str:
         return f"{os.path.expanduser(self.downloads.folder)}/{self.name}"
 
-    @contextmanager
-    def _open(self, flags: int = os.O_RDONLY) -> Iterator[int]:
-        descriptor = os.open(self._path, flags | os.O_NOFOLLOW, 0o600)
-        try:
-            yield descriptor
-        finally:
-            os.close(descriptor)
+    @property
+    def _count(self) -> int:
+        return len(pages_of(0, self.size))
 
-    def _flags(self, descriptor: int) -> bytes:
-        pages = _pages(0, self.size).stop
-        return os.pread(descriptor, pages, pages * _PAGE).ljust(pages, b"\0")
-
-    def _has(self, descriptor: int, spans: Sequence[Span]) -> bool:
-        flags = self._flags(descriptor)
-        pages = (_pages(start, size) for start, size in spans)
-        return all(flags.find(0, run.start, run.stop) < 0 for run in pages)
+    def _open(self, flags: int = os.O_RDONLY) -> AbstractContextManager[Sparse]:
+        return Sparse.open(self._path, self._count, flags)
 
     def read_into(self, ranges: Ranges) -> bool:
-        """Fill the buffers, if all of their pages are here."""
-        with suppress(OSError), self._open() as descriptor:
-            if self._has(descriptor, [(start, len(buffer)) for start, buffer in ranges]):
-                os.utime(descriptor)
-                return all(os.preadv(descriptor, [b], start) == len(b) for start, b in ranges)
+        """Fill the buffers, if all of their pages are here, and stay until they have been read."""
+        pages = [pages_of(start, len(buffer)) for start, buffer in ranges]
+        with suppress(OSError), self._open() as file:
+            reads = (os.preadv(file.descriptor, [b], start) == len(b) for start, b in ranges)
+            return file.has(pages) and all(reads) and file.has(pages)
         return False
 
     def map(self, needed: Sequence[Span]) -> Array | None:
         """The copy, mapped, if the needed spans are here. It stays in the cache while mapped."""
-        with suppress(OSError), self._open() as descriptor:
-            if needed and self._has(descriptor, needed):
-                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)  # the mapping inherits this
-                os.utime(descriptor)
-                return mapping.map_file(descriptor, self.size)
+        pages = [pages_of(*span) for span in needed]
+        with suppress(OSError), self._open() as file:
+            if needed and file.has(pages):
+                file.share()  # the mapping inherits this
+                if file.has(pages):
+                    with suppress(OSError), self._open(os.O_RDWR) as writable:
+                        writable.stamp(file.pages)
+                    return mapping.map_file(file.descriptor, self.size)
         return None
 
     def delete(self) -> None:
@@ -164,10 +138,10 @@ class Copy:
 
     def _plan(self, spans: Sequence[Span]) -> tuple[list[Task], list[range]]:
         """The requests under way that bring some of the spans, and those that are still needed."""
-        usage, flags, tasks = self.downloads.usage, bytearray(_pages(0, self.size).stop), []
-        with suppress(OSError), self._open() as descriptor:
-            flags[:] = self._flags(descriptor)
-        wanted = [run for start, size in spans if (run := _pages(start, size))]
+        usage, flags, tasks = self.downloads.usage, bytearray(self._count), []
+        with suppress(OSError), self._open() as file:
+            flags[:] = file.flags()
+        wanted = [run for start, size in spans if (run := pages_of(start, size))]
         for (name, run), task in usage.pending.copy().items():
             if name == self.name and not task.done():
                 flags[run.start : run.stop] = b"\1" * len(run)
@@ -177,9 +151,8 @@ class Copy:
 
     def _start(self, run: range) -> Task:
         """Take room for some pages now, so that every process counts them while they come."""
-        with self._open(os.O_RDWR | os.O_CREAT) as descriptor:
-            if sys.platform == "linux":
-                os.posix_fallocate(descriptor, run.start * _PAGE, len(run) * _PAGE)
+        with self._open(os.O_RDWR | os.O_CREAT) as file:
+            file.allocate(run)
         return self._submit(run)
 
     def _submit(self, run: range) -> Task:
@@ -190,21 +163,20 @@ class Copy:
 
     def _holes(self, run: range) -> list[range]:
         """The stretches of a run that have not arrived."""
-        with self._open() as descriptor:
-            found = re.compile(b"\0+").finditer(self._flags(descriptor), run.start, run.stop)
-        return [range(*hole.span()) for hole in found]
+        with self._open() as file:
+            return file.holes(run)
 
     def _bring(self, run: range) -> list[Task]:
         """Fetch a run, or wait for whoever is fetching some of it. Returns tasks for the rest."""
-        count, began = _pages(0, self.size).stop, time.monotonic()
-        reservation = Reservation(self._path, run, count * (_PAGE + 1))
+        reservation, began = Reservation(self._path, run, self._count), time.monotonic()
         try:
             while (holes := self._holes(run)) == [run]:
                 with reservation.attempt(waited := time.monotonic() - began) as granted:
                     # Its last holder may have finished since the flags were read.
                     if granted and self._holes(run) == [run]:
-                        data = self.download(run.start * _PAGE, min(run.stop * _PAGE, self.size))
-                        self._store(run.start, run.stop, data)
+                        data = self.download(run.start * PAGE, min(run.stop * PAGE, self.size))
+                        with self._open(os.O_RDWR) as file:
+                            file.store(run, data)
                         return []
                 time.sleep(min(0.001 + waited / 8, 0.05))
         except Error:
@@ -213,28 +185,23 @@ class Copy:
             return []
         return [self._submit(hole) for hole in holes]
 
-    def _store(self, first: int, last: int, data: memoryview) -> None:
-        with self._open(os.O_RDWR) as descriptor:
-            flags_start = _pages(0, self.size).stop * _PAGE
-            # Pages that are here stay untouched: another process may have checked them.
-            for gap in re.finditer(b"\0+", self._flags(descriptor)[first:last]):
-                piece = data[gap.start() * _PAGE : gap.end() * _PAGE]
-                if os.pwrite(descriptor, piece, (first + gap.start()) * _PAGE) == len(piece):
-                    os.pwrite(descriptor, b"\1" * len(gap[0]), flags_start + first + gap.start())
-
 
 def fetch(wanted: Sequence[tuple[Copy, Sequence[Span]]]) -> list[Task]:
     """Start on the missing pages of spans, if they fit. Returns each request that brings any."""
+    if not wanted:
+        return []
+    downloads, spans_of = wanted[0][0].downloads, dict[str, tuple[Copy, list[Span]]]()
+    for copy, spans in wanted:
+        spans_of.setdefault(copy.name, (copy, []))[1].extend(spans)
     tasks: list[Task] = []
     needed: list[tuple[Copy, range]] = []
-    for copy, spans in wanted:
-        under_way, runs = copy._plan(spans)
-        tasks += under_way
-        needed += [(copy, run) for run in runs]
-    # Room is made for all at once, or the last would push out the first.
-    size = sum(len(run) + 1 for _, run in needed) * _PAGE
-    with suppress(OSError):
-        if needed and needed[0][0].downloads.admit(size):
+    with downloads.usage.turn, suppress(OSError):
+        for copy, own in spans_of.values():
+            under_way, runs = copy._plan(own)
+            tasks += under_way
+            needed += [(copy, run) for run in runs]
+        # Room is made for all at once, or the last would push out the first.
+        if needed and downloads.admit(sum(len(run) + 1 for _, run in needed) * PAGE):
             tasks.extend(copy._start(run) for copy, run in needed)
     return tasks
 
@@ -244,10 +211,6 @@ def finish(tasks: Sequence[Task]) -> None:
     waiting = deque(tasks)
     while waiting:
         waiting += waiting.popleft().result()
-
-
-def _pages(start: int, size: int) -> range:
-    return range(start // _PAGE, -(-(start + size) // _PAGE)) if size else range(0)
 
 
 def _requests(flags: bytearray, wanted: list[range]) -> list[range]:

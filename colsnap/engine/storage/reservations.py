@@ -12,7 +12,6 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
-import struct
 import threading
 import time
 import zlib
@@ -21,40 +20,29 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO
 
+from colsnap.engine.storage.sparse import Sparse, without_links
+
 LOCK_FILE = ".reservations"
 
 _RENEWAL = 0.5  # seconds from one stamp to the next
 _EXPIRY = 3.0
-_PAGES_PER_STAMP = 256
-_STAMP = struct.Struct("d")
 
 
 @dataclass(frozen=True, eq=False)
 class Reservation:
-    """Some pages of the copy at `path`, whose stamps begin at the offset `stamps`."""
+    """Some pages of the copy at `path`, which has `total` of them."""
 
     path: str
     pages: range
-    stamps: int
-
-    def _own_stamps(self) -> tuple[int, int]:
-        """The offset and the number of the stamps for these pages."""
-        first, last = self.pages[0] // _PAGES_PER_STAMP, self.pages[-1] // _PAGES_PER_STAMP
-        return self.stamps + first * _STAMP.size, last + 1 - first
+    total: int
 
     def _renew(self) -> None:
-        offset, count = self._own_stamps()
-        with suppress(OSError), self._copy("r+b") as copy:
-            os.pwrite(copy.fileno(), _STAMP.pack(time.time()) * count, offset)
+        with suppress(OSError), Sparse.open(self.path, self.total) as copy:
+            copy.stamp(self.pages)
 
     def _is_fresh(self) -> bool:
-        offset, count = self._own_stamps()
-        with self._copy("rb") as copy:
-            found = os.pread(copy.fileno(), size := count * _STAMP.size, offset).ljust(size, b"\0")
-        return any(abs(time.time() - stamp) < _EXPIRY for (stamp,) in _STAMP.iter_unpack(found))
-
-    def _copy(self, mode: str) -> IO[bytes]:
-        return open(self.path, mode, buffering=0, opener=_without_links)
+        with Sparse.open(self.path, self.total, os.O_RDONLY) as copy:
+            return bool((abs(time.time() - copy.times(self.pages)) < _EXPIRY).any())
 
     def _overlaps(self, other: Reservation) -> bool:
         ours, theirs = self.pages, other.pages
@@ -73,10 +61,6 @@ class Reservation:
         finally:
             if granted:
                 holder.release(self)
-
-
-def _without_links(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
 
 class _Holder:
@@ -123,7 +107,7 @@ class _Holder:
                 if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
                     return self._lock_files.setdefault(path, file)
             file.close()
-        file = open(path, "ab", buffering=0, opener=_without_links)  # noqa: SIM115
+        file = open(path, "ab", buffering=0, opener=without_links)  # noqa: SIM115
         return self._lock_files.setdefault(path, file)
 
     def _renew(self) -> None:
