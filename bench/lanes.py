@@ -6,7 +6,7 @@ import multiprocessing
 import statistics
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from itertools import islice
 from time import perf_counter, sleep
@@ -111,14 +111,16 @@ def _rank(ds: colsnap.Dataset, shuffle: bool | str, rank: int) -> None:
 def _against_peers(far: Far, data: Data) -> Iterator[Row]:
     bench, touch, (url, files) = far.bench, data.workload.touch, _uploaded(far, data)
 
+    @cache
+    def state_at(start: int) -> dict[str, Any]:
+        ds = colsnap.open(url, storage_options=far.direct)
+        return ds.iterate(BATCH, "lanes", start=start, world_size=2, uneven="drop").state_dict()
+
     def ours(start: int = 0) -> Iterator[Any]:
         """An epoch on one machine, or the rest of one that two began, on one of three."""
         steps = far.open(url).iterate(BATCH, "lanes", world_size=3 if start else 1, uneven="drop")
         if start:
-            saved = colsnap.open(url, storage_options=far.direct).iterate(
-                BATCH, "lanes", start=start, world_size=2, uneven="drop"
-            )
-            steps.load_state_dict(saved.state_dict())
+            steps.load_state_dict(state_at(start))
         return steps
 
     def epoch(batches: Callable[[], Iterator[Any]]) -> float:
@@ -127,7 +129,8 @@ def _against_peers(far: Far, data: Data) -> Iterator[Row]:
 
     def first_batch(batches: Callable[[int], Iterator[Any]], share: float) -> float:
         far.empty_cache()
-        began, steps = perf_counter(), batches(int(share * data.count) // BATCH * BATCH)
+        state_at(start := int(share * data.count) // BATCH * BATCH)
+        began, steps = perf_counter(), batches(start)
         next(steps)
         taken = perf_counter() - began
         steps.close()

@@ -235,6 +235,8 @@ def test_a_preview_fetches_its_first_elements_and_not_those_that_follow(mock, tm
     file = np.random.default_rng(0).bytes(10_000)
     colsnap.write(tmp_path / "set", [{"n": n, "file": file} for n in range(400)])
     mock.take(tmp_path / "set", "data/set")
-    assert "400 elements" in colsnap.open("s3://data/set", storage_options=mock.options)._repr_html_()
+    assert (
+        "400 elements" in colsnap.open("s3://data/set", storage_options=mock.options)._repr_html_()
+    )
     spans = [re.findall("[0-9]+", one["Range"]) for one in mock.headers if one["Range"]]
     assert 0 < sum(int(last) - int(first) for first, last in spans) < 40 * len(file)

@@ -7,7 +7,8 @@ gather finds its rows by address as it does in a settled table.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from colsnap.engine.read.ranges import Request
 from colsnap.engine.read.settled import Settled
 from colsnap.engine.read.shards import OpenShard, Shards
 from colsnap.index.runs import group
+
+Read: TypeAlias = Callable[[Array, bool], FlatBatch]
 
 
 class Stretch(NamedTuple):
@@ -71,10 +74,14 @@ class _Table:
             settled = gather.settle(shards.runs.starts[self._numbers], first)
             self._rounds.append((gather, settled, second))
 
-    def take(self, indices: Array, copy: bool) -> FlatBatch | None:
+    def take(self, indices: Array, copy: bool, otherwise: Read) -> FlatBatch:
         which = self._starts.searchsorted(indices, "right") - 1
-        if which.min() < 0 or np.count_nonzero(indices >= self._stops.take(which)):
-            return None
+        if np.count_nonzero(absent := (which < 0) | (indices >= self._stops.take(which))):
+            if absent.all():
+                return otherwise(indices, copy)
+            places = [np.flatnonzero(absent), np.flatnonzero(~absent)]
+            found = [self.take(indices[own], copy, otherwise) for own in places]
+            return batches.merge(found, places, self._rounds[0][0].columns)
         if len(self._rounds) == 1:
             return self._gather(0, which, indices, copy)
         kinds = group(self._kinds.take(which))
@@ -91,7 +98,7 @@ class _Table:
 
 
 class Held:
-    """A table's stretches. Threads may share it: rows that it misses are read the usual way."""
+    """A table's stretches. Threads may share it."""
 
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
@@ -110,10 +117,10 @@ class Held:
         self._stretches.pop(rows, None)
         self._table = None
 
-    def take(self, indices: Array, copy: bool) -> FlatBatch | None:
-        """A batch for each column, if all of the rows are here."""
+    def take(self, indices: Array, copy: bool, otherwise: Read) -> FlatBatch:
+        """A batch for each column. Rows that are not here are read `otherwise`."""
         if (table := self._table) is None:
             if not (stretches := [one for own in list(self._stretches.values()) for one in own]):
-                return None
+                return otherwise(indices, copy)
             table = self._table = _Table(stretches, self._shards)
-        return table.take(indices, copy)
+        return table.take(indices, copy, otherwise)

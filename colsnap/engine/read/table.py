@@ -29,6 +29,7 @@ from colsnap.index.runs import group
 _MAX_STEP_BYTES = 1 << 25
 _STEPS_IN_MEMORY = 12  # a few are under way at once, in each of several processes
 _WORTH_A_STRETCH = 2  # a view's block is loaded with the gaps in it, up to this many times its size
+_WORTH_A_FETCH, _AMPLE = 12, 256  # the same from a bucket, if the cache has room for so many
 
 
 class Table:
@@ -161,8 +162,11 @@ class Table:
             if gather.plain:
                 return found
             return gather.second_round(found, Request(shards, self.shards), rows, copy)()
-        if self._held and (held := self._held.take(indices, copy)) is not None:
-            return held
+        if self._held:
+            return self._held.take(indices, copy, self._fetch)
+        return self._fetch(indices, copy)
+
+    def _fetch(self, indices: Array, copy: bool) -> FlatBatch:
         return (self._ahead.claim(indices) or self._begin(indices, copy))()
 
     def _begin(self, indices: Array, copy: bool) -> Callable[[], FlatBatch]:
@@ -182,7 +186,7 @@ class Table:
     def announce(self, indices: Array, need: Need) -> None:
         """Have the disk, or the bucket, start on elements."""
         rows = range(int(indices.min()), int(indices.max()) + 1)
-        is_stretch = len(rows) <= _WORTH_A_STRETCH * len(indices)
+        is_stretch = self._is_worth_a_stretch(len(rows), len(indices))
         if need == "drop":
             self._held.drop(rows)
         elif need in ("now", "hold"):
@@ -195,6 +199,16 @@ class Table:
             self.shards.expect(set(self.runs.which(indices).tolist()))
         elif need == "next":
             self._ahead.keep(indices, self._begin(indices, copy=True))
+
+    def _is_worth_a_stretch(self, rows: int, wanted: int) -> bool:
+        """Whether a view's block is loaded with the gaps in it."""
+        if rows <= _WORTH_A_STRETCH * wanted:
+            return True
+        size, room = (
+            self.shards.size * rows // self.runs.total,
+            self.shards.groups[0].root.cache_room,
+        )
+        return self.shards.remote and rows <= _WORTH_A_FETCH * wanted and size * _AMPLE <= room()
 
     def _stretches(self, rows: range) -> Iterator[Stretch]:
         for number, start, stop in self.runs.cover(rows.start, rows.stop):
