@@ -44,6 +44,10 @@ SUITES = [
     "edits",
     "cache",
     "parallel",
+    "jobs.text",
+    "jobs.chat",
+    "jobs.photos",
+    "jobs.episodes",
 ]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from pathlib import Path
 
@@ -21,15 +21,20 @@ _BATCH = 1 << 16
 def documents(quick: bool) -> pa.Table:
     """Passages of Python's standard library, of about 500 bytes. A tenth repeat an earlier one."""
     count, random = 1_000_000 // (QUICK_DIVISOR if quick else 1), np.random.default_rng(0)
+    text = pa.array(passages(random, count, 6, 8000), pa.large_string(), size=count)
+    return _with_numbers(random, count).append_column("text", text)
+
+
+def passages(random: np.random.Generator, count: int, log_size: float, most: int) -> Iterator[str]:
+    """Stretches of the standard library, of about `exp(log_size)` characters. A tenth repeat."""
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     corpus = b"".join(file.read_bytes() for file in files).decode("ascii", "ignore")
-    sizes = random.lognormal(6, 0.7, count).clip(40, 8000).astype(int)
-    starts = random.integers(0, len(corpus) - 8000, count)
+    sizes = random.lognormal(log_size, 0.7, count).clip(40, most).astype(int)
+    starts = random.integers(0, len(corpus) - most, count)
     own = np.arange(count)
     own = np.where(random.random(count) < 0.1, random.integers(0, own + 1), own)
     spans = zip(starts[own].tolist(), (starts + sizes)[own].tolist(), strict=True)
-    text = pa.array((corpus[start:stop] for start, stop in spans), pa.large_string(), size=count)
-    return _with_numbers(random, count).append_column("text", text)
+    return (corpus[start:stop] for start, stop in spans)
 
 
 def small_rows(quick: bool) -> pa.Table:

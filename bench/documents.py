@@ -7,6 +7,7 @@ import sysconfig
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,16 +19,19 @@ _DEFINITION = re.compile(r"^(?=(?:    )?def |class )", re.MULTILINE)
 _BATCH = 1 << 15
 
 
+def tokenizer() -> Any:
+    try:
+        return import_module("tokenizers").Tokenizer.from_pretrained(_TOKENIZER)
+    except Exception as error:  # the hub's client has errors of many kinds
+        raise Unavailable(f"the tokenizer {_TOKENIZER} cannot be loaded: {error}") from None
+
+
 @cache
 def corpus(quick: bool = False) -> list[np.ndarray]:
     """The int32 tokens of each function, method, class heading and module heading."""
-    try:
-        tokenizer = import_module("tokenizers").Tokenizer.from_pretrained(_TOKENIZER)
-    except Exception as error:  # the hub's client has errors of many kinds
-        raise Unavailable(f"the tokenizer {_TOKENIZER} cannot be loaded: {error}") from None
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))[:: 20 if quick else 1]
     texts = [text for file in files for text in _DEFINITION.split(file.read_text("utf-8")) if text]
-    return [np.array(one.ids, np.int32) for one in tokenizer.encode_batch_fast(texts)]
+    return [np.array(one.ids, np.int32) for one in tokenizer().encode_batch_fast(texts)]
 
 
 def documents(count: int, quick: bool = False, most: int | None = None) -> list[np.ndarray]:

@@ -6,6 +6,8 @@ import ctypes
 import gc
 import multiprocessing
 import os
+import signal
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
@@ -144,3 +146,18 @@ def join(group: Path) -> None:
         (group / "cgroup.procs").write_text(str(os.getpid()))
     except OSError as error:
         raise Unavailable(f"may not join a cgroup: {error}") from None
+
+
+def held_memory(group: Path) -> int:
+    """What a cgroup's processes hold, apart from the page cache."""
+    counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    return sum(int(counts.get(name, 0)) for name in ("rss", "anon", "shmem"))
+
+
+def empty(group: Path) -> None:
+    """Ends whatever the children that joined a cgroup have left running there."""
+    while left := (group / "cgroup.procs").read_text().split():
+        for number in left:
+            with suppress(ProcessLookupError):
+                os.kill(int(number), signal.SIGKILL)
+        time.sleep(0.01)

@@ -39,7 +39,12 @@ def prepare(files: str, path: Path, tokenizer: transformers.PreTrainedTokenizerB
 
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         # Each conversation stays as it was written, whichever keys its messages and calls have.
-        colsnap.convert(files, f"{scratch}/raw", spec="json").map(tokenize, path)
+        chats = colsnap.convert(files, f"{scratch}/raw", spec="json")
+        chats.map(tokenize, path, workers=None)  # a process for each core
+
+
+def packed(tokens: colsnap.Dataset, length: int) -> colsnap.Dataset:
+    return tokens.pack(length, overlong="truncate", pad={"input_ids": 0, "labels": IGNORED})
 
 
 def collate(packs: list[dict]) -> dict:
@@ -63,7 +68,7 @@ def main(args: argparse.Namespace) -> None:
         except colsnap.NotFoundError:
             prepare(args.files, args.run / "tokens", tokenizer)
             tokens = colsnap.open(args.run / "tokens")
-    packs = tokens.pack(args.length, overlong="truncate", pad={"input_ids": 0, "labels": IGNORED})
+    packs = packed(tokens, args.length)
 
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model)
     trainer = Trainer(model, settings, collate, train_dataset=packs, processing_class=tokenizer)

@@ -23,6 +23,12 @@ def read_episode(file: Path) -> dict:
         return {"frames": arrays["frames"], "actions": arrays["actions"].astype(np.float32)}
 
 
+def prepare(folder: Path, path: Path) -> colsnap.Dataset:
+    if not (files := sorted(folder.glob("*.npz"))):
+        raise SystemExit(f"{folder} has no .npz files")
+    return colsnap.write(path, map(read_episode, files))
+
+
 def new_policy(frames: int, actions: int) -> nn.Module:
     torch.manual_seed(0)
     layers = nn.Conv2d(3 * frames, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 3, 2, 1), nn.ReLU()
@@ -33,9 +39,7 @@ def main(args: argparse.Namespace) -> None:
     try:
         episodes = colsnap.open(args.run / "episodes")
     except colsnap.NotFoundError:
-        if not (files := sorted(args.episodes.glob("*.npz"))):
-            raise SystemExit(f"{args.episodes} has no .npz files") from None
-        episodes = colsnap.write(args.run / "episodes", map(read_episode, files))
+        episodes = prepare(args.episodes, args.run / "episodes")
     # A clip starts at every step, stays inside its episode, and is read without the rest of that.
     clips = episodes.windows(["frames", "actions"], args.length, stride=1, cross=False)
     loader = Loader(clips, args.batch, shuffle=True)

@@ -2,12 +2,12 @@
 
 Prepare each source once. It is filtered, deduplicated and tokenized:
 
-    python pretrain_text.py MODEL prepare 'web/*.jsonl.gz' s3://bucket/web
-    python pretrain_text.py MODEL prepare 'code/*.jsonl.gz' s3://bucket/code
+    python pretrain_text.py MODEL prepare web/*.jsonl.gz s3://data/web
+    python pretrain_text.py MODEL prepare code/*.jsonl.gz s3://data/code
 
 Then train on a mix of them. The same command resumes, on any number of machines that share `run`:
 
-    accelerate launch pretrain_text.py MODEL train run s3://bucket/web s3://bucket/code --weights 3 1
+    accelerate launch pretrain_text.py MODEL train run s3://data/web s3://data/code --weights 3 1
 
 Each line needs a "text". MODEL is a name or folder that has a tokenizer and a configuration, of a
 model that tells documents apart by their positions, as Llama does.
@@ -15,6 +15,7 @@ model that tells documents apart by their positions, as Llama does.
 
 import argparse
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -27,19 +28,23 @@ import colsnap
 from colsnap.torch import Loader
 
 
+def curate(files: list[str], path: str, tokenize: Callable, shortest: int) -> None:
+    with tempfile.TemporaryDirectory(dir=".") as scratch:
+        raw = colsnap.convert(files, f"{scratch}/raw", columns=["text"])
+        kept = raw.filter(pc.utf8_length(pc.field("text")) >= shortest).unique("text")
+        kept.map(lambda batch: {"input_ids": tokenize(batch["text"])}, path, batch_size=1000)
+        print(f"Kept {len(kept):,} of {len(raw):,} documents.")
+
+
 def prepare(args: argparse.Namespace) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     dtype, end = np.min_scalar_type(len(tokenizer)), tokenizer.eos_token_id
 
-    def tokenize(batch: dict) -> dict:
-        rows = tokenizer(batch["text"], add_special_tokens=False)["input_ids"]
-        return {"input_ids": [np.array([*row, end], dtype) for row in rows]}
+    def tokenize(texts: list[str]) -> list[np.ndarray]:
+        rows = tokenizer(texts, add_special_tokens=False)["input_ids"]
+        return [np.array([*row, end], dtype) for row in rows]
 
-    with tempfile.TemporaryDirectory(dir=".") as scratch:
-        raw = colsnap.convert(args.files, f"{scratch}/raw", columns=["text"])
-        kept = raw.filter(pc.utf8_length(pc.field("text")) >= args.shortest).unique("text")
-        kept.map(tokenize, args.dataset, batch_size=1000, workers=0)  # the tokenizer has threads
-        print(f"Kept {len(kept):,} of {len(raw):,} documents.")
+    curate(args.files, args.dataset, tokenize, args.shortest)
 
 
 def train(args: argparse.Namespace) -> None:
@@ -81,7 +86,7 @@ if __name__ == "__main__":
     commands = parser.add_subparsers(required=True, prog="pretrain_text.py MODEL")
     command = commands.add_parser("prepare")
     command.set_defaults(command=prepare)
-    command.add_argument("files", help="a file, a folder or a pattern")
+    command.add_argument("files", nargs="+", help="files, folders or patterns")
     command.add_argument("dataset", help="a new folder or address")
     command.add_argument("--shortest", type=int, default=200, help="in characters")
     command = commands.add_parser("train")

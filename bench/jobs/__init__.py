@@ -1,0 +1,1 @@
+"""Whole jobs, from raw files to a resumed run: the programs in `examples/` beside other stacks."""
