@@ -167,7 +167,9 @@ def _once(job: Job, stack: Stack) -> tuple[dict[str, float], bool]:
     with ExitStack() as held:
         held.callback(shutil.rmtree, stack.folder)
         try:
-            processes = _Processes(stack, held.enter_context(system.memory_cap(job.memory or _NO_CAP)))
+            processes = _Processes(
+                stack, held.enter_context(system.memory_cap(job.memory or _NO_CAP))
+            )
         except system.Unavailable:
             if job.memory:
                 raise

@@ -67,7 +67,9 @@ def make(bench: Bench) -> tuple[Job, float]:
     tokens = np.concatenate(rows)
     # An epoch ends with a whole step, and a block of litdata's may begin inside an ending.
     check = partial(same_marks, recorded.endings(tokens, END), 0.1 if bench.quick else 0.02)
-    return Job("text", raw, len(tokens) // (LENGTH * BATCH * MACHINES), _marks, check, MACHINES), seconds
+    return Job(
+        "text", raw, len(tokens) // (LENGTH * BATCH * MACHINES), _marks, check, MACHINES
+    ), seconds
 
 
 def _answers(raw: Path) -> Path:
@@ -75,7 +77,9 @@ def _answers(raw: Path) -> Path:
 
 
 def _marks(batch: Any) -> np.ndarray:
-    return recorded.endings(np.asarray(batch["input_ids"] if isinstance(batch, dict) else batch), END)
+    return recorded.endings(
+        np.asarray(batch["input_ids"] if isinstance(batch, dict) else batch), END
+    )
 
 
 def _tokenize(answers: Path, texts: list[str]) -> list[np.ndarray]:
@@ -109,7 +113,12 @@ class Colsnap(InBucket):
         from examples.pretrain_text import curate
 
         for source in SOURCES:
-            curate(self.files(source), self.url(source), partial(_tokenize, _answers(self.raw)), SHORTEST)
+            curate(
+                self.files(source),
+                self.url(source),
+                partial(_tokenize, _answers(self.raw)),
+                SHORTEST,
+            )
 
     def train(self, watch: Watch) -> None:
         from colsnap.torch import Loader
@@ -159,10 +168,15 @@ class Litdata(InBucket):
     def train(self, watch: Watch) -> None:
         import litdata
 
-        os.environ.update(WORLD_SIZE=f"{MACHINES}", NNODES=f"{MACHINES}", GLOBAL_RANK=f"{watch.machine}")
+        os.environ.update(
+            WORLD_SIZE=f"{MACHINES}", NNODES=f"{MACHINES}", GLOBAL_RANK=f"{watch.machine}"
+        )
         sources = [
             litdata.StreamingDataset(
-                self.url(source), str(self.cache(watch) / source), litdata.TokensLoader(LENGTH), shuffle=True
+                self.url(source),
+                str(self.cache(watch) / source),
+                litdata.TokensLoader(LENGTH),
+                shuffle=True,
             )
             for source in SOURCES
         ]
@@ -178,7 +192,11 @@ class DatasetsAndLitdata(Litdata):
         import datasets
 
         for source in SOURCES:
-            options = {"cache_dir": str(self.folder / "datasets"), "num_proc": CORES, "split": "train"}
+            options = {
+                "cache_dir": str(self.folder / "datasets"),
+                "num_proc": CORES,
+                "split": "train",
+            }
             ds = datasets.load_dataset("json", data_files=self.files(source), **options)
             ds = ds.select_columns("text").filter(partial(_are_new, {None}), batched=True)
             self.optimize(source, partial(_tokens_of_shard, _answers(self.raw), ds), FILES)

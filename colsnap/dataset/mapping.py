@@ -47,6 +47,7 @@ def mapped(
         home=function,
         titles=[f"elements {span.start} to {span.stop - 1}" for span in spans],
         merge=True,
+        in_runs=True,
         inputs=as_list(inputs),
     )
     return Reader(root, job.write(workers, progress))

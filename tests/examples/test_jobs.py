@@ -70,6 +70,10 @@ def weights(folder):
     return Path(folder, "model.safetensors").read_bytes()
 
 
+def vector(state):
+    return torch.cat([weight.ravel() for weight in state.values()])
+
+
 def prepare_text(run, root):
     """Two sources, in which each text comes twice. Gives the texts that should be kept."""
     sources = {"web": PARAGRAPHS[::40], "code": PARAGRAPHS[1::80]}
@@ -94,6 +98,7 @@ def test_text_is_curated_into_a_bucket_and_training_resumes_exactly(run, tokeniz
     assert weights("broken/6") == weights("whole/6") != weights("broken/2")
 
 
+@pytest.mark.slow
 def test_text_training_goes_on_from_two_ranks_to_one(run, tokenizer):
     pytest.importorskip("accelerate")
     prepare_text(run, "data")
@@ -138,6 +143,35 @@ def test_only_the_assistant_is_learned_and_tuning_resumes_exactly(run, tokenizer
     assert weights("run/model") == whole != weights("run/checkpoint-1")
 
 
+def test_photographs_are_balanced_and_their_crops_resume_exactly(run, monkeypatch):
+    pytest.importorskip("lightning")
+    Image, random = pytest.importorskip("PIL.Image"), np.random.default_rng(0)
+    for number in range(40):
+        (folder := Path("photos", "common" if number > 3 else "rare")).mkdir(
+            exist_ok=True, parents=True
+        )
+        Image.fromarray(random.integers(0, 256, (40, 50, 3), np.uint8)).save(
+            folder / f"{number}.jpg"
+        )
+    drawn, loss = [], torch.nn.functional.cross_entropy
+
+    def noting(scores, labels):
+        drawn.extend(labels.tolist())
+        return loss(scores, labels)
+
+    def model(folder):
+        run(f"classify_photos.py photos {folder} --size 16 --batch 8 --epochs 3 --save-every 4")
+        return vector(torch.load(f"{folder}/model.ckpt")["state_dict"])
+
+    monkeypatch.setattr("torch.nn.functional.cross_entropy", noting)
+    whole = model("run")
+    assert len(drawn) == 120 and 0.35 < np.mean(drawn) < 0.65
+    Path("run/model.ckpt").unlink()
+    shutil.copy(next(Path("run").glob("*step=12.ckpt")), "run/last.ckpt")
+    assert torch.equal(model("run"), whole)
+    assert drawn[120:] == drawn[96:120]
+
+
 def test_clips_of_episodes_resume_exactly_across_epochs(run):
     Path("episodes").mkdir()
     random = np.random.default_rng(0)
@@ -148,9 +182,7 @@ def test_clips_of_episodes_resume_exactly_across_epochs(run):
     def policy(folder, steps):
         said = run(f"imitate_episodes.py episodes {folder} --length 4 --batch 4 --steps {steps}")
         assert f"Step {steps}, epoch {steps // 5}:" in said
-        return torch.nn.utils.parameters_to_vector(
-            torch.load(f"{folder}/checkpoint.pt")["policy"].values()
-        )
+        return vector(torch.load(f"{folder}/checkpoint.pt")["policy"])
 
     whole = policy("whole", 12)
     assert [torch.equal(policy("broken", steps), whole) for steps in (3, 5, 12)] == [0, 0, 1]

@@ -1,7 +1,9 @@
 """`Dataset.map` writes a new dataset from any view, and resumes only work that still holds."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow.compute as pc
@@ -9,6 +11,7 @@ import pytest
 
 import colsnap
 from colsnap import Column
+from colsnap.jobs.parallel import job
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")
 
@@ -94,6 +97,13 @@ def scaled(calls, factor):
     return scale
 
 
+@pytest.fixture(autouse=True)
+def runs_of_three_splits(monkeypatch):
+    """A run is out of time at its third look at the clock."""
+    clock = SimpleNamespace(monotonic=count(0, job._RUN_SECONDS / 2.5).__next__)
+    monkeypatch.setattr(job, "time", clock)
+
+
 def interrupted(ds, **options):
     calls = Calls()
     calls.fails_at = 8
@@ -107,7 +117,25 @@ def interrupted(ds, **options):
 def test_the_same_call_goes_on_from_a_failure(ds):
     calls = interrupted(ds)
     assert colsnap.open("in").map(scaled(calls, 2), "out")[:].tolist() == list(range(0, 24, 2))
-    assert calls.seen == [8, 9, 10, 11]
+    assert calls.seen == [6, 7, 8, 9, 10, 11]
+    assert not Path("out/builds").exists()
+
+
+def test_workers_go_on_from_the_runs_of_the_calling_process(ds):
+    calls = interrupted(ds)
+    with ThreadPoolExecutor(1) as pool:
+        assert ds.map(scaled(calls, 2), "out", executor=pool)[:].tolist() == list(range(0, 24, 2))
+    assert calls.seen == [6, 7, 8, 9, 10, 11]
+
+
+def test_a_run_ends_where_a_worker_has_finished_a_split(ds):
+    calls = Calls()
+    calls.fails_at = 1
+    with pytest.raises(colsnap.SplitError), ThreadPoolExecutor(12) as pool:
+        ds.map(scaled(calls, 2), "out", executor=pool)
+    before, calls.seen, calls.fails_at = calls.seen, [], None
+    assert ds.map(scaled(calls, 2), "out")[:].tolist() == list(range(0, 24, 2))
+    assert sorted(before + calls.seen) == list(range(12))
 
 
 def test_another_function_starts_over(ds):
