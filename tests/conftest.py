@@ -1,6 +1,7 @@
 """Settings for all tests: runs are repeatable, slow tests are opt-in, and CI skips nothing."""
 
 import os
+import re
 
 import pytest
 from hypothesis import settings
@@ -14,12 +15,18 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: runs only with --slow, or when its file is named")
+    config.addinivalue_line(
+        "markers",
+        "slow(unless=None): runs only with --slow, or when its file is named. "
+        "Cases whose id has the pattern `unless` always run.",
+    )
 
 
 def pytest_collection_modifyitems(session, config, items):
     def is_wanted(item):
-        return not item.get_closest_marker("slow") or session.isinitpath(item.path)
+        if not (slow := item.get_closest_marker("slow")) or session.isinitpath(item.path):
+            return True
+        return "unless" in slow.kwargs and re.search(slow.kwargs["unless"], item.callspec.id)
 
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])

@@ -14,12 +14,14 @@ import pytest
 from isolation import isolation
 
 
-def test_ray_in_a_network_namespace(tmp_path):
+@pytest.mark.slow(unless="^manual")
+@pytest.mark.parametrize("chosen", ["manual", "not manual"])
+def test_ray_in_a_network_namespace(tmp_path, chosen):
     if not find_spec("ray"):
         pytest.skip("needs ray")
     cases = Path(__file__).with_name("ray_cases.py")
     run = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", cases]
-    run.append(f"--basetemp={tmp_path}/cases")
+    run += ["-k", chosen, f"--basetemp={tmp_path}/cases"]
     done = subprocess.run([*isolation(), *run], capture_output=True, text=True, timeout=600)
     assert not done.returncode and not re.search(r"\d+ skipped", done.stdout), (
         done.stdout + done.stderr

@@ -11,6 +11,7 @@ from isolation import isolation
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.mark.slow(unless="torch")
 @pytest.mark.parametrize(
     ("name", "library"), [("torch", "torch"), ("jax", "grain"), ("tf", "tensorflow")]
 )

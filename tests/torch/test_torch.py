@@ -105,6 +105,7 @@ def test_a_plain_dataset_is_fetched_by_the_batch_without_a_warning(tmp_path):
     assert subprocess.check_output(command, text=True).strip() == "[(4, 0), (4, 1), (4, 2)]"
 
 
+@pytest.mark.slow(unless="fork")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_four_workers_of_a_used_reader_give_each_row_once(ds, method):
     assert ds[5]["id"] == 5
@@ -369,6 +370,7 @@ def test_pin_memory_pins_every_tensor_if_there_is_cuda(ds, monkeypatch):
         assert batch["id"][0] == batch["x"][0, 0] == 100 * cuda and batch["name"] == ["0", "1"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_private_memory_of_workers_stays_flat_over_ten_epochs(tmp_path):
     with colsnap.Writer(tmp_path / "d") as writer:

@@ -24,17 +24,20 @@ from trainer_cases import (
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(request, tmp_path_factory):
     for package in ("accelerate", "lightning", "torchdata", "transformers"):
         if not find_spec(package):
             pytest.skip(f"needs {package}")
     folder = tmp_path_factory.mktemp("trainers")
+    chosen = [item.callspec.id for item in request.session.items if item.path == request.path]
+    (folder / "chosen.json").write_text(json.dumps(chosen))
     command = [*isolation(), sys.executable, trainer_cases.__file__, folder]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert not done.returncode, done.stderr
     return folder
 
 
+@pytest.mark.slow(unless="recipe-view-other_ranks-")
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_the_steps_are_those_of_one_unbroken_stream_or_the_run_is_refused(folder, case):
     steps, validations, refusals = [], [], []

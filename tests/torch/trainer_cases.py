@@ -1,4 +1,5 @@
 """What `test_trainers.py` runs, and the program that runs it: `trainer_cases.py FOLDER`.
+It runs the cases that `FOLDER/chosen.json` names.
 
 Importing the frameworks takes longer than all the training, so three processes do everything: one
 alone, and two as ranks. A case is a row of legs, each ended by a kill or a stop, and a leg that
@@ -232,8 +233,9 @@ def work(folder, rank, ranks):
     gc.freeze()  # the frameworks collect garbage often, and the imports leave much to look through
     if ranks > 1:
         torch.distributed.init_process_group("gloo")
+    chosen = json.loads((folder / "chosen.json").read_text())
     for number in range(3):  # first legs first, so that neither side waits long for the other
-        for case in (case for case in CASES if number < len(case.legs)):
+        for case in (case for case in CASES if case.name in chosen and number < len(case.legs)):
             (count, stop), before = case.legs[number], case.legs[number - 1] if number else (0, 0)
             if count != ranks:
                 continue

@@ -451,6 +451,7 @@ class History(RuleBasedStateMachine):
         assert manifest.size == sum(file.size() for file in files if file.name.endswith(".shard"))
 
 
+@pytest.mark.slow(unless="disk.*empty")
 @pytest.mark.parametrize("begins", ["empty", "in format 1"])
 @pytest.mark.parametrize(("place", "runs"), [("disk", 15), ("s3", 4)])
 def test_any_history_gives_what_a_list_would(request, tmp_path, monkeypatch, place, runs, begins):

@@ -99,6 +99,7 @@ def singly(ds):
     return map(ds.__getitem__, np.random.default_rng(0).integers(0, len(ds), 10_000).tolist())
 
 
+@pytest.mark.slow(unless="True")
 @pytest.mark.parametrize("way", [shuffled, refused, blocks])  # whose window does not fit
 @pytest.mark.parametrize("mmap", [True, False])
 def test_a_small_row_costs_about_one_block(folder, way, mmap):
@@ -124,6 +125,7 @@ def a_share(ds, step):
     return shuffled(ds.select(np.arange(0, len(ds), step)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [5, 7, 10, 14, 20])
 def test_data_of_about_the_size_of_memory_never_costs_more_than_itself(folder, step):
     assert capped(folder / "large", partial(a_share, step=step), 80) / 12_292 < 1.6

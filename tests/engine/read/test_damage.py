@@ -49,6 +49,7 @@ def mixed(path, compression):
     return histories.elements(0, 6)
 
 
+@pytest.mark.slow(unless="zstd")
 @pytest.mark.parametrize(
     ("make", "compression", "mmap"),
     [

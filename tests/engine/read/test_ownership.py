@@ -36,6 +36,7 @@ READS = {
 }
 
 
+@pytest.mark.slow(unless="stored")
 @pytest.mark.parametrize("options", [{}, {"compression": "zstd"}, {"mmap": False}], ids=str)
 @pytest.mark.parametrize("view", ["stored", "select", "concat", "added", "pickled"])
 def test_every_array_can_be_overwritten_without_changing_another(tmp_path, options, view):
@@ -71,9 +72,9 @@ def test_views_of_a_dataset_without_copies_have_none_either(tmp_path):
 
 def test_a_dataset_shows_only_its_public_names():
     assert [name for name in dir(colsnap.Dataset) if not name.startswith("_")] == [
-        *["clips", "close", "iterate", "lengths", "metadata", "nbytes", "open_file", "pack"],
-        *["read", "select", "spec", "splits"],
-        *["to_arrow", "to_arrow_reader", "to_tf", "verify", "version", "windows"],
+        *["clips", "close", "filter", "find", "iterate", "lengths", "map", "metadata", "nbytes"],
+        *["open_file", "pack", "read", "select", "sort", "spec", "splits", "to_arrow"],
+        *["to_arrow_reader", "to_tf", "train_test_split", "unique", "verify", "version", "windows"],
     ]
 
 

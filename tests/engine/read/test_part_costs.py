@@ -75,6 +75,7 @@ def path(request, tmp_path_factory):
     shutil.rmtree(folder)
 
 
+@pytest.mark.slow(unless="zstd-True")
 @pytest.mark.parametrize("mmap", [True, False])
 def test_bytes_from_the_disk(path, mmap):
     def open_cold():

@@ -34,6 +34,7 @@ print(next(line for line in open("/proc/self/status") if "RssAnon" in line).spli
 """
 
 
+@pytest.mark.slow
 @linux
 def test_a_billion_elements_in_100_000_shards(tmp_path):
     # Ten real shards, each under 10,000 names: syncing 100,000 files would take minutes.
@@ -51,6 +52,7 @@ def test_a_billion_elements_in_100_000_shards(tmp_path):
     assert private_kb < 400_000 + 32_000  # for the shards, and the buffer kept for unmapped reads
 
 
+@pytest.mark.slow
 def test_a_column_past_4_gib_with_an_element_past_2_gib(tmp_path):
     def row(number, size):
         made = np.zeros(size, "u1")

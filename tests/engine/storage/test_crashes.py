@@ -26,6 +26,7 @@ from colsnap.engine.storage import client, locate
 SCALE = int(os.environ.get("COLSNAP_PROOF_SCALE", "1"))
 
 
+@pytest.mark.slow(unless="inline|edited")
 @pytest.mark.parametrize(("kind", "name"), CASES)
 def test_a_power_cut_leaves_the_old_version_or_the_new(
     tmp_path, monkeypatch, record_property, kind, name
@@ -56,6 +57,7 @@ def test_a_power_cut_leaves_the_old_version_or_the_new(
     record_property("cases", len(disk.moments) * len(luck))
 
 
+@pytest.mark.slow(unless="inline|edited-update")
 @pytest.mark.parametrize(("kind", "name"), CASES)
 def test_a_failed_operation_is_heard_of_and_a_retry_duplicates_nothing(
     tmp_path, monkeypatch, record_property, kind, name
@@ -111,6 +113,7 @@ class FailingBucket:
         return client._processes[-1].client().request(*request)
 
 
+@pytest.mark.slow(unless="append|update")
 @pytest.mark.parametrize(
     ("kind", "name"),
     [

@@ -48,6 +48,7 @@ def size(bucket):
     return ROWS.nbytes
 
 
+@pytest.mark.slow(unless="True")
 @pytest.mark.parametrize("shuffle", [False, True, "blocks"])
 def test_processes_that_share_a_cache_fetch_each_byte_once(bucket, size, shuffle):
     bucket.spoil(r"GET .*\.shard", lambda: time.sleep(0.02), 10_000)
@@ -74,6 +75,7 @@ def test_a_killed_or_stopped_process_stalls_nobody(bucket, size, ending, monkeyp
             release.set()
 
 
+@pytest.mark.slow
 def test_a_slow_download_is_waited_for(bucket, size):
     ds = colsnap.open(bucket.url)
     ds[0]

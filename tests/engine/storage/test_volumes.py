@@ -173,6 +173,7 @@ assert case in ("appended", "mapped") or os.statvfs(".").f_bfree > 10
 """
 
 
+@pytest.mark.slow(unless="both")
 @pytest.mark.parametrize("full_of", ["bytes", "inodes"])
 @pytest.mark.parametrize(
     "case", ["overwritten", "mapped", "appended", "dead writer", "both", "cache"]
