@@ -9,6 +9,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, cast
 
 from colsnap.codecs import nest
@@ -53,8 +54,8 @@ class Version(_Facts):
             or `updated`; `added_columns`, `updated_columns`, `dropped_columns`, `renamed_columns`.
     """
 
-    tags: Sequence[str]
-    changes: Mapping[str, Any]
+    tags: Sequence[str] = ()
+    changes: Mapping[str, Any] = MappingProxyType({})
 
     def _asdict(self) -> dict[str, Any]:
         return {**super()._asdict(), **vars(self)}

@@ -127,6 +127,11 @@ def notices(root: Location) -> dict[Location, list[int]]:
     return found
 
 
+def is_doomed(root: Location, version: int) -> bool:
+    """Whether a notice names this version."""
+    return any(version in doomed for doomed in notices(root).values())
+
+
 def remove_stale_notices(root: Location, is_gone: Callable[[int], bool]) -> None:
     """Delete those whose versions are all gone. Any other's clean may only have stalled."""
     for file, versions in notices(root).items():

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import shutil
 from functools import partial
 
 import pytest
@@ -43,6 +44,19 @@ def test_a_tag_opens_its_version_and_a_clean_spares_it(path):
     colsnap.write(path, [3], mode="append")
     with pytest.raises(colsnap.ExistsError, match=r"version 3 .* untag"):
         colsnap.tag(path, "now")
+
+
+def test_an_open_dataset_stands_for_its_own_version(tmp_path):
+    ds = colsnap.write(path := tmp_path / "data", [0, 1])
+    colsnap.delete(path, [0])
+    assert colsnap.tag(ds, "run") == colsnap.open(path, version="run").version == 1
+    for arguments in (ds.select([0]), "view"), (ds, "other", 2):
+        with pytest.raises(colsnap.UsageError, match="version"):
+            colsnap.tag(*arguments)
+    shutil.rmtree(path)
+    colsnap.write(path, [0, 1])
+    with pytest.raises(colsnap.ConflictError, match="replaced"):
+        colsnap.tag(ds, "run")
 
 
 def test_a_name_is_any_text_and_never_a_path(tmp_path):
@@ -103,6 +117,22 @@ def test_whenever_a_tag_meets_a_clean_its_version_stays_or_it_raises(tmp_path, i
             assert list(colsnap.open(path, version="run")) == [0]
         assert tags.read_all(Location(str(path))) == ({"run": 1} if outcomes[-1] else {})
     assert set(outcomes) == {1, None}
+
+
+def test_a_caller_that_gives_way_does_not_take_the_tag_that_another_was_promised(
+    tmp_path, monkeypatch
+):
+    def is_doomed(*args):
+        monkeypatch.undo()
+        with tags.dooming(args[0], [1]) as is_clear:
+            seen = tags.is_doomed(*args)
+        assert seen and not is_clear and colsnap.tag(tmp_path, "run", 1) == 1
+        return seen
+
+    for value in range(2):
+        colsnap.write(tmp_path, [value], mode="overwrite")
+    monkeypatch.setattr(tags, "is_doomed", is_doomed)
+    assert colsnap.tag(tmp_path, "run", 1) == colsnap.open(tmp_path, version="run").version == 1
 
 
 def test_the_notice_of_a_clean_that_died_holds_until_its_versions_are_gone(tmp_path):
