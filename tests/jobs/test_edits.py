@@ -6,6 +6,7 @@ import shutil
 import histories
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 import samples
 import second_reader
@@ -56,6 +57,17 @@ def test_every_kind_of_column_takes_edits(tmp_path, monkeypatch, compression, mm
     assert exact(list(colsnap.compact(tmp_path / "a"))) == exact(rows)
 
 
+PLANS = [
+    lambda ds: ds.pack(8)[:],
+    lambda ds: ds.windows("tokens", 2, cross=False)[:],
+    lambda ds: ds.clips(2, by="text")[:],
+    lambda ds: list(ds.iterate(budget=200, by="tokens", shuffle=True)),
+    lambda ds: list(ds.iterate(128, weights="id", shuffle=True)),
+    lambda ds: ds.filter(pc.list_value_length(pc.field("tokens")) > 2).sort("text")[:],
+    lambda ds: (ds.unique("tokens")[:], ds.find("text", ["note 5", "note 300"])),
+]
+
+
 @pytest.mark.parametrize("place", ["mapped", "unmapped", "beyond memory", "compressed", "bucket"])
 def test_every_way_of_reading_sees_the_edits(request, tmp_path, monkeypatch, place):
     histories.list_early(monkeypatch, 4)
@@ -91,7 +103,9 @@ def test_every_way_of_reading_sees_the_edits(request, tmp_path, monkeypatch, pla
             assert exact(mine.windows("tokens", 9).read(index, None, slice(2, 8))) == exact(
                 theirs.windows("tokens", 9)[index]["tokens"][2:8]
             )
-    for shuffle in (False, True, "blocks"):
+        for plan in PLANS:
+            assert exact(plan(mine)) == exact(plan(theirs))
+    for shuffle in (False, True, "blocks", "lanes"):
         found = sorted(i for batch in ds.iterate(32, shuffle=shuffle) for i in batch["id"])
         assert found == [row["id"] for row in rows]
     assert exact(list(pickle.loads(pickle.dumps(ds)))) == exact(rows)
@@ -217,6 +231,11 @@ def test_a_batch_may_be_nested_named_or_a_table(tmp_path):
     assert ds.spec["a"]["b"] == Column("int8")
     colsnap.write(tmp_path / "leaf", range(3))
     assert list(colsnap.update(tmp_path / "leaf", np.arange(3) > 0, pa.array([8, 9]))) == [0, 8, 9]
+
+
+def test_the_rows_of_a_pandas_frame_count_by_their_order(tmp_path):
+    frame = colsnap.write(tmp_path, notes(0, 5)).to_arrow().to_pandas().iloc[[3, 0, 1]][["id"]]
+    assert ids(colsnap.update(tmp_path, frame.index, frame + 10)) == [10, 11, 2, 13, 4]
 
 
 REFUSED = [

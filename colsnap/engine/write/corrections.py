@@ -71,7 +71,9 @@ def _fields(data: Any) -> dict[Key, Any] | None:
     if hasattr(data, "columns") or hasattr(data, "schema"):
         schema, batches, _ = open_stream(data, None)
         table = pa.Table.from_batches(list(batches), schema)
-        return dict(zip(table.column_names, table.columns, strict=True))
+        # The unnamed index of a pandas frame that was filtered is nobody's column.
+        names = [name for name in table.column_names if not name.startswith("__index_level_")]
+        return dict(zip(names, table.select(names).columns, strict=True))
     if not pa.types.is_struct((array := one_array(data)).type):
         return None
     return dict(zip(array.type.names, array.flatten(), strict=True))
