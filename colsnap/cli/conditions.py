@@ -148,7 +148,11 @@ class _Translator:
     def _has_text(self, function: str, owner: ast.expr, part: ast.expr) -> compute.Expression:
         if not _is_text((term := self._term(owner)).type):
             raise _refusal(owner, "is no text or bytes, so nothing can be looked for in it")
-        return getattr(compute, function)(term.expression, _constant(part, str, bytes))
+        wanted = _constant(part, str, bytes)
+        if function == "match_substring" and isinstance(wanted, str) and wanted.isascii():
+            # pyarrow finds the same text about four times quicker as a regular expression.
+            function, wanted = "match_substring_regex", "".join(f"\\x{ord(c):02x}" for c in wanted)
+        return getattr(compute, function)(term.expression, wanted)
 
     def _term(self, node: ast.expr) -> _Term:
         if isinstance(node, ast.Call) and ast.unparse(node.func) == "len" and len(node.args) == 1:

@@ -69,7 +69,7 @@ def _by_expression(source: Source, test: compute.Expression, columns: ColumnName
         return passes.as_mask(_evaluate(test, table))
 
     offered = [name for name in source.columns if name in names]
-    with passes.explained(f"the filter {test!s:.200} does not fit the columns {offered[:50]}"):
+    with passes.explained(f"the filter {test!s:.200} does not fit {_described(source, offered)}"):
         found = _evaluate(test, pa.Table.from_batches([], schema(names))).type
     if found != pa.bool_():
         raise UsageError(f"a filter must give bools, and {test!s:.200} gives {found}")
@@ -78,6 +78,16 @@ def _by_expression(source: Source, test: compute.Expression, columns: ColumnName
         if not names:
             return mask(pa.table({"": pa.nulls(source.count)}))
         return passes.by_table(source.only(names), schema(names), mask, bool)
+
+
+def _described(source: Source, names: list[str]) -> str:
+    """Some columns, and how an expression spells those that it treats unlike `find`."""
+    hints = [f"the columns {names[:50]}"]
+    if any("/" in name for name in names):
+        hints.append("where 'a/b' is pc.field('a', 'b')")
+    if any(source.columns[name].classes for name in names):
+        hints.append("where a label is its number")
+    return ", ".join(hints)
 
 
 def _evaluate(test: compute.Expression, table: pa.Table) -> pa.ChunkedArray:

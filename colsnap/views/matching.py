@@ -20,12 +20,14 @@ from colsnap.codecs.forms import fit
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read.source import STEP_BYTES, Source
 from colsnap.errors import SpecError, UsageError
+from colsnap.index.ranking import stable_order
 from colsnap.views import passes
 from colsnap.views.by import By, Field, comparable
 from colsnap.views.select import Select
 
 # pyarrow's hash table keeps a copy of each value. Up to these sizes, that is no worse than hashes.
 _SHORT_ROW, _MAX_HELD = 40, 1 << 30
+_CACHED = 1 << 20  # values, whose hash table still fits a processor's cache
 _DIGEST = np.dtype([("hash", np.uint64), ("size", np.int64)])
 
 
@@ -43,9 +45,26 @@ def _by_values(by: By) -> Array:
     keys = {
         str(at): _narrow(pa.chunked_array(own)) for at, own in enumerate(zip(*pieces, strict=True))
     }
+    if len(keys) == 1 and _are_ids(keys["0"]):
+        return _by_sorting(to_numbers(keys["0"].combine_chunks(), str(keys["0"].type)))
     table = pa.table({**keys, "index": from_numbers(np.arange(by.source.count))})
     found = table.group_by(list(keys), use_threads=False).aggregate([("index", "min")])
     return np.sort(to_numbers(found["index_min"].combine_chunks()))
+
+
+def _are_ids(column: pa.ChunkedArray) -> bool:
+    """Whether these are integers so far apart that a sort may be much quicker than a hash table."""
+    if not types.is_integer(column.type) or column.null_count:
+        return False
+    low, high = (end.as_py() for end in compute.min_max(column).values())
+    return bool(high - low > _CACHED)
+
+
+def _by_sorting(numbers: Array) -> Array:
+    order, kept = stable_order(numbers, False), np.zeros(len(numbers), bool)
+    ranked = numbers[order]
+    kept[order[np.append(True, ranked[1:] != ranked[:-1])]] = True
+    return np.flatnonzero(kept)
 
 
 def _narrow(column: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import compute, types
 
+from colsnap.codecs import json_text
 from colsnap.codecs.aliases import ColumnNames
 from colsnap.codecs.arrow import flat_rows
 from colsnap.codecs.arrow_arrays import from_numbers, to_numbers, validity
@@ -29,13 +31,13 @@ def order(source: Source, names: ColumnNames | None, descending: bool | Sequence
     by = By(source, names)
     downs = _directions(by, descending)
     for field, blank in zip(by.fields, by.blank(), strict=True):
-        if not _has_order(field.column, blank.type):
+        if not (_is_in_json(field) or _has_order(field.column, blank.type)):
             raise UsageError(f"cannot sort by {field}, since {field.column} has no order")
     if not source.count:
         return np.empty(0, np.int64)
     batches = passes.batches(by.source, by.schema)
-    pieces = [map(_ordered, by.fields, by.arrays(batch)) for batch in batches]
-    columns = {str(at): _column(arrays) for at, arrays in enumerate(zip(*pieces, strict=True))}
+    pieces = zip(*map(by.arrays, batches), strict=True)
+    columns = {str(at): _column(by.fields[at], arrays) for at, arrays in enumerate(pieces)}
     if len(columns) == 1 and (found := _of_numbers(columns["0"], downs[0])) is not None:
         return found
     ways = [(str(at), "descending" if down else "ascending") for at, down in enumerate(downs)]
@@ -82,8 +84,23 @@ def _ordered(field: Field, array: pa.Array) -> pa.Array:
     return array.cast(pa.float32()) if types.is_float16(array.type) else array
 
 
-def _column(arrays: Sequence[pa.Array]) -> pa.Array | pa.ChunkedArray:
+def _is_in_json(field: Field) -> bool:
+    return field.column.is_json and bool(field.path)
+
+
+def _typed(field: Field, texts: Sequence[pa.Array]) -> pa.Array:
+    """The values under a key of JSON, which have an order if they are of one simple kind."""
+    values = json_text.decode_all([text for array in texts for text in array.to_pylist()])
+    kinds = {float if type(value) is int else type(value) for value in values} - {type(None)}
+    if len(kinds) <= 1 and kinds <= {float, str, bool}:
+        with suppress(pa.ArrowException, OverflowError, UnicodeError):  # no Arrow type holds them
+            return pa.array(values)
+    raise UsageError(f"cannot sort by {field}: its values must be all numbers, text or bools")
+
+
+def _column(field: Field, arrays: Sequence[pa.Array]) -> pa.Array | pa.ChunkedArray:
     """One array sorts quicker than several, but text is better left in its files."""
+    arrays = [_typed(field, arrays)] if _is_in_json(field) else [_ordered(field, a) for a in arrays]
     if len(arrays) == 1:
         return arrays[0]
     column = pa.chunked_array(arrays)

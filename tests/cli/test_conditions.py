@@ -76,6 +76,8 @@ def ds(tmp_path_factory):
         ("len(boxes) == 0", [0, 2]),
         ("len(chat) > 3", [3]),
         ("'.' in text", [3]),
+        ("'é' in text or 'm 1' in text", [0, 1]),
+        ("'' in text and 'bab' in raw", [2, 3]),
         ("'spam' not in text", [0, 2, 3]),
         ("text.startswith('h') or text.endswith('12')", [0, 1]),
         (r"text.matches('\d\d')", [1]),

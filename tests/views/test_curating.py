@@ -192,6 +192,16 @@ def test_types_that_pyarrow_cannot_order_sort_by_value(stored, name):
     assert numbers(ds.sort(name)) == ranks.argsort(kind="stable").tolist()
 
 
+def test_a_key_inside_json_sorts_by_its_values():
+    rows = [{"n": n, "s": s, "m": m} for n, s, m in [(10, "é", 1), (2.5, "b", "1"), (9, None, 1)]]
+    ds = colsnap.write("a", [{"j": row} for row in [None, *rows]], spec={"j": Column("json")})
+    assert list(ds.sort("j/n")) == list(ds.select([2, 3, 1, 0]))
+    assert list(ds.sort("j/s", descending=True)) == list(ds.select([1, 2, 0, 3]))
+    assert list(ds.select([0, 0]).sort("j/n")) == [{"j": None}] * 2
+    with pytest.raises(colsnap.UsageError, match="all numbers, text or bools"):
+        ds.sort("j/m")
+
+
 def test_a_branch_stands_for_its_columns(stored):
     ds, leaves = stored[0], ["meta/a", "meta/in/0", "meta/in/1"]
     assert numbers(ds.sort(["meta", "n"], [True, False])) == numbers(ds.sort(leaves, True))
@@ -242,6 +252,14 @@ def test_zeros_and_nans_are_equal_where_pyarrow_says_so(method):
     values = np.array([0.0, -0.0, NAN, -NAN, NAN, 0.0])
     found = colsnap.write("a", values).unique(None)[:]
     assert found.tobytes() == pc.unique(pa.array(values)).to_numpy().tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint64"])
+def test_unique_keeps_the_first_of_integers_that_lie_far_apart(dtype):
+    rng, limits = np.random.default_rng(0), np.iinfo(dtype)
+    ids = rng.choice(rng.integers(limits.min, limits.max, 50, dtype), 200)
+    ds = colsnap.convert(pa.table({"n": range(200), "id": ids}), "a", shard_size=1000)
+    assert numbers(ds.unique("id")) == sorted(np.unique(ids, return_index=True)[1])
 
 
 def test_json_is_compared_by_value(method):
@@ -380,6 +398,7 @@ def test_long_text_is_not_held_in_memory(monkeypatch):
     ("work", "message"),
     [
         (lambda ds: ds.filter(F("nope") > 1), "does not fit the columns.*nope"),
+        (lambda ds: ds.filter(F("label") == "cat"), r"pc.field\('a', 'b'\).*label is its number"),
         (lambda ds: ds.select([]).filter(F("nope") > 1), "nope"),
         (lambda ds: ds.filter(F("int") > 1, columns="text"), r"columns \['text'\]"),
         (lambda ds: ds.filter(F("text") > 1), "no kernel"),
