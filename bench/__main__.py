@@ -37,6 +37,7 @@ SUITES = [
     "lanes",
     "lanes_local",
     "training",
+    "images",
     "packing",
     "batching",
     "curating",

@@ -10,11 +10,12 @@ import multiprocessing
 import os
 import re
 import shutil
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from importlib.util import find_spec
 from itertools import cycle
@@ -33,6 +34,7 @@ from bench.workloads import WrongValue
 # The size of a photograph, how many there are, and the lead to have over Pillow.
 WORKLOADS = {"500x375": (IMAGENET, 2048, 1.5), "3 MP": (THREE_MEGAPIXELS, 256, 2)}
 WITH_PILLOW = ("files", "webdataset", "litdata", "datasets")
+_PAUSE = 2  # seconds
 _COPIES = 8  # of each photograph, which takes longer to make than to decode
 
 
@@ -73,11 +75,15 @@ def _speed_rows(workload: str, found: dict[str, float], lead: float) -> Iterator
 
 
 def _memory_rows(workload: str, folder: Path) -> Iterator[Row]:
+    if not Path("/proc/self/smaps_rollup").exists():
+        raise system.Unavailable("this system has no /proc/self/smaps_rollup")
     memory = partial(system.in_child, _added_memory, folder)
     theirs = {"files": memory("files")}
     for work, side in (("threads", "colsnap"), ("workers", "colsnap, workers")):
         figures = {"colsnap": memory(side)} | theirs
-        yield Row(f"memory of loading with {work}", workload, figures, [within(0.5, "peer")], unit="B")
+        yield Row(
+            f"memory of loading with {work}", workload, figures, [within(0.5, "peer")], unit="B"
+        )
 
 
 def _save(folder: Path, size: tuple[int, int], count: int) -> None:
@@ -106,7 +112,7 @@ def _epoch(side: str, folder: Path, step: Callable[[], object] = int) -> None:
     batches, count = _pipeline(side, folder)
     seen = []
     for images, numbers in batches:
-        images = np.asarray(memoryview(images) if "tf" in side else images)
+        images = np.from_dlpack(images)  # `asarray` would copy TensorFlow's
         right = images.shape == (len(numbers), SIDE, SIDE, 3) and images.dtype == np.uint8
         # This also maps each page of a batch that is in shared memory.
         if not (right and len(images) <= BATCH and images[:, ::4, 0, 0].any()):
@@ -123,37 +129,36 @@ def _seconds_each(side: str, folder: Path) -> float:
 
 
 def _added_memory(folder: Path, side: str) -> int:
-    """The most that loading adds to a process with torch, when the model is the slower of the two."""
+    """The most that an epoch adds to a process with torch. A pause lets every queue fill."""
     import torch  # noqa: F401
 
-    before = _memory()
+    before, pauses, ended = _memory(), iter([_PAUSE]), threading.Event()
+
+    def watch() -> int:
+        most = 0
+        while not ended.wait(0.02):
+            most = max(most, _memory())
+        return most
+
     with ThreadPoolExecutor(1) as watcher:
-        running = True
-
-        def watch() -> int:
-            most = 0
-            while running:
-                most = max(most, _memory())
-                time.sleep(0.02)
-            return most
-
-        watched = watcher.submit(watch)
+        peak = watcher.submit(watch)
         try:
-            _epoch(side, folder, partial(time.sleep, 0.05))
+            _epoch(side, folder, lambda: time.sleep(next(pauses, 0)))
         finally:
-            running = False
-        peak = watched.result()
+            ended.set()
     _forget()
-    return peak - before
+    return peak.result() - before
 
 
 def _memory() -> int:
     """Of this process and its workers. A shared page counts once, and a file's pages not at all."""
-    total = 0
+    private, shared = 0, {}
     for process in (os.getpid(), *(child.pid for child in multiprocessing.active_children())):
-        try:
-            text = Path(f"/proc/{process}/smaps_rollup").read_text()
-        except OSError:
-            raise system.Unavailable("this system has no smaps_rollup") from None
-        total += sum(map(int, re.findall(r"^Pss_Anon: +(\d+)", text, re.M))) << 10
-    return total + shutil.disk_usage("/dev/shm").used  # a batch on its way is mapped by nobody
+        text = Path(f"/proc/{process}/smaps_rollup").read_text()
+        private += sum(map(int, re.findall(r"^Pss_Anon: +(\d+)", text, re.M))) << 10
+        for file in Path(f"/proc/{process}/fd").iterdir():  # a batch on its way is not mapped
+            with suppress(OSError):  # it has been closed since
+                if os.readlink(file).startswith("/dev/shm/"):
+                    status = file.stat()
+                    shared[status.st_ino] = 512 * status.st_blocks
+    return private + sum(shared.values())

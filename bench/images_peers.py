@@ -67,7 +67,9 @@ def colsnap_loader(files: list[Path], folder: Path, workers: int = 0) -> Iterabl
     if not folder.exists():
         elements = ({"image": file.read_bytes(), "number": n} for n, file in enumerate(files))
         colsnap.write(folder, elements)
-    way = {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {"prefetch": 2}
+    way = (
+        {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {"prefetch": 2}
+    )
     return Loader(colsnap.open(folder), BATCH, shuffle=True, transform=_decoded, **way)
 
 
@@ -141,7 +143,7 @@ def datasets_loader(files: list[Path], folder: Path) -> Iterable[Any]:
 
 
 def tf_dataset(files: list[Path], folder: Path, antialias: bool = True) -> Iterable[Any]:
-    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     import tensorflow as tf
 
     folder.mkdir()
@@ -150,7 +152,9 @@ def tf_dataset(files: list[Path], folder: Path, antialias: bool = True) -> Itera
         with tf.io.TFRecordWriter(path) as writer:
             for number in range(shard, len(files), SHARDS):
                 example = tf.train.Example()
-                example.features.feature["image"].bytes_list.value.append(files[number].read_bytes())
+                example.features.feature["image"].bytes_list.value.append(
+                    files[number].read_bytes()
+                )
                 example.features.feature["number"].int64_list.value.append(number)
                 writer.write(example.SerializeToString())
     types = {"image": tf.string, "number": tf.int64}

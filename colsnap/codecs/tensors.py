@@ -57,6 +57,13 @@ class Ragged:
         ):
             raise SpecError(f"row_splits must rise from 0 to {len(self.values)}, found {splits}")
 
+    @staticmethod
+    def _unchecked(values: Array | Ragged, row_splits: Array) -> Ragged:
+        """For parts that are known to be sound. The checks take longer than reading a row."""
+        made = object.__new__(Ragged)
+        made.values, made.row_splits = values, row_splits
+        return made
+
     @property
     def shape(self) -> tuple[int | None, ...]:
         """The size of each dimension, with None for the ragged ones."""

@@ -76,7 +76,7 @@ class ImageFile:
         width, height = (-(-side // factor) for side in self._image.size)
         least = {"min_width": width, "min_height": height} if factor > 1 else {}
         try:
-            pixels: Array = simplejpeg.decode_jpeg(self._data, "RGBX", **least)
+            pixels: Array = simplejpeg.decode_jpeg(self._data, **least)
         except (ValueError, KeyError) as error:  # the second for a rare subsampling
             # Pillow would fill in what is lost. Stray bytes between segments lose nothing.
             if "Corrupt JPEG data" in str(error) and "extraneous" not in str(error):
@@ -90,10 +90,9 @@ class ImageFile:
         if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
             # Pillow keeps the high byte of 16-bit colours, but would clip greys to white.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.mode not in ("RGB", "RGBA"):
-            image = image.convert("RGBA" if image.mode == "P" else "RGB")
-        data = image.tobytes("raw", "RGBX" if image.mode == "RGB" else "RGBA")
-        return np.frombuffer(data, np.uint8).reshape(image.height, image.width, 4)
+        if image.mode == "P":  # Pillow warns if a palette with alpha goes straight to RGB
+            image = image.convert("RGBA")
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
     def _load(self) -> None:
         try:

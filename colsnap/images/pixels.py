@@ -1,8 +1,4 @@
-"""Decoded pixels: resizing them, turning them upright, and copying them out.
-
-They have four bytes each, of which the last means nothing. The resizer is 1.6 times as fast on
-those as on three.
-"""
+"""Decoded RGB pixels: resizing them, and turning them upright."""
 
 from __future__ import annotations
 
@@ -37,12 +33,15 @@ class Turn(NamedTuple):
         return Box(left, top, box.width, box.height)
 
     def copy(self, pixels: Array, out: Array) -> None:
-        """Put the pixels upright into `out`, which has three channels."""
+        """Put the pixels upright into `out`."""
         if self.transpose:
             pixels = pixels.swapaxes(0, 1)
         pixels = pixels[:: -1 if self.upend else 1, :: -1 if self.mirror else 1]
-        for channel in range(3):  # four times as fast as NumPy's loop over three bytes
-            out[..., channel] = pixels[..., channel]
+        if pixels.flags.c_contiguous:
+            out[...] = pixels
+        else:
+            for channel in range(3):  # four times as fast as NumPy's loop over three bytes
+                out[..., channel] = pixels[..., channel]
 
 
 def resized(pixels: Array, box: Box, height: int, width: int) -> Array:
@@ -54,12 +53,13 @@ def resized(pixels: Array, box: Box, height: int, width: int) -> Array:
     x, y = max(0, box.left - left), max(0, box.top - top)
     box = Box(x, y, min(box.width, across - x), min(box.height, down - y))
     if simd is None:
-        image = Image.frombytes("RGBX", (across, down), part.tobytes())
         edges = x, y, x + box.width, y + box.height
-        return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR, edges))
-    source = simd.ImageData(across, down, simd.PixelType.U8x4, part.tobytes())
-    target = simd.ImageData(width, height, simd.PixelType.U8x4)
+        return np.asarray(
+            Image.fromarray(part).resize((width, height), Image.Resampling.BILINEAR, edges)
+        )
+    source = simd.ImageData(across, down, simd.PixelType.U8x3, part.tobytes())
+    target = simd.ImageData(width, height, simd.PixelType.U8x3)
     bilinear = simd.ResizeAlg.convolution(simd.FilterType.bilinear)
-    options = simd.ResizeOptions(bilinear, use_alpha=False, crop_box=simd.CropBox(*box))
+    options = simd.ResizeOptions(bilinear, crop_box=simd.CropBox(*box))
     simd.Resizer().resize(source, target, options)
-    return np.frombuffer(target.get_buffer(), np.uint8).reshape(height, width, 4)
+    return np.frombuffer(target.get_buffer(), np.uint8).reshape(height, width, 3)

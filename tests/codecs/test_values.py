@@ -469,3 +469,18 @@ def test_blobs_are_never_merged_past_what_protobuf_parses(tmp_path, monkeypatch)
     monkeypatch.setattr(blobs, "_decode_merged", limited)
     assert ds[:] == elements
     assert ds[:21] == elements[:21]
+
+
+@pytest.mark.parametrize("place", [0, 3, 7])
+@pytest.mark.parametrize("splits", [[], [1, 2], [0, 1], [0, 3], [0, 2, 1, 2], [2]])
+def test_stored_splits_that_no_ragged_has_are_refused_among_sound_rows(splits, place):
+    from colsnap.codecs.protobuf import blobs
+
+    column = Column("int64", (None, None), kind="ragged", ragged_rank=1)
+    rows = [colsnap.Ragged(np.arange(n), [0, 0, n][: 3 if n else 1]) for n in range(8)]
+    stored = [blobs.encode(row, column) for row in rows]
+    assert blobs.decode_all(stored, column) == rows
+    odd = changed(colsnap.Ragged([1, 2], [0, 2]), row_splits=np.int64(splits))
+    stored[place] = blobs.encode(odd, column)
+    with pytest.raises(ValueError):
+        blobs.decode_all(stored, column)

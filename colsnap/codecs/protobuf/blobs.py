@@ -145,8 +145,24 @@ def _decode_merged(blobs: list[Any], column: Column) -> list[Any]:
     if column.kind == "sparse":
         return list(map(_sparse, arrays[0], values, arrays[1]))
     for splits in reversed(arrays):
-        values = list(map(Ragged, values, splits))
+        values = _ragged_rows(values, splits)
     return values
+
+
+def _ragged_rows(values: list[Any], splits: list[Array]) -> list[Ragged]:
+    """A `Ragged` of each pair. Their splits are checked all at once."""
+    counts = np.fromiter(map(len, splits), np.int64, len(splits))
+    flat, ends = np.concatenate(splits), counts.cumsum()
+    falls = flat[1:] < flat[:-1]
+    falls[ends[:-1] - 1] = False  # from one row to the next
+    if (
+        np.count_nonzero(counts) < len(counts)
+        or np.count_nonzero(flat[ends - counts])
+        or np.count_nonzero(falls)
+        or flat[ends - 1].tolist() != list(map(len, values))
+    ):
+        raise ValueError("a ragged row's splits do not rise from 0 to the length of its values")
+    return list(map(Ragged._unchecked, values, splits))
 
 
 def _numbers(found: list[bytes], shapes: list[list[Any]], dtypes: list[Any]) -> list[list[Any]]:
