@@ -17,7 +17,7 @@ LAYERS = [
     *["errors", "forks", "lazy"],
     *["codecs", "codecs.protobuf", "codecs.forms", "codecs.arrow", "index"],
     *["engine", "engine.storage", "engine.catalog", "engine.read", "engine.write"],
-    *["views", "formats", "show", "tf", "jobs.fingerprint", "jobs.parallel"],
+    *["views", "formats", "show", "tf", "images", "jobs.fingerprint", "jobs.parallel"],
     *["dataset", "mixture", "jobs", "__init__"],
     *["torch", "ray", "cli", "__main__"],
 ]
