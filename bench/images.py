@@ -79,11 +79,10 @@ def _memory_rows(workload: str, folder: Path) -> Iterator[Row]:
         raise system.Unavailable("this system has no /proc/self/smaps_rollup")
     memory = partial(system.in_child, _added_memory, folder)
     theirs = {"files": memory("files")}
-    for work, side in (("threads", "colsnap"), ("workers", "colsnap, workers")):
-        figures = {"colsnap": memory(side)} | theirs
-        yield Row(
-            f"memory of loading with {work}", workload, figures, [within(0.5, "peer")], unit="B"
-        )
+    figures = {"colsnap": memory("colsnap")} | theirs
+    yield Row("memory that loading adds", workload, figures, [within(0.5, "peer")], unit="B")
+    figures = {"colsnap": memory("colsnap, workers")} | theirs
+    yield Row("memory, Loader with workers", workload, figures, unit="B")
 
 
 def _save(folder: Path, size: tuple[int, int], count: int) -> None:

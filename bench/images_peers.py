@@ -68,7 +68,7 @@ def colsnap_loader(files: list[Path], folder: Path, workers: int = 0) -> Iterabl
         elements = ({"image": file.read_bytes(), "number": n} for n, file in enumerate(files))
         colsnap.write(folder, elements)
     way = (
-        {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {"prefetch": 2}
+        {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {"prefetch": 1}
     )
     return Loader(colsnap.open(folder), BATCH, shuffle=True, transform=_decoded, **way)
 

@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-import os
-import sys
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any, Literal, NamedTuple, TypeAlias, overload
 
@@ -18,10 +13,10 @@ from colsnap.errors import Error, SpecError, UsageError
 from colsnap.images.crops import DRAWS, Box, center_box, random_box
 from colsnap.images.files import ImageFile
 from colsnap.images.pixels import resized
+from colsnap.images.threads import call_each, default_threads
 from colsnap.index.keys import whole
 from colsnap.index.seeds import batch_rng
 
-_MOST_THREADS = 8  # by default: beyond that they would mostly wait for the interpreter
 # A JPEG is decoded at a reduced scale only if this many pixels are left across each one of the
 # result. With fewer, the result drifts from that of a full decode.
 _OVERSAMPLING = 2
@@ -89,7 +84,7 @@ def decode(
     batch, framing = list(files), _Framing.of(size, crop, area)
     if names is not None and len(names) != len(batch):
         raise UsageError(f"there are {len(names)} names for {len(batch)} files")
-    threads = _default_threads() if threads is None else whole("threads", threads, 1)
+    threads = default_threads() if threads is None else whole("threads", threads, 1)
     draws = _rng(seed).random((len(batch), DRAWS + 1)) if flip or crop == "random" else None
     out: Any = [None] * len(batch)
     if framing:
@@ -108,7 +103,7 @@ def decode(
         flipped = bool(flip) and chance[0] < 0.5
         file.turn._replace(mirror=file.turn.mirror != flipped).copy(pixels, out[place])
 
-    _each(fill, len(batch), threads)
+    call_each(fill, len(batch), threads)
     return out  # type: ignore[no-any-return]
 
 
@@ -169,39 +164,3 @@ def _rng(seed: Seed) -> np.random.Generator:
     if isinstance(seed, np.random.Generator):
         return seed
     return batch_rng() if seed is None else np.random.default_rng(whole("seed", seed))
-
-
-def _default_threads() -> int:
-    has_affinity = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    worker = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", lambda: None)()
-    return max(1, min(_MOST_THREADS, cores // (worker.num_workers if worker else 1)))
-
-
-def _each(work: Callable[[int], None], count: int, threads: int) -> None:
-    """Call `work` with each number, on this thread and others. The lowest that fails raises.
-
-    The threads end with the call, so that a later fork finds nothing of theirs to mend.
-    """
-    waiting, failures = deque(range(count)), dict[int, Exception]()
-
-    def take_turns() -> None:
-        with suppress(IndexError):  # none is left
-            while True:
-                number = waiting.popleft()
-                try:
-                    work(number)
-                except Exception as error:
-                    waiting.clear()
-                    failures[number] = error
-
-    with ThreadPoolExecutor(threads, "colsnap-images") as pool:
-        try:
-            with suppress(RuntimeError):  # no thread starts once the interpreter is ending
-                for _ in range(min(threads, count) - 1):
-                    pool.submit(take_turns)
-            take_turns()
-        finally:
-            waiting.clear()  # after a Ctrl-C
-    if failures:
-        raise failures.pop(min(failures))

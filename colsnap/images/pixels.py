@@ -14,7 +14,7 @@ from colsnap.images.crops import Box
 try:
     import cykooz_resizer as simd
 except ModuleNotFoundError:  # it has no wheels for Linux on ARM
-    simd = None  # type: ignore[assignment]
+    simd = None
 
 
 class Turn(NamedTuple):

@@ -1,6 +1,7 @@
 """Decoding agrees with Pillow, whatever the file, and names a file that it refuses."""
 
 import io
+import multiprocessing
 import struct
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from PIL import Image, ImageOps
 
 import colsnap
 from colsnap.images import crops, decode, pixels
+from colsnap.images.threads import call_each
 
 
 def picture(width=97, height=61, seed=0):
@@ -188,13 +190,24 @@ def test_crops_follow_the_seed_and_not_the_threads():
     def crop(**options):
         return decode([JPEG] * 9, 16, "random", True, **options).tobytes()
 
-    before = threading.active_count()
     assert crop(seed=1, threads=1) == crop(seed=1, threads=4) != crop(seed=2)
-    assert threading.active_count() == before
     np.random.seed(0)
     first, second = crop(), crop()
     np.random.seed(0)
     assert crop() == first != second
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_threads_work_side_by_side_in_a_forked_child_too():
+    def meet():
+        barrier = threading.Barrier(3, timeout=30)
+        call_each(lambda _: barrier.wait(), 3, 3)
+
+    meet()
+    child = multiprocessing.get_context("fork").Process(target=meet)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
 
 
 def test_about_half_are_flipped_with_no_size_too():
