@@ -11,6 +11,8 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 from crowding import read_directly
@@ -64,7 +66,7 @@ def test_a_failed_operation_is_heard_of_and_a_retry_duplicates_nothing(
 ):
     (first := tmp_path / "start").mkdir()
     operation, old, new = start(first / "data", kind, name, monkeypatch)
-    cases = 0
+    cases, tagged = 0, tags_after(operation, first, tmp_path / "trial")
     for code, after in FAULTS:
         for number in itertools.count():
             path = shutil.copytree(first, tmp_path / f"{code}-{after}-{number}") / "data"
@@ -85,9 +87,15 @@ def test_a_failed_operation_is_heard_of_and_a_retry_duplicates_nothing(
             elif error:
                 assert os.strerror(code) in str(error) and content(path) == old
                 operation(path)
-            assert content(path) == new
+            assert content(path) == new and tags.read_all(locate(path)) == tagged
     assert cases > (2 if name == "untag" else 10)
     record_property("cases", cases)
+
+
+def tags_after(operation, start, trial):
+    """The tags once an operation has run, undisturbed, on a copy of its dataset."""
+    operation(path := shutil.copytree(start, trial) / "data")
+    return tags.read_all(locate(path))
 
 
 class FailingBucket:
@@ -120,10 +128,7 @@ class FailingBucket:
         *[("lists", name) for name in ("create", "overwrite", "compact")],
         *[("mixed", name) for name in ("add_columns", "clean")],
         *[("format 1", name) for name in ("append", "delete")],
-        *[
-            ("edited", name)
-            for name in ("update", "drop_columns", "rename_columns", "tag", "compact")
-        ],
+        *[case for case in CASES if case[0] == "edited" and case[1] != "add_columns"],
     ],
 )
 def test_in_a_bucket_any_request_may_fail_or_be_the_last(
@@ -131,7 +136,7 @@ def test_in_a_bucket_any_request_may_fail_or_be_the_last(
 ):
     (first := tmp_path / "start").mkdir()
     operation, old, new = start(first / "data", kind, name, monkeypatch)
-    cases = 0
+    cases, tagged = 0, tags_after(operation, first, tmp_path / "trial")
     for after, dies in [(False, True), (True, True), (True, False)]:
         for number in itertools.count():
             root = locate(f"{bucket.url}/{after}-{dies}-{number}", s3.options(s3_port))
@@ -151,9 +156,10 @@ def test_in_a_bucket_any_request_may_fail_or_be_the_last(
                 assert found in (old, new)
             else:
                 assert found == (old if error else new)
-            if found != new:
+            if found != new or (error and tags.read_all(root) != tagged):
                 operation(root)
-            for tag in tags.read_all(root):
+            assert tags.read_all(root) == tagged
+            for tag in tagged:
                 colsnap.untag(root, tag)
             colsnap.clean(root, grace=0)
             manifest = source_of(ds := colsnap.open(root)).manifest
@@ -217,3 +223,34 @@ def test_eight_appenders_all_land_beside_compaction_and_cleaning(tmp_path):
     who, numbers = colsnap.open(tmp_path)[:]
     for one in range(8):
         assert numbers[who == one].tolist() == list(range(100 * SCALE))
+
+
+@pytest.mark.slow(unless="disk")
+@pytest.mark.parametrize("place", ["disk", "bucket"])
+def test_racing_editors_hit_only_their_own_elements_beside_upkeep(request, tmp_path, place):
+    path = request.getfixturevalue("bucket").url if place == "bucket" else tmp_path / "data"
+    rounds = (6 if place == "disk" else 2) * SCALE
+    colsnap.write(path, [{"id": n, "note": ""} for n in range(8 * rounds)], shard_size=100)
+
+    def until_it_lands(edit):
+        # A reader may find its version cleaned away. A commit may then be in doubt, in a bucket.
+        while True:
+            with suppress(colsnap.ConflictError, colsnap.NotFoundError, colsnap.CommitUnknownError):
+                return edit(colsnap.open(path))
+
+    def edit(who):
+        for own in range(8 * rounds)[who::4][::2]:
+            until_it_lands(lambda ds, n=own: colsnap.delete(ds, ds.find("id", n)))
+            until_it_lands(
+                lambda ds, n=own + 4: colsnap.update(ds, ds.find("id", n), {"note": [str(n)]})
+            )
+
+    with ThreadPoolExecutor(4) as pool:
+        editors = [pool.submit(edit, who) for who in range(4)]
+        while not all(editor.done() for editor in editors):
+            with suppress(colsnap.ConflictError):
+                colsnap.compact(path)
+            colsnap.clean(path, grace=0)
+    assert [editor.result() for editor in editors] == [None] * 4
+    kept = [n for n in range(8 * rounds) if n % 8 >= 4]
+    assert content(path) == [{"id": n, "note": str(n)} for n in kept]
