@@ -168,6 +168,8 @@ class _Translator:
         keys, branch, kind = self._keys(node), self._spec, self._row
         for key in keys:
             names = [field.name for field in kind] if types.is_struct(kind) else []
+            if isinstance(branch, Column) and branch.is_json:
+                raise _refusal(node, "lies inside JSON, which a condition sees only as a whole")
             if key not in names:
                 raise _refusal(
                     node, f"is no column: found {names[:50]} there. Text needs quotes of its own"

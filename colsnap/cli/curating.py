@@ -215,6 +215,7 @@ def delete(
     doomed = _meeting(ds, where) if where else ds.select(sorted({i % len(ds) for i in indices}))
     facts: dict[str, Any] = {"deleted": len(doomed), "dry_run": dry_run}
     if dry_run or not len(doomed):
+        colsnap.delete(ds, [])  # commits nothing, but fails where the real one would
         line = f"{'would delete' if dry_run else 'deleted'} {_part(len(doomed), len(ds))}"
         facts |= {"version": ds.version, "elements": len(ds)}
         report(as_json, facts, f"{path}: {line}")
@@ -226,6 +227,6 @@ def delete(
         as_json,
         facts | {"version": left.version, "elements": len(left)},
         f"{path}: deleted {gone}; version {left.version} has {len(left):,}",
-        f"version {before} has them until clean removes it. To go back to that:",
+        f"version {before} has them, until compact and clean erase them. To go back to it:",
         f"  colsnap filter {place} {place} --version {before} --overwrite",
     )

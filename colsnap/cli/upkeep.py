@@ -113,7 +113,7 @@ def compact(path: str, as_json: bool, **options: Any) -> None:
 @json_option
 def clean(path: str, keep: int, grace: int, dry_run: bool, as_json: bool) -> None:
     """Remove old, untagged versions and what dead writers left. Readers of those will fail."""
-    from colsnap.engine.catalog import cleaning
+    from colsnap.engine.catalog import cleaning, versions
     from colsnap.engine.storage import locate
 
     gone = cleaning.clean(root := locate(path), keep, grace, dry_run)
@@ -125,6 +125,8 @@ def clean(path: str, keep: int, grace: int, dry_run: bool, as_json: bool) -> Non
             lines.append(
                 f"{size(waiting)} more is within the grace period; --grace 0 frees that too"
             )
+    if (newest := versions.latest(root, whole=False)) and newest.row_lists:
+        lines.append("deleted or replaced values are still on the disk; compact, and clean again")
     lines += (
         f"the tag {name!r} may still hold deleted or replaced values; "
         "tag --remove lets clean erase them"

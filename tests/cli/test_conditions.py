@@ -102,6 +102,7 @@ def test_a_condition_picks_these(ds, text, ids):
         ("id = 1 AND ok", "as in Python"),
         ("lang == en", "Text needs quotes"),
         ("meta.month == 1", r"no column: found \['year'"),
+        ("extra.a == 1", "inside JSON"),
         ("id", "is no test"),
         ("True", "where a column should"),
         ("1 == 1", "where a column should"),

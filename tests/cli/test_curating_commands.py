@@ -138,6 +138,7 @@ def test_numbers_of_an_earlier_version_never_delete_the_wrong_element():
     colsnap.write("ds", colsnap.open("ds").select([0]), mode="append")
     assert run("delete", "ds", "-1", "--version", "1").exit_code == 0
     assert run("delete", "ds", "4", "--version", "1").exit_code == 1
+    assert run("delete", "ds", "4", "--version", "1", "--dry-run").exit_code == 1
     assert ids() == [*range(9), 0]
 
 
@@ -158,12 +159,13 @@ def test_tags_name_versions_and_hold_deleted_values(caplog):
     for args in (["head"], ["verify"], ["stats"], ["preview", "-o", "-"], ["export", "a.arrow"]):
         assert run(args[0], "ds", *args[1:], "--version", "b").exit_code == 0
     assert run("tag", "ds", "b", "--remove").output == "ds: removed the tag 'b'\n"
+    assert "still on the disk; compact" in run("clean", "ds").output
     run("compact", "ds")
     assert "the tag 'run 1' may still hold deleted" in run("clean", "ds", "--grace", "0").output
     assert not caplog.records  # which would say it twice
     assert run_json("clean", "ds", "--grace", "0")["held_by"] == ["run 1"]
     run("tag", "ds", "run 1", "--remove")
-    assert "tag" not in run("clean", "ds", "--grace", "0").output
+    assert len(lines("clean", "ds", "--grace", "0")) == 1
 
 
 @pytest.mark.parametrize(
