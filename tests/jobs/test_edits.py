@@ -160,6 +160,21 @@ def test_a_dataset_of_format_1_takes_every_edit(tmp_path):
     assert list(colsnap.open(path, version=2)) == old
 
 
+@pytest.mark.parametrize(
+    ("name", "formats"),
+    [
+        *[(name, [3, 3]) for name in ("delete", "rename")],
+        ("update", [3, 2]),
+        *[(name, [2, 2]) for name in ("append", "add_columns", "drop_columns")],
+    ],
+)
+def test_a_release_that_knows_no_edits_is_kept_out_by_the_format(tmp_path, name, formats):
+    colsnap.write(tmp_path, notes(0, 9))
+    for change, format in zip((RIVALS[name][0], colsnap.compact), formats, strict=True):
+        change(tmp_path)
+        assert second_reader.newest(tmp_path)["format"] == format
+
+
 def test_edits_write_little_and_a_reader_has_few_lists_of_rows_to_open(tmp_path):
     with colsnap.Writer(tmp_path) as writer:
         writer.write_batch({"x": np.zeros((20_000, 64)), "y": (y := np.zeros(20_000))})

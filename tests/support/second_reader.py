@@ -14,7 +14,7 @@ def newest(path):
     names = [re.fullmatch(r"(\d{8,})\.json", file.name) for file in (path / "versions").iterdir()]
     data = (path / f"versions/{max(int(name[1]) for name in names if name):08d}.json").read_bytes()
     manifest = json.loads(data)
-    assert manifest["format"] <= 2 and manifest["checksum"] == xxh3_64_hexdigest(data[31:])
+    assert manifest["format"] <= 3 and manifest["checksum"] == xxh3_64_hexdigest(data[31:])
     return manifest
 
 

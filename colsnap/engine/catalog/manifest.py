@@ -20,7 +20,8 @@ from colsnap.errors import CorruptError, FormatError
 from colsnap.index.identity import GAINED
 from colsnap.lazy import cached_property
 
-FORMAT = 2
+FORMAT = 3
+_UNEDITED = 2  # the format of every file that needs no more, so that earlier releases read it
 
 _HEAD = len(b'{"checksum":"0123456789abcdef",')
 
@@ -186,7 +187,10 @@ class Manifest:
         """The manifest's file."""
         stored = {name: getattr(self, name) for name in self.__dataclass_fields__}
         stored.update(spec=nest.to_json(self.spec), groups=[*map(Group.to_json, self.groups)])
-        return seal(stored)
+        # A reader of format 2 would give deleted rows and old values. Its writer would drop the
+        # counts that pin indices and names, so those keep the format even after a compaction.
+        is_edited = self.deletes or self.renames or any(group.patches for group in self.groups)
+        return seal(stored, FORMAT if is_edited else _UNEDITED)
 
     @classmethod
     def decode(cls, stored: dict[str, Any], root: Location, source: object) -> Manifest:
@@ -224,9 +228,9 @@ class Manifest:
                 raise ValueError("it lacks a column's item counts")
 
 
-def seal(stored: dict[str, Any]) -> bytes:
+def seal(stored: dict[str, Any], format: int = _UNEDITED) -> bytes:
     """JSON that begins with the checksum of the rest, and the format version."""
-    rest = json.dumps({"format": FORMAT, **stored}, separators=(",", ":")).encode()[1:]
+    rest = json.dumps({"format": format, **stored}, separators=(",", ":")).encode()[1:]
     return _head(rest) + rest
 
 

@@ -173,8 +173,8 @@ def assert_refused(path, count=6):
 
 def test_a_newer_format_says_to_upgrade(tmp_path):
     small(tmp_path)
-    edit_manifest(tmp_path, lambda stored: stored.update(format=3, novelty=1))
-    with pytest.raises(colsnap.FormatError, match=r"format version 3.*upgrade colsnap$"):
+    edit_manifest(tmp_path, lambda stored: stored.update(format=4, novelty=1))
+    with pytest.raises(colsnap.FormatError, match=r"format version 4.*upgrade colsnap$"):
         colsnap.open(tmp_path)
 
 
