@@ -1,6 +1,7 @@
 """Windows over several columns, of any rank, and inside elements. `test_views.py` nests them."""
 
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -75,6 +76,22 @@ def test_windows_of_aligned_columns(episodes, data, length, stride, cross):
     if expected:
         part = windows.read(-1, "frames", slice(length // 2, None))
         np.testing.assert_array_equal(part, expected[-1]["frames"][length // 2 :])
+
+
+@pytest.mark.parametrize("lengths", [[30_000] * 300, [30_000, 0, 7, 100_000, 3, 20_000] * 60])
+def test_short_windows_of_compressed_rows_keep_few_of_those_in_memory(tmp_path, lengths):
+    items = np.arange(sum(lengths), dtype="i4") // 5
+    rows = np.split(items, np.cumsum(lengths)[:-1])
+    ds = colsnap.write(tmp_path, rows, compression="zstd", shard_size=1 << 24)
+    windows = ds.windows(None, 12)
+    picks = np.random.default_rng(0).integers(0, len(windows), 600)
+    picks = np.append(picks, np.cumsum(lengths)[:-1] // 12)  # which join rows, and shards
+    tracemalloc.start()
+    found = windows[picks]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_array_equal(found, items[picks[:, None] * 12 + np.arange(12)])
+    assert peak < 16 << 20
 
 
 def test_packs_of_any_source(episodes):

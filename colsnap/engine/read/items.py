@@ -12,7 +12,7 @@ from itertools import chain, starmap
 
 import numpy as np
 
-from colsnap.codecs.chunk import end_to_end, merged
+from colsnap.codecs.chunk import end_to_end, expand, merged, offsets_of
 from colsnap.codecs.forms.rows import merge_items
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read.ahead import Ahead, Need, in_turn
@@ -27,6 +27,8 @@ from colsnap.engine.storage import Span
 from colsnap.index.runs import Runs, group
 
 _BLOCK_GAP = 1 << 14  # bytes between the ranges of a block that cost less to load than to skip
+_WORTH_A_GATHER = 8  # ranges of compressed rows; fewer are quicker one by one
+_DECODED_BYTES = 1 << 22  # of whole rows at a time, however little of them the ranges need
 
 
 class Items:
@@ -121,9 +123,46 @@ class Items:
         if mapped:
             self._shards.advice.announce_all(*np.array(mapped).T)
 
-    def _decoded(self, *pieces: Array) -> Array:
-        rows = [_from_frames(*piece) for piece in self._pieces(*pieces)]
-        return end_to_end(rows, self._column.item_dtype)
+    def _decoded(self, shards: Array, starts: Array, sizes: Array) -> Array:
+        """Ranges of compressed shards: those in small rows together, and the others one by one."""
+        dtype = self._column.item_dtype
+        if len(shards) < _WORTH_A_GATHER:
+            return self._one_by_one(shards, starts, sizes)
+        under, is_large = np.empty((4, len(shards)), np.int64), np.empty(len(shards), bool)
+        for number, own in group(shards):
+            segment = self._segment(number)
+            under[:, own] = _rows_under(segment, starts[own], starts[own] + sizes[own])
+            most = segment.layout.cut.over if segment.layout.cut else _DECODED_BYTES
+            is_large[own] = under[3, own] * segment.layout.dtype.itemsize > most
+        under[0] += self._shards.runs.starts[shards]
+        rounds = (under[3] * ~is_large).cumsum() * dtype.itemsize // _DECODED_BYTES
+        shares = group(np.where(is_large, -1, rounds))
+        flats = [
+            self._one_by_one(shards[own], starts[own], sizes[own])
+            if number < 0
+            else self._from_whole_rows(*under[:3, own], sizes[own])
+            for number, own in shares
+        ]
+        if not is_large.any():
+            return end_to_end(flats, dtype) if len(flats) > 1 else flats[0]
+        return merge_items(flats, [own for _, own in shares], sizes)
+
+    def _one_by_one(self, *pieces: Array) -> Array:
+        # Copied as they come, since each is a view that keeps its whole rows in memory.
+        found = [_from_frames(*piece).tobytes() for piece in self._pieces(*pieces)]
+        return end_to_end(found, self._column.item_dtype)
+
+    def _from_whole_rows(self, firsts: Array, counts: Array, skips: Array, sizes: Array) -> Array:
+        """Ranges that lie in `counts` rows from `firsts`, with one gather of each row they need."""
+        dtype, rows = self._column.item_dtype, expand(*merged(firsts, counts))
+        (batch,) = self._table.take(rows, False)
+        if isinstance(batch, np.ndarray):
+            items, bounds = batch.ravel(), np.arange(len(rows)) * (batch.size // len(rows))
+        else:
+            items, bounds = end_to_end(batch, dtype), offsets_of([row.size for row in batch])
+        starts = (bounds[rows.searchsorted(firsts)] + skips) * dtype.itemsize
+        data, stops = items.view(np.uint8).data, starts + sizes * dtype.itemsize
+        return end_to_end([data[a:b] for a, b in np.array([starts, stops]).T.tolist()], dtype)
 
     def read_exactly(self, starts: Array, sizes: Array) -> Array:
         """`gather`, slower for many ranges, but with nothing read ahead."""
@@ -134,6 +173,16 @@ class Items:
 def _items_in(segment: Segment) -> int:
     with _blaming(segment):
         return _item_at(segment, segment.shard.rows)
+
+
+def _rows_under(segment: Segment, starts: Array, stops: Array) -> tuple[Array, ...]:
+    """For each range of items, the rows that hold it.
+
+    Returns the first row, how many there are, the items before the range, and the items in all.
+    """
+    firsts, lasts = segment.rows_under(starts, stops)
+    lows, highs = segment.item_bounds(firsts)[:, 0], segment.item_bounds(lasts - 1)[:, 1]
+    return firsts, lasts - firsts, starts - lows, highs - lows
 
 
 def _may_be_cut(segment: Segment, first: int, last: int) -> bool:

@@ -241,12 +241,14 @@ class Segment:
         bounds, width = rows[:, None] + np.arange(2), self.column.row_items
         return self._offsets.take(bounds) if width is None else bounds * width
 
-    def rows_under(self, start: int, stop: int) -> tuple[int, int]:
-        """The range of rows that hold some items."""
+    def rows_under(self, start: Any, stop: Any) -> tuple[Any, Any]:
+        """The range of rows that hold some items. For arrays of such bounds, it gives arrays."""
         if width := self.column.row_items:
-            return start // width, -(-stop // width)
-        first, last = self._offsets.searchsorted((start + 1, stop)).tolist()
-        if not 0 < first <= last <= self.shard.rows:
+            first, last = start // width + 1, -(-stop // width)
+        else:
+            found = self._offsets.searchsorted((start + 1, stop))
+            first, last = found if found.ndim > 1 else found.tolist()
+        if np.count_nonzero((first < 1) | (last < first) | (last > self.shard.rows)):
             raise self.impossible(ValueError("it has fewer items than the manifest says"))
         return first - 1, last
 
