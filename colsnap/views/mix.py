@@ -126,9 +126,9 @@ def _member(source: Source) -> Member:
     manifests = [origin.manifest for origin in source.origins()]
     lineages = sorted({manifest.lineage for manifest in manifests})
     stored = sorted({manifest.elements or manifest.fingerprint for manifest in manifests})
-    version, *others = {manifest.version for manifest in manifests}
+    versions = {manifest.version for manifest in manifests}
     names = fingerprint(lineages)[:16], fingerprint(stored)[:16]
-    return Member(source.identity, *names, None if others else version)
+    return Member(source.identity, *names, versions.pop() if len(versions) == 1 else None)
 
 
 def _with_key(spec: Spec, key: object) -> Spec:
