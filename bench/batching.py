@@ -70,7 +70,7 @@ def _budgets(bench: Bench, path: Path, rows: list[np.ndarray]) -> Iterator[Row]:
     yield Row("budget: an epoch's indices", name, _time(bench, samplers), [faster(2)])
     yield Row("budget: an epoch, padded", name, _time(bench, epochs), [faster(2)])
     loader = lambda: torch.Loader(colsnap.open(path), **BUDGET, pad=True)  # noqa: E731
-    yield Row("budget: the same from a Loader", name, _time(bench, {"colsnap": loader}))
+    yield Row("budget: an epoch, padded, from a Loader", name, _time(bench, {"colsnap": loader}))
 
     state = colsnap.open(path).iterate(**BUDGET).skip_steps(len(ours) - 1).state_dict()
 
