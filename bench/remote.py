@@ -24,7 +24,6 @@ from bench.stores import BATCH, Colsnap
 from bench.stores.tables import Lance
 from bench.timing import seconds, seconds_each
 from bench.workloads import Data
-from colsnap.engine.storage import locate, staging
 from colsnap.engine.storage.client import CONCURRENCY
 
 DELAY = 0.02
@@ -44,11 +43,7 @@ class Far:
         return self.relay(length)[0]
 
     def upload(self, folder: Path) -> str:
-        url = f"s3://{s3.BUCKET}/{folder.name}"
-        with staging.drafted(place := locate(url, self.direct)) as draft:
-            shutil.copytree(folder, draft.path)
-            staging.install(draft, place, ())
-        return url
+        return s3.upload(folder, self.direct["endpoint"])
 
     def empty_cache(self) -> Path:
         shutil.rmtree(cache := self.bench.folder / "downloads", ignore_errors=True)

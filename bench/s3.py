@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from bench.system import Unavailable
+from bench.system import Unavailable, files
 
 BUCKET, KEY, SECRET = "data", "dummy-key-id", "dummy-secret-key"
 # With these set, no client looks for credentials anywhere else.
@@ -30,6 +30,31 @@ def options(port: int) -> dict[str, Any]:
     """colsnap's storage options for the server, or for a proxy in front of it."""
     endpoint = f"http://127.0.0.1:{port}"
     return {"endpoint": endpoint, "access_key_id": KEY, "secret_access_key": SECRET}
+
+
+def _client(endpoint: str) -> Any:
+    import boto3
+    from botocore.config import Config
+
+    return boto3.client(
+        "s3",
+        "us-east-1",
+        endpoint_url=endpoint,
+        aws_access_key_id=KEY,
+        aws_secret_access_key=SECRET,
+        config=Config(retries={"total_max_attempts": 1}),
+    )
+
+
+def upload(folder: Path, endpoint: str) -> str:
+    """Copies a folder into the bucket, and gives its address there."""
+    client = _client(endpoint)
+    for file in files(folder):
+        with file.open("rb") as body:
+            # SeaweedFS gzips all but pictures, and must then unzip megabytes to serve any range.
+            key = str(file.relative_to(folder.parent))
+            client.put_object(Bucket=BUCKET, Key=key, Body=body, ContentType="image/png")
+    return f"s3://{BUCKET}/{folder.name}"
 
 
 def _free_ports(count: int) -> list[int]:
@@ -67,8 +92,6 @@ def _spins(log: str) -> bool:
 
 @contextmanager
 def _started(folder: Path) -> Iterator[int]:
-    import boto3
-    from botocore.config import Config
     from botocore.exceptions import BotoCoreError, ClientError
 
     folder.mkdir()
@@ -83,14 +106,7 @@ def _started(folder: Path) -> Iterator[int]:
         *["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"],
         *(f"-{name}.port={port}" for name, port in ports.items()),
     ]
-    client = boto3.client(
-        "s3",
-        "us-east-1",
-        endpoint_url=f"http://127.0.0.1:{ports['s3']}",
-        aws_access_key_id=KEY,
-        aws_secret_access_key=SECRET,
-        config=Config(retries={"total_max_attempts": 1}),
-    )
+    client = _client(options(ports["s3"])["endpoint"])
     with (
         open(folder / "log", "wb") as log,
         subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process,
