@@ -8,9 +8,11 @@ from pathlib import Path
 import histories
 import numpy as np
 import pytest
+import second_reader
 from samples import KINDS, Box, assert_holds
 
 import colsnap
+from colsnap import Column
 from colsnap.dataset import source_of
 
 DATA = Path(__file__).parents[2] / "released"
@@ -37,22 +39,105 @@ def lines():
     ]
 
 
+def pet(i):
+    """An element whose columns say what they mean. Each tenth has a row that is cut into pieces."""
+    file = bytes([i]) * (160_000 if i % 10 == 3 else i)
+    extra = [{"tags": ["é", i]}, None, i / 2][i % 3]
+    tokens = np.arange(i % 5, dtype="i4")
+    return {"id": np.int64(i), "label": np.int8(i % 2), "extra": extra, "tokens": tokens} | {
+        "media": {"image": file, "audio": b"a" * i, "video": b"v"}
+    }
+
+
+PET = {
+    "id": Column("int64"),
+    "label": Column("int8", classes=["cat", "dog"]),
+    "extra": Column("json"),
+    "tokens": Column("int32", (None,)),
+    "media": {kind: Column(kind) for kind in ("image", "audio", "video")},
+}
+
+
+def edited_pets():
+    rows = [pet(i) for i in range(18) if i not in (0, 5, 6, 15)]
+    rows[1] |= {"tokens": np.int32([7]), "extra": "new"}
+    rows[9] |= {"tokens": np.int32([8, 9]), "label": np.int8(0)}
+    return [
+        {"label": row["id"], "id": row["label"], "extra": row["extra"], "words": row["tokens"]}
+        | {"media": {"photo": row["media"]["image"], "audio": row["media"]["audio"]}}
+        for row in rows
+    ]
+
+
+def edited_elements():
+    rows = [{**element(i), "added": np.int64(i)} for i in range(12)]
+    rows[2], rows[7] = rows[10], rows[3]
+    return rows[1:8] + rows[9:]
+
+
+RUNS = {  # the pets' version, the columns that are read, a view, and how it is iterated
+    "shuffled": ("run-1", None, lambda ds: ds, {"shuffle": True, "seed": 3}),
+    "blocks": ("run-1", None, lambda ds: ds, {"shuffle": "blocks", "seed": 3}),
+    "updated": ("updated", ["id", "label"], lambda ds: ds, {"shuffle": True}),
+    "edited": (None, None, lambda ds: ds, {"shuffle": True, "seed": 1, "epochs": 2}),
+    "curated": (None, None, lambda ds: ds.unique("words").sort("id"), {}),
+    "split": (None, None, lambda ds: ds.train_test_split(0.3, by="label")[0], {"shuffle": True}),
+}
+
+
+def run_over(path, name):
+    version, columns, view, options = RUNS[name]
+    return view(colsnap.open(path, columns, version=version)).iterate(2, **options)
+
+
+def rest_of(steps):
+    return [[step[name].tolist() for name in ("id", "label")] for step in steps]
+
+
+def write_kinds(path, codec):
+    colsnap.write(path, [0])
+    options = {"compression": codec}
+    colsnap.write(path, map(element, range(4)), mode="overwrite", metadata={"é": 1}, **options)
+    colsnap.write(path, map(element, range(4, 12)), mode="append", **options)
+    colsnap.add_columns(path, {"added": np.arange(12)}, **options)
+    colsnap.clean(path, keep=3, grace=0)
+
+
 def write(folder):
-    """How the current format's folder was made."""
-    for codec in CODECS:
-        path, options = folder / str(codec).lower(), {"compression": codec}
-        colsnap.write(path, [0])
-        colsnap.write(path, map(element, range(4)), mode="overwrite", metadata={"é": 1}, **options)
-        colsnap.write(path, map(element, range(4, 12)), mode="append", **options)
-        colsnap.add_columns(path, {"added": np.arange(12)}, **options)
-        colsnap.clean(path, keep=3, grace=0)
-    colsnap.write(folder / "dictionary", lines(), compression="zstd")
+    """How the folders of formats 2 and 3 were made."""
+    two, three = folder / "format-2", folder / "format-3"
+    with pytest.MonkeyPatch.context() as patch:
+        histories.list_early(patch)
+        for codec in CODECS:
+            write_kinds(two / str(codec).lower(), codec)
+        colsnap.write(two / "dictionary", lines(), compression="zstd")
+        for start in range(0, 16, 4):
+            rows = map(pet, range(start, start + 4))
+            colsnap.write(two / "pets", rows, mode="append", spec=PET, compression="zstd")
+        colsnap.tag(two / "pets", "run-1")
+
+        ds = colsnap.open(shutil.copytree(two / "zstd", three / "kinds"))
+        colsnap.delete(colsnap.update(ds, [2, 7], ds[[10, 3]]), [0, 8])
+        path = shutil.copytree(two / "pets", three / "pets")
+        colsnap.update(path, [2, 12], {"tokens": [[7], [0]], "extra": ["new", pet(12)["extra"]]})
+        colsnap.tag(path, "updated")
+        colsnap.delete(path, [0, 5, 6])
+        colsnap.update(path, [9], {"tokens": [[8, 9]], "label": ["cat"]})
+        colsnap.delete(path, [-1])
+        names = {"id": "label", "label": "id", "tokens": "words", "media/image": "photo"}
+        colsnap.rename_columns(path, names)
+        colsnap.drop_columns(path, "media/video")
+        colsnap.write(path, edited_pets()[-2:], mode="append")
+    runs = {name: run_over(path, name).skip(1) for name in RUNS}
+    saved = {name: {"state": run.state_dict(), "rest": rest_of(run)} for name, run in runs.items()}
+    (three / "states.json").write_text(json.dumps(saved) + "\n")
 
 
 @pytest.mark.parametrize("mmap", [True, False])
 @pytest.mark.parametrize("codec", CODECS)
-def test_format_1_opens_whole(codec, mmap):
-    path = DATA / "format-1" / str(codec).lower()
+@pytest.mark.parametrize("format", ["format-1", "format-2"])
+def test_every_kind_opens_whole(format, codec, mmap):
+    path = DATA / format / str(codec).lower()
     ds = colsnap.open(path, mmap=mmap)
     ds.verify()
     assert_holds(ds, [{**element(i), "added": np.int64(i)} for i in range(12)])
@@ -60,10 +145,41 @@ def test_format_1_opens_whole(codec, mmap):
     assert len(colsnap.open(path, version=2)) == 4
 
 
-def test_format_1_with_a_dictionary_opens():
-    ds = colsnap.open(DATA / "format-1" / "dictionary")
+@pytest.mark.parametrize("format", ["format-1", "format-2"])
+def test_a_dataset_with_a_dictionary_opens(format):
+    ds = colsnap.open(DATA / format / "dictionary")
     assert source_of(ds).tables[0].shards.shard(0).parts[""]["dictionary"].size
     assert_holds(ds, lines())
+
+
+@pytest.mark.parametrize("format", ["format-2", "format-3"])
+def test_a_tag_opens_columns_that_say_what_they_mean(format):
+    ds = colsnap.open(DATA / format / "pets", version="run-1")
+    assert (ds.version, ds.spec) == (4, PET) and source_of(ds).manifest.sections
+    ds.verify()
+    assert_holds(ds, [pet(i) for i in range(16)])
+
+
+@pytest.mark.parametrize(("name", "expected"), [("kinds", edited_elements), ("pets", edited_pets)])
+def test_format_3_opens_whole_and_takes_further_changes(tmp_path, name, expected):
+    path, rows = shutil.copytree(DATA / "format-3" / name, tmp_path / "ds"), expected()
+    assert second_reader.newest(path)["format"] == 3
+    for mmap in (True, False):
+        assert_holds(colsnap.open(path, mmap=mmap), rows)
+    colsnap.open(path).verify()
+    colsnap.delete(colsnap.write(path, rows[:1], mode="append"), [0])
+    ds = colsnap.compact(path)
+    held_by = colsnap.clean(path, grace=0).held_by
+    assert held_by == (["run-1", "updated"] if name == "pets" else [])
+    assert_holds(ds, rows[1:] + rows[:1])
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_states_that_were_saved_over_formats_2_and_3_go_on(name):
+    saved = json.loads((DATA / "format-3/states.json").read_text())[name]
+    steps = run_over(DATA / "format-3/pets", name)
+    steps.load_state_dict(saved["state"])
+    assert saved["rest"] and rest_of(steps) == saved["rest"]
 
 
 def test_saved_states_still_fit_their_views():
