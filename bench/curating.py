@@ -68,7 +68,8 @@ def run(bench: Bench) -> Iterator[Row]:
                 expect(count, outcomes["colsnap"][0], store)
                 if (store, work.method) != ("lance", "sort"):  # which is not stable
                     expect(ids, outcomes["colsnap"][1], store)
-            yield Row(f"{work.method} by {work.column}", name, figures, [faster(2), within(1.25)])
+            by = "a string" if work.method == "unique" else work.column
+            yield Row(f"{work.method} by {by}", name, figures, [faster(2), within(1.25)])
         shutil.rmtree(folder)
 
 

@@ -107,10 +107,11 @@ def _editing(
             mine[column or "id"].to_pylist(), [NEW[column]] * len(touched) if column else [], store
         )
     shutil.rmtree(folder)
-    work = f"update {column} in {count:,} rows" if column else f"delete {count:,} rows"
+    what = "labels" if column == "label" else "strings"
+    work = f"update {count:,} {what}" if column else f"delete {count:,} rows"
     yield Row(work, name, figures, [faster(2)])
     most = {store: float(max(sizes)) for store, sizes in written.items()}
-    yield Row("most bytes that wrote", name, most, [within(1, "1%")], {"1%": whole / 100}, "B")
+    yield Row(f"bytes written to {work}", name, most, [within(1, "1%")], {"1%": whole / 100}, "B")
 
 
 def _reading(bench: Bench, name: str, table: pa.Table, folder: Path) -> Iterator[Row]:

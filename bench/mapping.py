@@ -32,7 +32,7 @@ def run(bench: Bench) -> Iterator[Row]:
         raise Unavailable("tokenizers is not installed")
     figures = _tokenizing(bench, corpora.documents(bench.quick)[:DOCUMENTS])
     yield Row("map a tokenizer", "docs", figures, [faster(1)])
-    yield Row("map a tokenizer, beside it alone", "docs", figures, [within(1.1)])
+    yield Row("map a tokenizer, against no storing", "docs", figures, [within(1.1)])
 
 
 def _tokenizing(bench: Bench, table: pa.Table) -> dict[str, float]:
