@@ -7,6 +7,8 @@ The folder `photos` has a folder of images for each class. The dataset and the c
 """
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import lightning
@@ -21,27 +23,30 @@ from colsnap.torch import Loader
 from colsnap.torch.lightning import ExactResume
 
 
+def balanced(path: Path, batch: int, transform: Callable) -> Loader:
+    """Draws each class equally often. A thread prepares the next batches while the model works."""
+    labels = colsnap.open(path, "label")[:]["label"]  # reads no image
+    weights = 1 / np.bincount(labels)[labels]
+    return Loader(colsnap.open(path), batch, weights=weights, transform=transform, prefetch=2)
+
+
+def decode(batch: dict, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    pixels = colsnap.images.decode(batch["image"], size, "random", flip=True, names=batch["path"])
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2), batch["label"]
+
+
 class Classifier(lightning.LightningModule):
     def __init__(self, path: Path, batch: int, size: int) -> None:
         super().__init__()
-        self.photos, self.batch, self.size = colsnap.open(path), batch, size
-        self.labels = colsnap.open(path, "label")[:]["label"]  # reads no image
+        self.path, self.batch, self.size = path, batch, size
         self.layers = nn.Sequential()
         for narrow, wide in (3, 32), (32, 64), (64, 128), (128, 256):
             self.layers.extend([nn.Conv2d(narrow, wide, 3, 2, 1), nn.GroupNorm(8, wide), nn.ReLU()])
-        classes = len(self.photos.spec["label"].classes)
-        self.layers.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, classes)])
+        classes = colsnap.open(path).spec["label"].classes
+        self.layers.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, len(classes))])
 
     def train_dataloader(self) -> Loader:
-        weights = 1 / np.bincount(self.labels)[self.labels]  # so each class is drawn equally often
-        # A thread decodes the next batches while the model works, so no process is needed.
-        return Loader(self.photos, self.batch, weights=weights, transform=self.decode, prefetch=2)
-
-    def decode(self, batch: dict) -> tuple[torch.Tensor, torch.Tensor]:
-        pixels = colsnap.images.decode(
-            batch["image"], self.size, "random", True, names=batch["path"]
-        )
-        return torch.from_numpy(pixels).permute(0, 3, 1, 2), batch["label"]
+        return balanced(self.path, self.batch, partial(decode, size=self.size))
 
     def training_step(self, batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
         pixels, labels = batch

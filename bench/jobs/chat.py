@@ -60,7 +60,7 @@ def make(bench: Bench) -> tuple[Job, float]:
         answers = list(pool.map(_answer, chats, chunksize=50))
         seconds = perf_counter() - start
     recorded.record(_answers(raw), [_key(chat["messages"]) for chat in chats], answers)
-    tokens, learned = np.concatenate([one[:LENGTH] for one in answers]).T
+    tokens, learned = np.concatenate([one[:LENGTH] for one in answers], dtype=int).T
     check = partial(same_marks, recorded.endings(np.where(learned, tokens, -100), END), 0)
     return Job("chat", raw, len(tokens) // (LENGTH * BATCH), _marks, check), seconds
 

@@ -36,8 +36,8 @@ END = 50256  # GPT-2's end of a text
 
 
 def run(bench: Bench) -> Iterator[Row | str]:
-    job, tokenizing = make(bench)
     with far_server(bench):
+        job, tokenizing = make(bench)  # outlasts the 15 seconds in which a new server delays writes
         yield from race(bench, job, STACKS)
     yield Row("left out: tokenizer", job.name, {"colsnap": tokenizing})
 

@@ -10,6 +10,7 @@ from colsnap.formats.base import folders
 from colsnap.formats.base.streams import BATCH_BYTES
 
 _MOST_FILES, _IN_FLIGHT = 256, 64 << 20  # that come from a bucket together
+_AHEAD, _ANNOUNCED = 64, 512 << 10  # files on a disk, and the bytes of each
 _PARTS, _LEAST_FILES = 64, 16  # for `workers`
 
 
@@ -37,7 +38,7 @@ def check(file: Location, data: bytes, dtype: str) -> None:
 def each(files: Sequence[Location]) -> Iterator[bytes]:
     """The bytes of each file. From a bucket, as many come at once as their sizes so far allow."""
     if not (files and files[0].is_remote):
-        yield from (file.read() for file in files)
+        yield from _from_disk(files)
         return
     done, largest = 0, 1
     while done < len(files):
@@ -46,6 +47,14 @@ def each(files: Sequence[Location]) -> Iterator[bytes]:
             largest = max(largest, len(data))
             yield data
         done += count
+
+
+def _from_disk(files: Sequence[Location]) -> Iterator[bytes]:
+    """The disk hears of the next files early, so that it works on many at once."""
+    for start in range(0, len(files), _AHEAD):
+        for file in files[start + _AHEAD if start else 0 : start + 2 * _AHEAD]:
+            file.announce([(0, _ANNOUNCED)])
+        yield from (file.read() for file in files[start : start + _AHEAD])
 
 
 def runs(count: int) -> list[range]:
