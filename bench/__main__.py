@@ -34,6 +34,7 @@ SUITES = [
     "text_files",
     "media_files",
     "remote",
+    "traffic",
     "lanes",
     "lanes_local",
     "training",

@@ -1,13 +1,11 @@
-"""Many machines on one bucket: the bytes that they fetch, a first epoch, and a resume."""
+"""Streaming from a bucket: a first epoch, a resume, and how well a step is mixed."""
 
 from __future__ import annotations
 
-import multiprocessing
 import statistics
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from importlib.util import find_spec
 from itertools import islice
 from time import perf_counter, sleep
 from typing import Any
@@ -24,9 +22,7 @@ from bench.timing import seconds
 from bench.workloads import Data
 from colsnap.engine.storage import locate
 
-TRAFFIC_BYTES, EPOCH_BYTES = 800_000_000, 400_000_000
-MACHINES = (2, 3, 4, 8)
-STEP = 32  # elements for each machine
+BYTES = 400_000_000
 PART = 8 << 20  # of a bare download
 LABELS = 1000
 
@@ -34,15 +30,13 @@ LABELS = 1000
 def run(bench: Bench) -> Iterator[Row]:
     with far_server(bench) as far:
         for data in bench.workloads("small", "tokens", "images"):
-            large, medium = (
-                data if bench.quick else data.resized(int(size / data.row_bytes))
-                for size in (TRAFFIC_BYTES, EPOCH_BYTES)
+            as_it_is = bench.quick or data.name == "small"  # which the peers take long enough over
+            yield from _against_peers(
+                far, data if as_it_is else data.resized(int(BYTES / data.row_bytes))
             )
-            yield from _traffic(far, large)
-            yield from _against_peers(far, data if data.name == "small" else medium)
 
 
-def _uploaded(far: Far, data: Data) -> tuple[str, list[Any]]:
+def uploaded(far: Far, data: Data) -> tuple[str, list[Any]]:
     """The data's address, and the name and size of each file."""
     path = far.bench.built(store := Colsnap(data.workload), data)
     url = far.upload(path)
@@ -51,65 +45,13 @@ def _uploaded(far: Far, data: Data) -> tuple[str, list[Any]]:
     return url, files
 
 
-def _drain(batches: Iterable[Any]) -> None:
+def drain(batches: Iterable[Any]) -> None:
     for _ in batches:
         pass
 
 
-def _traffic(far: Far, data: Data) -> Iterator[Row]:
-    url, files = _uploaded(far, data)
-    size = sum(size for _, size in files)
-
-    def fetched(what: str, work: Callable[[], Any], most: float | None) -> Row:
-        before = far.relay(0)[1]
-        work()
-        times = round((far.relay(DELAY)[1] - before) / size, 3)
-        targets = [within(most, "the dataset")] if most else []
-        return Row(f"Bytes, {what}", data.name, {"colsnap": times}, targets, {"the dataset": 1}, "")
-
-    def machines(count: int, **more: Any) -> None:
-        for rank in range(count):
-            ds = far.open(url, **more)
-            _drain(ds.iterate(STEP, "lanes", rank=rank, world_size=count, uneven="drop"))
-
-    def mixed(count: int) -> None:
-        for rank in range(count):
-            ds, shares = far.open(url), np.array([0, 0.1, 0.4, 1])
-            cuts = (shares * len(ds)).astype(int).tolist()
-            parts = map(ds.select, map(slice, cuts, cuts[1:]))
-            steps = colsnap.mix(parts, np.diff(shares)).iterate(
-                STEP, "lanes", rank=rank, world_size=count
-            )
-            _drain(islice(steps, len(ds) // (STEP * count)))
-
-    for count in MACHINES:
-        yield fetched(f"{count} machines", partial(machines, count), 1.15)
-    yield fetched("a cache of a fifth", partial(machines, 1, cache_size=size // 5), 1.25)
-    yield fetched("a mix of three on 4 machines", partial(mixed, 4), None)
-    if find_spec("torch"):
-        for shuffle in ("lanes", "blocks", False, True) if data.name == "images" else ["lanes"]:
-            work = partial(_ranks_of_a_machine, far, url, shuffle)
-            yield fetched(f"4 ranks of 2 workers, shuffle={shuffle}", work, 1.1)
-        work = partial(_ranks_of_a_machine, far, url, "lanes", cache_size=size // 5)
-        yield fetched("the same with lanes, and a cache of a fifth", work, 1.25)
-
-
-def _ranks_of_a_machine(far: Far, url: str, shuffle: bool | str, **more: Any) -> None:
-    ds = far.open(url, **more)
-    with ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:
-        _drain(pool.map(partial(_rank, ds, shuffle), range(4)))
-
-
-def _rank(ds: colsnap.Dataset, shuffle: bool | str, rank: int) -> None:
-    from colsnap.torch import Loader
-
-    options = {"rank": rank, "world_size": 4, "uneven": "drop", "multiprocessing_context": "fork"}
-    with Loader(ds, STEP, shuffle=shuffle, num_workers=2, **options) as loader:
-        _drain(loader)
-
-
 def _against_peers(far: Far, data: Data) -> Iterator[Row]:
-    bench, touch, (url, files) = far.bench, data.workload.touch, _uploaded(far, data)
+    bench, touch, (url, files) = far.bench, data.workload.touch, uploaded(far, data)
 
     @cache
     def state_at(start: int) -> dict[str, Any]:
@@ -125,7 +67,7 @@ def _against_peers(far: Far, data: Data) -> Iterator[Row]:
 
     def epoch(batches: Callable[[], Iterator[Any]]) -> float:
         far.empty_cache()
-        return seconds(lambda: _drain(map(touch, batches()))) * BATCH / data.count
+        return seconds(lambda: drain(map(touch, batches()))) * BATCH / data.count
 
     def first_batch(batches: Callable[[int], Iterator[Any]], share: float) -> float:
         far.empty_cache()
@@ -185,4 +127,4 @@ def _bare_download(far: Far, url: str, files: list[Any]) -> float:
         (name, at, min(size, at + PART)) for name, size in files for at in range(0, size, PART)
     ]
     with ThreadPoolExecutor(16) as pool:
-        return seconds(lambda: _drain(pool.map(fetch, enumerate(parts))))
+        return seconds(lambda: drain(pool.map(fetch, enumerate(parts))))
