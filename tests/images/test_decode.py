@@ -74,6 +74,7 @@ KINDS = {
     **{f"JPEG, orientation {n}": saved(picture(), "JPEG", n) for n in range(10)},
     **{f"turned {format}": saved(picture(), format, 6) for format in ("PNG", "WEBP", "TIFF")},
     **{f"PNG {mode}": saved(picture().convert(mode), "PNG") for mode in ("1", "L", "P", "LA")},
+    **{f"TIFF {mode}": saved(picture().convert(mode), "TIFF") for mode in ("CMYK", "LAB", "F")},
     "PNG with alpha": saved(with_alpha(picture()), "PNG"),
     "PNG palette with alpha": saved(picture().convert("P"), "PNG", transparency=bytes(range(99))),
     "PNG of 16 bits": png(97, 61, 16, 2, DEEP),

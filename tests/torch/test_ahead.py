@@ -4,6 +4,8 @@ import io
 import os
 import pickle
 import random
+import subprocess
+import sys
 import threading
 from itertools import islice
 
@@ -173,6 +175,32 @@ def test_a_copy_or_a_forked_child_does_not_wait_for_the_thread(ds):
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0 and list(copied) == list(loop)
+
+
+def test_a_mix_and_a_budget_resume_on_a_thread(ds, tmp_path):
+    rows = colsnap.write(tmp_path, ({"x": np.arange(n % 7 + 1)} for n in range(60)))
+    for data, options in (
+        (colsnap.mix([ds, ds], [1, 2]), {"batch_size": 5}),
+        (rows, {"budget": 16, "by": "x", "shuffle": True}),
+    ):
+        options["transform"] = lambda batch: (str(batch), batch_rng().random())
+        expected = list(islice(Loader(data, **options), 9))
+        with Loader(data, **options, prefetch=3) as loader:
+            first = list(islice(loader, 4))
+            loader.load_state_dict(loader.state_dict())
+            assert first + list(islice(loader, 5)) == expected
+
+
+@pytest.mark.slow
+def test_a_program_may_end_while_the_thread_decodes(ds):
+    program = f"""
+import pickle, colsnap, colsnap.torch
+ds = pickle.loads({pickle.dumps(ds)!r})
+decode = lambda batch: colsnap.images.decode(batch["image"] * 30, 200, threads=2)
+next(loop := iter(colsnap.torch.Loader(ds, 4, transform=decode, prefetch=9)))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_closing_during_a_wait_skips_no_step(ds):
