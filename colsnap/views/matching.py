@@ -48,7 +48,7 @@ def _by_values(by: By) -> Array:
     if len(keys) == 1 and _are_ids(keys["0"]):
         return _by_sorting(to_numbers(keys["0"].combine_chunks(), str(keys["0"].type)))
     table = pa.table({**keys, "index": from_numbers(np.arange(by.source.count))})
-    found = table.group_by(list(keys), use_threads=False).aggregate([("index", "min")])
+    found = table.group_by(list(keys)).aggregate([("index", "min")])
     return np.sort(to_numbers(found["index_min"].combine_chunks()))
 
 
