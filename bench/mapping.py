@@ -16,7 +16,7 @@ from unittest.mock import patch
 import pyarrow as pa
 
 import colsnap
-from bench import corpora
+from bench import corpora, system
 from bench.harness import Bench
 from bench.report import Row, faster, within
 from bench.system import Unavailable
@@ -24,7 +24,7 @@ from bench.timing import seconds
 from bench.workloads import expect
 
 WORKERS, MAP_BATCH = 2, 1000
-DOCUMENTS = 100_000  # more would only hide what it costs to start the workers and to commit
+DOCUMENTS = 500_000  # over 20 s for each store; fewer would mostly time the start of the workers
 
 
 def run(bench: Bench) -> Iterator[Row]:
@@ -57,6 +57,7 @@ def _tokenizing(bench: Bench, table: pa.Table) -> dict[str, float]:
         out.mkdir()
         options = {"batched": True, "batch_size": MAP_BATCH, "num_proc": WORKERS}
         made = ds.map(tokens, remove_columns="text", cache_file_name=f"{out}/a.arrow", **options)
+        system.sync(out)  # as colsnap has
         expect((len(made), made[-1]["tokens"]), (len(texts), expected), "datasets")
 
     def timed(work: Callable[[Path, Path], None], source: Path) -> float:
@@ -84,6 +85,6 @@ def _tokenizing(bench: Bench, table: pa.Table) -> dict[str, float]:
         if store in bench.store_names:
             samplers[store] = partial(timed, work, corpora.write(store, table, folder / store))
     with patch.dict(os.environ, TOKENIZERS_PARALLELISM="false"):  # a worker has one core
-        figures = bench.race(samplers, 3, 25)
+        figures = bench.race(samplers, 3, 15)
     shutil.rmtree(folder)
     return figures
