@@ -103,9 +103,9 @@ def _against_peers(far: Far, data: Data) -> Iterator[Row]:
             )
             for name, batches in sides.items()
         }
-        for name, found in labels.items():
-            work = f"Of {LABELS} sorted labels, those in a step: {name}"
-            yield Row(work, data.name, {"colsnap": round(found)}, unit="")
+        counts = {name: round(found) for name, found in labels.items()}
+        ours = {"colsnap": counts.pop("colsnap")}
+        yield Row(f"Labels in a step, of {LABELS} sorted", data.name, ours, [], counts, "")
 
 
 def _let_downloads_end(far: Far) -> None:

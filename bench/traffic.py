@@ -67,7 +67,7 @@ def _traffic(far: Far, data: Data) -> Iterator[Row]:
             work = partial(_ranks_of_a_machine, far, url, shuffle)
             yield fetched(f"4 ranks of 2 workers, shuffle={shuffle}", work, 1.1)
         work = partial(_ranks_of_a_machine, far, url, "lanes", cache_size=size // 5)
-        yield fetched("the same with lanes, and a cache of a fifth", work, 1.25)
+        yield fetched("4 ranks of 2 workers, a cache of a fifth", work, 1.25)
 
 
 def _ranks_of_a_machine(far: Far, url: str, shuffle: bool | str, **more: Any) -> None:

@@ -60,6 +60,10 @@ class OpenBlocks:
             return self._window(1) * in_cache <= self._cache
         return not allowance.exceeds(self._window(_RANKS_PER_MACHINE) * in_memory)
 
+    def _is_at_ease(self) -> bool:
+        needed = self._window(_RANKS_PER_MACHINE) * _WINDOWS_AT_EASE
+        return not allowance.exceeds(needed) if self._cache is None else needed <= self._cache
+
     def _pays(self) -> bool:
         """Among many ranks, a machine needs so little of a block that single rows are cheaper."""
         elsewhere = self._schedule.world_size // max(1, self._order.lanes) - _RANKS_PER_MACHINE
@@ -91,7 +95,7 @@ class OpenBlocks:
         span, coming = schedule.run(run.position, steps) or run, []
         self._prepared = range(span.position, span.end)
         if self._fetches and self._has_room(_WINDOWS_AHEAD_IN_MEMORY, _WINDOWS_AHEAD_IN_CACHE):
-            if self._order.lanes and not self._has_room(_WINDOWS_AT_EASE, _WINDOWS_AT_EASE):
+            if self._order.lanes and not self._is_at_ease():
                 reach -= 3 * steps
             later = schedule.run(run.position + max(reach, steps) * stride, steps)
             coming = self._blocks(later) if later and later.epoch == run.epoch else []

@@ -28,11 +28,13 @@ from colsnap.index import fitting, packing
 from colsnap.index.keys import whole
 from colsnap.index.lanes import Spread
 from colsnap.index.packing import Pieces, Plan
+from colsnap.index.picks import as_array
 from colsnap.lazy import cached_property
 from colsnap.views import aligned
 from colsnap.views.base import View, fingerprint
 from colsnap.views.tape import Tape, width_of
 
+_SPAN_ROWS, _SPAN_ITEMS = 64, 6  # times those of a block, at most
 _ADDED = ("position_ids", "segment_ids")
 _IDS = np.dtype(np.int32)
 _BARE = "tokens"  # the key for elements that are a bare array
@@ -163,7 +165,9 @@ class Packs(View):
         if not self._places:
             return
         source, pieces = self._documents, self._pieces(indices)
-        # A block's documents have others between them, which may be huge, so it goes by ranges.
+        if need != "next" and (span := self._span(pieces)):
+            source.announce(as_array(span), need)
+            return
         by_range = pieces.huge if need == "next" else np.ones(len(pieces.rows), bool)
         if len(rows := pieces.rows[~by_range]):
             source.announce(rows[: source.most_gathered], need)
@@ -171,6 +175,15 @@ class Packs(View):
             for name in source.columns if by_range.any() else ():
                 tape, starts, sizes = self._ranges(name, pieces, by_range)
                 tape.announce(starts, sizes, need)
+
+    def _span(self, pieces: Pieces) -> range | None:
+        """A block's documents and those between them, unless those make it much larger."""
+        span, source = range(int(pieces.rows.min()), int(pieces.rows.max()) + 1), self._documents
+        with suppress(Error):
+            if len(span) <= _SPAN_ROWS * len(pieces.rows):
+                items = source.lengths(next(iter(source.columns)), span).sum()
+                return span if items <= _SPAN_ITEMS * pieces.sizes.sum() else None
+        return None
 
     def is_cold(self) -> bool:
         return self._documents.is_cold() or any(map(Tape.is_cold, self._latest_tape))

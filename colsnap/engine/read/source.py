@@ -187,7 +187,7 @@ class Source(ABC):
         block: int | None = None,
     ) -> Order:
         """The same, with a mix's `salt`, or with blocks of a length that a state recorded."""
-        spread = self.spread() if isinstance(shuffle, str) else None
+        spread = self.spread() if isinstance(shuffle, str) and shuffle == "lanes" else None
         return order_of(self.count, self.nbytes, shuffle, seed, salt, lanes, block, spread)
 
     def spread(self) -> Spread:
