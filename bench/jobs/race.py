@@ -81,8 +81,8 @@ class Stack:
         """Shows `watch` an epoch, or with `watch.resume` what follows the checkpoint."""
         raise NotImplementedError
 
-    def size(self) -> int:
-        """What preparing has left, caches included."""
+    def settle(self) -> int:
+        """Is called after `prepare`, and gives the bytes that it has left, caches included."""
         return system.size(self.folder)
 
     def loop(self, loader: Any, watch: Watch, steps: int = sys.maxsize) -> None:
@@ -174,7 +174,7 @@ def _once(job: Job, stack: Stack) -> tuple[dict[str, float], bool]:
             if job.memory:
                 raise
             processes = _Processes(stack, None)
-        (prepared,), size = processes.run([partial(_prepare, stack)]), stack.size()
+        (prepared,), size = processes.run([partial(_prepare, stack)]), stack.settle()
         save_at = job.steps * 9 // 10
         watches = [partial(Watch, job.marks_of, save_at, machine=n) for n in range(job.machines)]
         whole, resumed = (

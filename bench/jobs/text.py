@@ -99,10 +99,17 @@ class InBucket(Stack):
     def warm_up(self) -> None:
         shutil.rmtree(self.folder / "caches", ignore_errors=True)
 
-    def size(self) -> int:
-        client = import_module("boto3").client("s3", endpoint_url=os.environ["AWS_ENDPOINT_URL"])
-        listed = client.list_objects_v2(Bucket=s3.BUCKET, Prefix=f"{self.folder.name}/")
-        return super().size() + sum(one["Size"] for one in listed["Contents"])
+    def settle(self) -> int:
+        """Uploads the objects again, in the way that keeps this server from compressing them."""
+        endpoint, copy = os.environ["AWS_ENDPOINT_URL"], self.folder / self.folder.name
+        client = import_module("boto3").client("s3", endpoint_url=endpoint)
+        for one in client.list_objects_v2(Bucket=s3.BUCKET, Prefix=f"{copy.name}/")["Contents"]:
+            (file := self.folder / one["Key"]).parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(client.get_object(Bucket=s3.BUCKET, Key=one["Key"])["Body"].read())
+        s3.upload(copy, endpoint)
+        size = super().settle()
+        shutil.rmtree(copy)
+        return size
 
 
 class Colsnap(InBucket):
