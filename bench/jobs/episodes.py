@@ -146,10 +146,6 @@ class Hdf5(Peer):
         return {name: one[step : step + LENGTH] for name, one in self.episodes[episode].items()}
 
 
-class Hdf5Alone(Hdf5):
-    name, workers = "HDF5, no workers", 0
-
-
 class Lance(Peer):
     """A row for each step, and one `take` for a batch. Lance has threads, and cannot be forked."""
 
@@ -221,4 +217,4 @@ class _GrainLoader:
         return self._steps
 
 
-STACKS = Colsnap, Hdf5, Hdf5Alone, Lance, Grain
+STACKS = Colsnap, Hdf5, Lance, Grain

@@ -1,7 +1,8 @@
 """Takes each stack through a job: preparing, a first batch, an epoch, and a resume at 90%.
 
-Each phase runs in new processes that have already imported their libraries. The raw files start
-outside the page cache. No model is trained: a step only notes which data its batch holds.
+Each phase runs in new processes that have already imported their libraries; what a library imports
+on demand, or in a worker, counts. The raw files start outside the page cache. No model is trained:
+a step only notes which data its batch holds.
 """
 
 from __future__ import annotations
@@ -164,6 +165,7 @@ def _once(job: Job, stack: Stack) -> tuple[dict[str, float], bool]:
     """The figures of one pass through the job, and whether the resume was exact."""
     stack.folder.mkdir()
     system.evict(job.raw)
+    system.warm_memory(min(4 * system.size(job.raw), 3 << 30))
     with ExitStack() as held:
         held.callback(shutil.rmtree, stack.folder)
         try:
