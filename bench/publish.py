@@ -12,6 +12,7 @@ import argparse
 import json
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -26,16 +27,20 @@ _TABLE = re.compile(r"(<!-- (\w+)(?: without (.*))? -->\n)(?s:.*?)(<!-- end -->)
 _BOUNDS = {"the bound", "limit", "allowed", "1%", "the dataset"}
 _ROOMY = 2  # columns of figures that leave room for the floor
 _DENSE = 0.6  # the share of a grid's cells that must have a figure
-_PANEL, _LABEL, _BAR, _LINE = 440, 165, 200, 22
+_PANEL, _LABEL, _BAR, _LINE = 460, 210, 180, 22
+
+
+def _fastest_peer(row: Row) -> dict[str, float]:
+    return {row.best_peer: row.figures[row.best_peer]} if row.best_peer else {}
 
 
 def _compared(row: Row, with_floor: bool) -> str:
     """The fastest peer, and whatever else the row measures colsnap against."""
-    shown = {name: row.figures[name] for name in filter(None, [row.best_peer])}
+    shown = _fastest_peer(row)
     shown |= {name: value for name, value in row.baselines.items() if name not in _BOUNDS}
     if "floor" in row.figures and (with_floor or not shown):
         shown["floor"] = row.figures["floor"]
-    return ", ".join(f"{name} {figure(value, row.unit)}" for name, value in shown.items())
+    return "; ".join(f"{name} {figure(value, row.unit)}" for name, value in shown.items())
 
 
 def _ours(row: Row) -> str:
@@ -57,8 +62,22 @@ def _markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     return "".join([top, "|---" * len(header) + "|\n", *rest])
 
 
+def _joined(rows: Iterable[Row]) -> list[Row]:
+    """Rows that set one figure of colsnap's beside several others, as one row."""
+    found: dict[tuple[str, str, float], Row] = {}
+    for row in rows:
+        work = row.work.partition(", beside ")[0]
+        earlier = found.get(key := (work, row.workload, row.figures["colsnap"]), row)
+        figures, baselines = earlier.figures | row.figures, earlier.baselines | row.baselines
+        if earlier is not row:  # each one's fastest peer stays in sight
+            baselines |= _fastest_peer(earlier) | _fastest_peer(row)
+        found[key] = replace(row, work=work, figures=figures, baselines=baselines)
+    return list(found.values())
+
+
 def table(rows: Sequence[Row]) -> str:
     """A grid of works and workloads, with the fewer across. A list, if they make no grid."""
+    rows = _joined(rows)
     works = list(dict.fromkeys(row.work for row in rows))
     workloads = list(dict.fromkeys(row.workload for row in rows))
     cells = {(row.work, row.workload): row for row in rows}
@@ -77,10 +96,14 @@ def table(rows: Sequence[Row]) -> str:
 def chart(rows: Sequence[Row]) -> str:
     """A panel for each job, with a bar for each stack's time."""
     height = 40 + _LINE * max(len(row.figures) for row in rows)
-    title = "From raw files to the end of an epoch: shorter is faster"
-    parts = [f'<text x="12" y="26" font-size="16">{title}</text>']
+    title = "From raw files through an epoch and a resume: shorter is faster"
+    caveat = "The time of the tokenizer, the decoder and the model is left out on all sides."
+    parts = [
+        f'<text x="12" y="26" font-size="16">{title}</text>',
+        f'<text x="12" y="46" fill="#57606a">{caveat}</text>',
+    ]
     for place, row in enumerate(rows):
-        x, y = place % 2 * _PANEL + _LABEL, place // 2 * height + 60
+        x, y = place % 2 * _PANEL + _LABEL, place // 2 * height + 80
         parts.append(f'<text x="{x}" y="{y}" font-weight="bold">{escape(row.workload)}</text>')
         for name, taken in sorted(row.figures.items(), key=lambda pair: pair[1]):
             y, width = y + _LINE, max(1, round(_BAR * taken / max(row.figures.values())))
@@ -90,7 +113,7 @@ def chart(rows: Sequence[Row]) -> str:
                 f'<rect x="{x}" y="{y - 13}" width="{width}" height="16" fill="{colour}"/>',
                 f'<text x="{x + width + 6}" y="{y}">{figure(taken, "s")}</text>',
             ]
-    size = f'width="{2 * _PANEL}" height="{-(-len(rows) // 2) * height + 36}"'
+    size = f'width="{2 * _PANEL}" height="{-(-len(rows) // 2) * height + 56}"'
     font = 'font-family="sans-serif" font-size="13"'
     svg = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>'
     return "\n".join([svg, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])

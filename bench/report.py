@@ -94,7 +94,7 @@ def figure(value: float | None, unit: str) -> str:
     if value is None:
         return "-"
     scale, name = next((pair for pair in _UNITS[unit] if value >= pair[0]), _UNITS[unit][-1])
-    return f"{number(value / scale)} {name}" if name else f"{value:g}"
+    return f"{number(value / scale)} {name}" if name else f"{round(value, 3):g}"
 
 
 def number(value: float | None) -> str:

@@ -43,7 +43,7 @@ def test_a_table_shows_losses_and_no_targets_and_other_suites_keep_theirs(tmp_pa
     assert page.read_text() == PAGE.replace(
         "old",
         "| Work | a | b |\n|---|---|---|\n"
-        "| fast | 1.00 s (near 2.00 s, far 9.00 s) | **3.00 s** (near 2.00 s, floor 1.00 s) |\n"
+        "| fast | 1.00 s (near 2.00 s; far 9.00 s) | **3.00 s** (near 2.00 s; floor 1.00 s) |\n"
         "| slow | 2.00 ms (before 1.00 ms) |  |",
     )
 
@@ -51,6 +51,12 @@ def test_a_table_shows_losses_and_no_targets_and_other_suites_keep_theirs(tmp_pa
 def test_rows_that_share_a_cell_are_listed_and_none_is_lost():
     listed = table([Row("bytes", "a", {"colsnap": size}, unit="B") for size in (100, 200)])
     assert listed.splitlines()[2:] == ["| bytes | a | 100 B |  |", "| bytes | a | 200 B |  |"]
+
+
+def test_rows_that_differ_only_in_their_peer_are_one_and_keep_the_loss():
+    peers = {"a": 3, "b": 1, "c": 9}
+    joined = table([Row(f"x, beside {p}", "y", {"colsnap": 2, p: peers[p]}) for p in peers])
+    assert joined.splitlines()[2:] == ["| x | **2.00 s** (b 1.00 s; a 3.00 s; c 9.00 s) |"]
 
 
 def test_the_jobs_of_several_files_share_a_table_and_the_chart(tmp_path, page):
