@@ -134,13 +134,14 @@ class Items:
             under[:, own] = _rows_under(segment, starts[own], starts[own] + sizes[own])
             most = segment.layout.cut.over if segment.layout.cut else _DECODED_BYTES
             is_large[own] = under[3, own] * segment.layout.dtype.itemsize > most
-        under[0] += self._shards.runs.starts[shards]
-        rounds = (under[3] * ~is_large).cumsum() * dtype.itemsize // _DECODED_BYTES
+        firsts, counts, skips, held = under
+        firsts += self._shards.runs.starts[shards]
+        rounds = (held * ~is_large).cumsum() * dtype.itemsize // _DECODED_BYTES
         shares = group(np.where(is_large, -1, rounds))
         flats = [
             self._one_by_one(shards[own], starts[own], sizes[own])
             if number < 0
-            else self._from_whole_rows(*under[:3, own], sizes[own])
+            else self._from_whole_rows(firsts[own], counts[own], skips[own], sizes[own])
             for number, own in shares
         ]
         if not is_large.any():
