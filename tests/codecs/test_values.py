@@ -484,3 +484,13 @@ def test_stored_splits_that_no_ragged_has_are_refused_among_sound_rows(splits, p
     stored[place] = blobs.encode(odd, column)
     with pytest.raises(ValueError):
         blobs.decode_all(stored, column)
+
+
+@pytest.mark.parametrize("odd", [[256], [-1], [True], [1.0], ["1"], [None], [[1]]])
+def test_lists_of_integers_in_a_batch_are_checked_item_by_item(tmp_path, odd):
+    rows = [[1, 255], [], [0]]
+    with colsnap.Writer(tmp_path, spec={"x": colsnap.Column("uint8", (None,))}) as writer:
+        with pytest.raises(colsnap.SpecError, match="element 3"):
+            writer.write_batch({"x": [*rows, odd]})
+        writer.write_batch({"x": rows})
+    assert [row.tolist() for row in colsnap.open(tmp_path)[:]["x"]] == rows

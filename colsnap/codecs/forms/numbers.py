@@ -6,16 +6,22 @@ import math
 import struct
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from colsnap import lazy
 from colsnap.codecs.aliases import ColumnBatch
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import Column
 from colsnap.codecs.forms.base import Append, Form, Put, offsets_for, with_nones
 from colsnap.codecs.forms.stored_rows import StoredRows
 from colsnap.codecs.tensors import Array
+
+if TYPE_CHECKING:
+    import msgspec
+else:
+    msgspec = lazy.module("msgspec")
 
 _PYTHON_NUMBERS = {"b": bool, "i": int, "u": int, "f": float}
 _OUT_OF_RANGE = (struct.error, OverflowError)
@@ -147,10 +153,22 @@ class Variable(Numbers):
         return put
 
     def whole_batch(self, rows: list[Any]) -> Chunk | None:
-        if self.column.stores_shapes or set(map(type, rows)) != {np.ndarray}:
+        kinds = set() if self.column.stores_shapes else set(map(type, rows))
+        if kinds == {list} and (packing := self._packing()) and packing.python_type is int:
+            return self._of_lists(rows, packing)
+        if kinds != {np.ndarray}:
             return None
         items = np.concatenate(rows, dtype=self.column.item_dtype, casting="no")
         return Chunk(self.column, len(rows), items, offsets_for(rows)) if items.ndim == 1 else None
+
+    def _of_lists(self, rows: list[Any], packing: _Packing) -> Chunk | None:
+        """Lists of integers, as tokenizers give. msgspec is the quickest to refuse other types."""
+        with suppress(msgspec.ValidationError, *_OUT_OF_RANGE):
+            msgspec.convert(rows, list[list[int]])
+            data = b"".join([struct.pack(f"@{len(row)}{packing.code}", *row) for row in rows])
+            items = np.frombuffer(data, self.column.item_dtype)
+            return Chunk(self.column, len(rows), items, offsets_for(rows))
+        return None
 
     def row(self, stored: Array) -> Array:
         return stored
