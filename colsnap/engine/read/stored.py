@@ -31,6 +31,8 @@ from colsnap.lazy import cached_property
 
 T = TypeVar("T")
 
+_MAX_REFETCHES = 3  # a cache that others write, above all over NFS, can spoil a new copy too
+
 
 class Stored(Source):
     """Has a table for each group of columns that share their shards.
@@ -66,9 +68,10 @@ class Stored(Source):
             except NotFoundError as error:
                 raise self._explain(error) from None
             except CorruptError as error:
-                if error.file is None or error.file in dropped or not error.file.forget():
+                file = error.file
+                if file is None or dropped.count(file) == _MAX_REFETCHES or not file.forget():
                     raise
-                dropped += (error.file,)
+                dropped += (file,)
                 self.use(self.new_tables())
 
     def _explain(self, error: NotFoundError) -> Error:

@@ -30,6 +30,7 @@ from colsnap.errors import (
     CorruptError,
     Error,
     NotFoundError,
+    StorageError,
     UsageError,
 )
 
@@ -198,7 +199,12 @@ class Remote(Location):
 
     def download(self, start: int, end: int) -> memoryview:
         """Exactly these bytes, in one request."""
-        data = memoryview(self._request("read", "range", start, end))
+        try:
+            data = memoryview(self._request("read", "range", start, end))
+        except StorageError:
+            self.downloads.usage.is_failing = True
+            raise
+        self.downloads.usage.is_failing = False
         if len(data) != end - start:
             raise CorruptError(f"{self} is cut short: it has no byte {start + len(data)}")
         return data
@@ -222,10 +228,13 @@ class Remote(Location):
         return None
 
     def cache_room(self) -> int:
-        return self.downloads.limit
+        return self.downloads.room
+
+    def is_failing(self) -> bool:
+        return self.downloads.usage.is_failing
 
     def can_map(self, size: int) -> bool:
-        return size < 0.75 * self.downloads.limit  # a mapped copy cannot make room for others
+        return size < 0.75 * self.downloads.room  # a mapped copy cannot make room for others
 
     def immutable(self, size: int, tag: str) -> Location:
         return CachedRemote(self.path, self.options, self.downloads, size, tag)
@@ -294,10 +303,11 @@ class CachedRemote(Remote):
 
     @staticmethod
     def fill_cache(requests: Sequence[tuple[Any, Sequence[Span]]], *, wait: bool = True) -> None:
+        if not requests or requests[0][0].is_failing():
+            return
         started = fetch([(file._copy, spans) for file, spans in requests])
-        for task in started if wait else ():
-            with suppress(Error):  # the read that follows tries again, and reports a failure
-                finish([task])
+        with suppress(Error):  # the read that follows tries again, and reports a failure
+            finish(started if wait else ())
 
     @staticmethod
     def read_many(requests: Sequence[tuple[Any, Ranges]], *, cold: bool = False) -> None:

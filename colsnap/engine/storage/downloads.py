@@ -15,6 +15,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from colsnap.codecs.tensors import Array
@@ -28,7 +29,7 @@ DEFAULT_SIZE = 20 << 30
 
 _MAX_GAP = 64  # pages; fetching across a gap this small is cheaper than another request
 _MAX_REQUEST = 2048  # pages; enough for one block of a block shuffle
-# Shares of the limit: when room is made, down to what, and how far any one process may fill it.
+# Shares of the room: when some is cleared, down to what, and how far any one process may fill it.
 _FULL, _EMPTIED, _BRIM = 0.85, 0.8, 0.9
 
 _Pages: TypeAlias = tuple[str, range]  # of the copy with this name
@@ -39,9 +40,11 @@ Task: TypeAlias = "Future[list[Task]]"  # it may leave some of its pages to furt
 class _Usage:
     """What this process knows of one cache."""
 
+    room: int | None = None  # as it was at the last look
     allowance: int = 0  # the bytes that it may add before it must look at the folder again
     pending: dict[_Pages, Task] = field(default_factory=dict)
     turn: threading.Lock = field(default_factory=threading.Lock)  # to plan and to take room
+    is_failing: bool = False  # whether the latest download ended without its bytes
 
 
 @cache
@@ -64,12 +67,29 @@ class Downloads:
         limit = os.environ.get("COLSNAP_CACHE_SIZE", DEFAULT_SIZE) if limit is None else limit
         if not str(limit).isdecimal():
             raise UsageError(f"the cache's size must be a whole number of bytes, found {limit!r}")
-        return cls(os.fsdecode(folder), int(limit))
+        return cls(os.path.normpath(os.fsdecode(folder)), int(limit))
 
     @property
     def usage(self) -> _Usage:
         """This process's own bookkeeping."""
         return _usage(self, os.getpid())
+
+    @property
+    def room(self) -> int:
+        """The limit, or what the disk has for the cache if that is less."""
+        if self.usage.room is None:
+            with suppress(OSError):
+                self._look()
+        return self.limit if self.usage.room is None else self.usage.room
+
+    def _look(self) -> dict[str, int]:
+        """Measure the room anew. Returns the size of each file."""
+        folder = os.path.expanduser(self.folder)
+        files = eviction.contents(folder) if os.path.exists(folder) else {}
+        disk = os.statvfs(next(filter(os.path.exists, [folder, *Path(folder).parents]), "/"))
+        spare = sum(files.values()) + disk.f_bavail * disk.f_frsize
+        self.usage.room = min(self.limit, spare) if disk.f_blocks else self.limit  # some never say
+        return files
 
     def admit(self, size: int) -> bool:
         """Whether `size` more bytes may be stored, after dropping the oldest."""
@@ -79,16 +99,16 @@ class Downloads:
             return False
         if usage.allowance < size:
             # Each process takes a small share of the free room at a time, so together they fit.
-            usage.allowance = min(self._make_room(size), max(size, self.limit // 256))
+            usage.allowance = min(self._make_room(size), max(size, self.room // 256))
         usage.allowance -= size
         return usage.allowance >= 0
 
     def _make_room(self, wanted: int) -> int:
-        files = eviction.contents(folder := os.path.expanduser(self.folder))
-        if (needed := sum(files.values()) + wanted) > _FULL * self.limit:
-            eviction.evict(files, int(needed - _EMPTIED * self.limit))
-            files = eviction.contents(folder)
-        return int(_BRIM * self.limit) - sum(files.values())
+        files, room = self._look(), self.room
+        if (needed := sum(files.values()) + wanted) > _FULL * room and wanted <= _EMPTIED * room:
+            eviction.evict(files, int(needed - _EMPTIED * room))
+            files = self._look()
+        return int(_BRIM * room) - sum(files.values())
 
 
 @dataclass(frozen=True)

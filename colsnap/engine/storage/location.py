@@ -233,6 +233,10 @@ class Location:
         """How many bytes of the files under here can be kept at hand, once they have been read."""
         return allowance.cache_room()
 
+    def is_failing(self) -> bool:
+        """Whether the latest download failed, so that reading ahead would only delay the error."""
+        return False
+
     def can_map(self, size: int) -> bool:
         """Whether it is wise to keep this many bytes of the files under here mapped."""
         return True

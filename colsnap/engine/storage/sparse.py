@@ -21,6 +21,7 @@ from typing import NamedTuple
 import numpy as np
 
 from colsnap.codecs.tensors import Array
+from colsnap.engine.storage import syscalls
 
 PAGE = 4096
 STRETCH = 256  # pages
@@ -101,8 +102,7 @@ class Sparse(NamedTuple):
         """Take the room for some pages on the disk."""
         os.ftruncate(self.descriptor, self._length)
         self.stamp(pages)
-        if sys.platform == "linux":
-            os.posix_fallocate(self.descriptor, pages.start * PAGE, len(pages) * PAGE)
+        syscalls.allocate(self.descriptor, pages.start * PAGE, len(pages) * PAGE)
 
     def store(self, pages: range, data: memoryview) -> None:
         """Write some pages. Those that are here stay untouched: another process may trust them."""

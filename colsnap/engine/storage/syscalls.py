@@ -16,7 +16,7 @@ _MAX_READ = 1 << 30  # macOS refuses 2 GiB
 _WRITE_STEP = 4 << 20
 # How volumes say that they lack a call: on macOS, SMB has the first, WebDAV EINVAL and ZFS ENOTTY.
 _UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOTTY, errno.ENOSYS)
-_libc = ctypes.CDLL(None)
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def read_into(descriptor: int, offset: int, buffer: memoryview) -> int:
@@ -66,6 +66,17 @@ def _start_writeback(descriptor: int) -> None:
     if sys.platform == "linux":
         everything, write = ctypes.c_int64(0), 2
         _libc.sync_file_range(descriptor, everything, everything, write)
+
+
+def allocate(descriptor: int, offset: int, size: int) -> None:
+    """Take room on the disk, where the volume can.
+
+    Elsewhere, as on NFS 3, `posix_fallocate` would write zeros over what others are writing.
+    """
+    span = ctypes.c_int64(offset), ctypes.c_int64(size)
+    failed = hasattr(_libc, "fallocate") and _libc.fallocate(descriptor, 0, *span)
+    if failed and (code := ctypes.get_errno()) not in _UNSUPPORTED:
+        raise OSError(code, os.strerror(code))
 
 
 def sync(descriptor: int) -> None:

@@ -1,5 +1,6 @@
 """Processes that share a download cache fetch each byte once, on a disk or over NFS."""
 
+import ctypes
 import errno
 import fcntl
 import os
@@ -9,6 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +18,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import colsnap
-from colsnap.engine.storage import downloads, reservations
+from colsnap.engine.storage import downloads, eviction, reservations, syscalls
+from colsnap.engine.storage.sparse import Sparse
 
 COUNT = 4096
 ROWS = np.arange(COUNT, dtype="i2").repeat(1500).reshape(COUNT, -1)
@@ -144,3 +147,46 @@ def test_a_cache_on_nfs_makes_room(bucket, size, monkeypatch, has_locks):
     bucket.requests.clear()
     assert ds[-256:][0, 0] == COUNT - 256 and not bucket.requests
     assert sum(file.stat().st_blocks * 512 for file in bucket.downloads.iterdir()) <= size // 2
+
+
+def test_a_cache_on_a_small_disk_makes_room_and_leaves_some_free(bucket, size, monkeypatch):
+    def used():
+        return sum(eviction.contents(bucket.downloads).values())
+
+    def small_disk(_):
+        return SimpleNamespace(f_frsize=1, f_blocks=size, f_bavail=size // 2 - used())
+
+    monkeypatch.setattr(os, "statvfs", small_disk)
+    ds = colsnap.open(bucket.url)
+    for start in range(0, COUNT, 256):
+        assert ds[start : start + 256][-1, -1] == start + 255
+        assert used() < 0.91 * size / 2
+    bucket.requests.clear()
+    assert ds[-256:][0, 0] == COUNT - 256 and not bucket.requests
+
+
+@pytest.mark.parametrize("code", [errno.EOPNOTSUPP, errno.ENOSPC])
+def test_a_volume_that_gives_no_room_ahead_costs_no_second_download(
+    bucket, size, monkeypatch, code
+):
+    def refuse(*_):
+        ctypes.set_errno(code)
+        return -1
+
+    monkeypatch.setattr(syscalls, "_libc", SimpleNamespace(fallocate=refuse))
+    assert np.array_equal(colsnap.open(bucket.url)[:], ROWS)
+    assert sum(bucket.shard_bytes) < 1.02 * size
+    is_cached = sum(eviction.contents(bucket.downloads).values()) >= size
+    assert is_cached == (code == errno.EOPNOTSUPP)
+
+
+def test_a_copy_that_is_spoiled_twice_is_not_blamed_on_the_bucket(bucket, size, monkeypatch):
+    store, delete, deleted = Sparse.store, downloads.Copy.delete, []
+
+    def spoiling(file, pages, data):
+        store(file, pages, data if len(deleted) > 1 else memoryview(bytes(len(data))))
+
+    monkeypatch.setattr(Sparse, "store", spoiling)
+    monkeypatch.setattr(downloads.Copy, "delete", lambda copy: deleted.append(delete(copy)))
+    assert colsnap.open(bucket.url)[[500]][0, 0] == 500
+    assert len(deleted) == 2

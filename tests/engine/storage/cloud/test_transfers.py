@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from mock_bucket import refusal
 
 import colsnap
+from colsnap.dataset import source_of
 from colsnap.engine.storage import locate
 from colsnap.engine.storage.cloud import connection, verbs
 
@@ -100,3 +102,18 @@ def test_tensorflow_files_come_in_a_few_large_requests(mock, tmp_path, format, c
     assert back[:]["data"] == ds[:]["data"]
     print(len(mock.requests), *mock.requests, sep="\n")
     assert sum(bool(headers["Range"]) for headers in mock.headers) <= 10 * shards
+
+
+def test_reading_ahead_pauses_while_the_server_fails(mock, tmp_path):
+    colsnap.write(tmp_path / "ds", np.arange(100_000), shard_size=1 << 16)
+    mock.take(tmp_path / "ds", "data/ds")
+    ds = colsnap.open("s3://data/ds", storage_options={**mock.options, "retry_config": ONCE})
+    mock.rule = lambda request: refusal(503, "SlowDown")
+    mock.requests.clear()
+    for _ in range(3):
+        with pytest.raises(colsnap.StorageError, match="503"):
+            ds[5]
+    assert len(mock.requests) == 4  # one for each read, and only the first read's hint
+    mock.rule = lambda request: None
+    assert np.array_equal(ds[:], np.arange(100_000))
+    assert not source_of(ds).root.is_failing()
