@@ -24,10 +24,10 @@ from colsnap.torch.lightning import ExactResume
 
 
 def balanced(path: Path, batch: int, transform: Callable) -> Loader:
-    """Draws each class equally often. A thread prepares the next batches while the model works."""
+    """Draws each class equally often. A thread prepares the next batch while the model works."""
     labels = colsnap.open(path, "label")[:]["label"]  # reads no image
     weights = 1 / np.bincount(labels)[labels]
-    return Loader(colsnap.open(path), batch, weights=weights, transform=transform, prefetch=2)
+    return Loader(colsnap.open(path), batch, weights=weights, transform=transform, prefetch=1)
 
 
 def decode(batch: dict, size: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,6 +1,6 @@
 """`Dataset.map` writes a new dataset from any view, and resumes only work that still holds."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -129,9 +129,14 @@ def test_workers_go_on_from_the_runs_of_the_calling_process(ds):
 
 
 def test_a_run_ends_where_a_worker_has_finished_a_split(ds):
+    class Waiting(ThreadPoolExecutor):  # so that every split has ended before the failure is seen
+        def submit(self, *call):
+            wait([future := super().submit(*call)])
+            return future
+
     calls = Calls()
     calls.fails_at = 1
-    with pytest.raises(colsnap.SplitError), ThreadPoolExecutor(12) as pool:
+    with pytest.raises(colsnap.SplitError), Waiting() as pool:
         ds.map(scaled(calls, 2), "out", executor=pool)
     before, calls.seen, calls.fails_at = calls.seen, [], None
     assert ds.map(scaled(calls, 2), "out")[:].tolist() == list(range(0, 24, 2))

@@ -131,7 +131,7 @@ class _Deflated(Stream):
             packed = self._stored(self.position, min(len(room) + 512, _DEFLATE_INPUT))
             try:
                 data = inflater.decompress(packed, min(len(room), 4 * _DEFLATE_INPUT))
-            except zlib_ng.error as error:
+            except zlib_ng.error as error:  # type: ignore[misc]  # its stub has an instance
                 raise self._damaged(f"the {self.compression} data is damaged ({error})") from None
             unread = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
             self.position += len(packed) - len(unread)
