@@ -56,7 +56,8 @@ def tokenizer():
     )
     tokenizer.save_pretrained("model")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
-    config = transformers.LlamaConfig(vocab_size=len(letters), num_hidden_layers=1, **sizes)
+    sizes |= {"vocab_size": len(letters), "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(tie_word_embeddings=True, **sizes)
     transformers.LlamaForCausalLM(config).save_pretrained("model")
     return tokenizer
 
@@ -84,9 +85,10 @@ def prepare_text(run, root):
     return {name: [text for text in texts if len(text) >= 60] for name, texts in sources.items()}
 
 
-def test_text_is_curated_into_a_bucket_and_training_resumes_exactly(run, tokenizer, bucket):
+@pytest.mark.parametrize("place", ["disk", pytest.param("bucket", marks=pytest.mark.slow)])
+def test_text_is_curated_and_training_resumes_exactly(run, tokenizer, place, request):
     pytest.importorskip("accelerate")
-    root = bucket.url.split()[0]
+    root = "data" if place == "disk" else request.getfixturevalue("bucket").url.split()[0]
     for name, texts in prepare_text(run, root).items():
         rows = colsnap.open(f"{root}/{name}")[:]["input_ids"]
         assert [tokenizer.decode(row) for row in rows] == [f"{text}</s>" for text in texts]
