@@ -52,7 +52,7 @@ class Spread(NamedTuple):
         least, most = _PIECE_BYTES
         wanted = max(least, _COLUMN_BYTES * self.columns, self.row_bytes * count / lanes / _ROUNDS)
         rows = min(_MAX_PIECE, min(most, wanted) / max(1, self.row_bytes))
-        return 1 << max(0, int(rows * 1.5).bit_length() - 1)  # the nearest power of two
+        return 1 << max(0, int(rows * 4 / 3).bit_length() - 1)  # the nearest power of two
 
 
 @lru_cache(maxsize=8)

@@ -20,8 +20,8 @@ _RANKS_PER_MACHINE = 8
 _WORTH_A_REQUEST = 1 << 20  # a request of its own pays if it avoids fetching this many bytes
 # The room that blocks need, in windows: with the last still leaving, and with the next too.
 _WINDOWS_OPEN = 1.5
-_WINDOWS_AHEAD_IN_MEMORY, _WINDOWS_AHEAD_IN_CACHE = 3, 1.9
-_WINDOWS_AT_EASE = 4  # with less room, the next are started only once the last have left
+_WINDOWS_AHEAD_IN_MEMORY, _WINDOWS_AHEAD_IN_CACHE = 2.5, 1.9
+_WINDOWS_AT_EASE = 5  # in a smaller cache, or in memory, the next wait until the last have left
 
 
 class OpenBlocks:
@@ -62,7 +62,7 @@ class OpenBlocks:
 
     def _is_at_ease(self) -> bool:
         needed = self._window(_RANKS_PER_MACHINE) * _WINDOWS_AT_EASE
-        return not allowance.exceeds(needed) if self._cache is None else needed <= self._cache
+        return self._cache is not None and needed <= self._cache
 
     def _pays(self) -> bool:
         """Among many ranks, a machine needs so little of a block that single rows are cheaper."""
@@ -93,13 +93,17 @@ class OpenBlocks:
         reach = -(-self._order.reach // stride)
         steps = max(run.steps, min(reach // _LOOKS, _MAX_LOOKED_AT // schedule.batch_size))
         span, coming = schedule.run(run.position, steps) or run, []
+        due = self._blocks(span)
+        if self._order.lanes and self._due and any(block not in self._due for block in due):
+            # Lanes turn to new blocks all at once, so go read by read, or both sets stay open.
+            span, due = run, self._blocks(run)
         self._prepared = range(span.position, span.end)
         if self._fetches and self._has_room(_WINDOWS_AHEAD_IN_MEMORY, _WINDOWS_AHEAD_IN_CACHE):
             if self._order.lanes and not self._is_at_ease():
                 reach -= 3 * steps
             later = schedule.run(run.position + max(reach, steps) * stride, steps)
             coming = self._blocks(later) if later and later.epoch == run.epoch else []
-        self._turn_to(self._blocks(span), coming)
+        self._turn_to(due, coming)
 
     def _blocks(self, run: Run) -> list[range]:
         blocks = self._order.blocks(run.epoch, self._order.deal(run))
@@ -110,8 +114,6 @@ class OpenBlocks:
 
     def _turn_to(self, due: list[range], coming: list[range]) -> None:
         before, self._due = self._due, dict.fromkeys(due)
-        if self._holds:
-            self._announce([block for block in before if block not in self._due], "drop")
         new = [block for block in due if block not in before]
         unheard = [
             b for b in dict.fromkeys(new + coming) if b not in self._coming and b not in before
@@ -120,6 +122,8 @@ class OpenBlocks:
         self._coming = {b: None for b in [*self._coming, *unheard] if b not in self._due}
         fits = not allowance.exceeds(self._window(_RANKS_PER_MACHINE) * _WINDOWS_OPEN)
         self._announce(new, "hold" if self._holds and fits else "now")
+        if self._holds:
+            self._announce([block for block in before if block not in self._due], "drop")
 
     def _announce(self, blocks: list[range], need: Need) -> None:
         for block in blocks:

@@ -8,6 +8,7 @@ the kernel what is. So a major fault starts the announcing, and it goes on while
 from __future__ import annotations
 
 import mmap
+import sys
 from collections.abc import Callable
 from time import perf_counter
 from typing import TypeVar
@@ -23,7 +24,7 @@ T = TypeVar("T")
 
 _MAX_ANNOUNCED = 1 << 17  # Linux cuts a longer request down to the device's read-ahead
 _MAX_GAP = 1 << 14  # reading across a gap this small is cheaper than another request
-_POPULATE_READ = 22  # Linux's number, which Python has no name for
+_COLD, _POPULATE_READ = 20, 22  # Linux's numbers, which Python has no names for
 _MIN_HUGE = 1 << 22
 _SAMPLE = 24  # ranges that are tried first, to see whether the rest are worth announcing
 _PATIENCE = 8  # reads that may find everything in memory before announcing stops
@@ -37,7 +38,8 @@ def announce_range(address: int, size: int) -> None:
         memory.advise(at, min(_MAX_ANNOUNCED, end - at), mmap.MADV_WILLNEED)
 
 
-def _announce(addresses: Array, sizes: Array) -> None:
+def announce_ranges(addresses: Array, sizes: Array) -> None:
+    """`announce_range` for several, of which there is at least one."""
     if sizes[sizes.argmax()] > _MAX_ANNOUNCED:
         counts = -(-sizes // _MAX_ANNOUNCED)
         skipped = expand(np.zeros_like(counts), counts) * _MAX_ANNOUNCED
@@ -57,6 +59,12 @@ def populate(mapping: Array, offset: int, size: int, huge: bool) -> None:
     memory.advise(address + offset, size, _POPULATE_READ)
     if huge:  # or any later fault would read as much
         memory.advise(address, len(mapping), mmap.MADV_NOHUGEPAGE)
+
+
+def retire(addresses: Array, sizes: Array) -> None:
+    """Make mapped ranges the first to go. The kernel would rather drop what is yet to be read."""
+    if sys.platform == "linux":
+        memory.advise_all(addresses, sizes, _COLD)
 
 
 class DiskAdvice:
@@ -100,10 +108,10 @@ class DiskAdvice:
         """`announce` the ranges: `every` one, or else none if a sample of them is in memory."""
         sample = slice(None, None, len(addresses) // _SAMPLE + 1)
         if not len(addresses) or not (
-            every or self._caused_reads(_announce, addresses[sample], sizes[sample])
+            every or self._caused_reads(announce_ranges, addresses[sample], sizes[sample])
         ):
             return
-        self._caused_reads(_announce, *merged(addresses, sizes, _MAX_GAP))
+        self._caused_reads(announce_ranges, *merged(addresses, sizes, _MAX_GAP))
 
     def _caused_reads(self, announce: Callable[[T, T], None], where: T, size: T) -> bool:
         before = bytes_from_disk()

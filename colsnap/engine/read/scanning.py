@@ -8,8 +8,11 @@ from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 from typing import TypeAlias
 
+import numpy as np
+
+from colsnap.codecs.tensors import Array
 from colsnap.engine.read.checked import Shard
-from colsnap.engine.read.paging import populate
+from colsnap.engine.read.paging import announce_ranges, populate, retire
 from colsnap.engine.read.segment import Segment
 from colsnap.engine.read.shards import Shards
 from colsnap.engine.storage import Span, allowance
@@ -38,6 +41,7 @@ class Scanner:
         self._window = max(1, min(by_bytes, _MAX_WINDOW_SHARDS * total // max(1, len(shards))))
         self._read_to = self._loaded_to = self._gap = -1 << 62
         self._loading: dict[Hashable, threading.Thread] = {}
+        self._loaded: dict[range, Array] = {}  # where each block lies that may not stay in memory
 
     def reading(self, start: int, stop: int, gaps: bool = False) -> None:
         """Prepare to read a range, or with `gaps` some of its elements."""
@@ -71,7 +75,27 @@ class Scanner:
         if self._shards.remote:
             self._start(rows, self._download_block, rows)
         else:
-            self.load(rows, self.wanted(rows.start, rows.stop))
+            self.load(rows, wanted := self._whole(rows))
+            for old in list(self._loaded)[:-_MAX_LOADING]:
+                self._loaded.pop(old, None)
+            fleeting = [(one, span) for one, spans in wanted if one.fleeting for span in spans]
+            self._loaded[rows] = _mapped(fleeting)
+
+    def _whole(self, rows: range) -> Wanted:
+        """All that some local rows need, with the indexes and the checksums."""
+        found = Wanted()
+        with suppress(Error, ValueError):
+            for (shard, segments), start, stop in self._shards.cover(rows.start, rows.stop):
+                own = [segments[name] for name in self._names]
+                indexes = _index_spans(own, start, stop, checksums=True)
+                self.load((), [(shard, indexes)])  # first, since finding the values reads them
+                found.append((shard, indexes + _value_spans(shard, own, start, stop)))
+        return found
+
+    def leave_block(self, rows: range) -> None:
+        """Take in that a block which was loaded will not be read again soon."""
+        if (spans := self._loaded.pop(rows, None)) is not None:
+            retire(*spans)
 
     def _download_block(self, rows: range) -> None:
         """Fetch little but the rows' own bytes, since other machines want the rest."""
@@ -85,9 +109,7 @@ class Scanner:
                 shard, segments = shards.open(number)
                 own = [segments[name] for name in self._names]
                 download([(shard, _index_spans(own, start, stop, checksums=True))], wait=True)
-                values = [(one.parts["values"], *one.value_range(start, stop)) for one in own]
-                spans = [span for one in values for span in shard.spans_under(*one)]
-                download([(shard, spans)], wait=True)
+                download([(shard, _value_spans(shard, own, start, stop))], wait=True)
 
     def load(self, name: Hashable, wanted: Wanted) -> None:
         """Start bringing in spans. A `name` is for `wait`; None is a scan's, and () nobody's."""
@@ -104,7 +126,8 @@ class Scanner:
         # A full cache drops a block's announced pages first, unless they are mapped as well.
         long = [(one, s) for one, s in local if s[1] > _MIN_LOADED or (name and one.fleeting)]
         for shard, (offset, size) in local:
-            if size <= _MIN_LOADED and shard.data is not None and name is not None:
+            is_short = size <= _MIN_LOADED and not (name and shard.fleeting)
+            if is_short and shard.data is not None and name is not None:
                 self._shards.advice.announce(shard.address + offset, size)
         if not long or sys.platform != "linux":
             return
@@ -135,9 +158,23 @@ def _index_spans(segments: list[Segment], start: int, stop: int, checksums: bool
     ]
 
 
+def _value_spans(shard: Shard, segments: list[Segment], start: int, stop: int) -> list[Span]:
+    """The blocks that hold the values of some rows, and their checksums."""
+    values = [(one.parts["values"], *one.value_range(start, stop)) for one in segments]
+    return [span for one in values for span in shard.spans_under(*one)]
+
+
+def _mapped(spans: list[tuple[Shard, Span]]) -> Array:
+    """The addresses, and then the sizes, of those spans that are mapped."""
+    found = [(one.address + at, size) for one, (at, size) in spans if one.data is not None]
+    return np.array(found, np.int64).reshape(-1, 2).T
+
+
 def _load(spans: list[tuple[Shard, Span]], scan: bool) -> None:
     # A short window means little memory, where the huge pages that are read too many hurt.
     huge = scan and sum(size for _, (_, size) in spans) > _WINDOW_BYTES // 2
+    if not scan and (mapped := _mapped(spans)).size:
+        announce_ranges(*mapped)  # or faults would read as much again of the neighbouring blocks
     for shard, (offset, size) in spans:
         if shard.data is not None:
             populate(shard.data, offset, size, huge=huge and shard.fleeting)

@@ -189,6 +189,7 @@ class Table:
         is_stretch = self._is_worth_a_stretch(len(rows), len(indices))
         if need == "drop":
             self._held.drop(rows)
+            self.scanner.leave_block(rows)
         elif need in ("now", "hold"):
             self.scanner.wait(rows)
             if need == "hold" and is_stretch and not self.settled:
