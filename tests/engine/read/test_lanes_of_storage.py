@@ -9,7 +9,8 @@ import samples
 
 import colsnap
 from colsnap.dataset import source_of
-from colsnap.engine.storage import eviction
+from colsnap.engine.read import scanning
+from colsnap.engine.storage import allowance, eviction
 
 COUNT, LANES = 24_000, 4  # of about 2 KB each, so a lane has a dozen blocks
 
@@ -196,3 +197,17 @@ def test_a_loaders_workers_share_one_download_and_resume_on_other_ranks(mock, ma
             seen += [i for batch in later for i in batch["id"].tolist()]
     assert sorted(seen) == list(range(COUNT))
     assert fetched(mock) < 1.1
+
+
+def test_blocks_beyond_memory_are_held_a_round_at_a_time_and_then_let_go(folder, monkeypatch):
+    expected = ids(steps_of(colsnap.open(folder)))
+    retired = []
+    monkeypatch.setattr(allowance, "cache_room", lambda: 20 << 20)
+    monkeypatch.setattr(scanning, "retire", lambda _, sizes: retired.append(sizes.sum()))
+    ds, seen, most = colsnap.open(folder), [], 0
+    for batch in steps_of(ds):
+        seen += ids([batch])
+        most = max(most, len(source_of(ds).tables[0]._held._stretches))
+    assert seen == expected
+    assert LANES <= most <= 2 * LANES + 1
+    assert 0.95 < sum(retired) / source_of(ds).nbytes < 1.15
