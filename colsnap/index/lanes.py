@@ -63,6 +63,12 @@ def _turns(lanes: int) -> Array:
     return np.argsort(backwards).argsort().astype(np.min_scalar_type(lanes - 1))  # sorts quickest
 
 
+def _lanes_at(lanes: int, label: str, offsets: Array) -> Array:
+    phase = noise(f"{label}/phase", 1, "<u4").item()
+    found: Array = _turns(lanes).take((offsets + phase) % lanes)
+    return found
+
+
 def deal_by_lane(run: Run, first: int, lanes_at: Callable[[Array], Array]) -> Array:
     """A rank's places in each step, once that is sorted by lane. The first step is at `first`."""
     taken, own = run.stride - run.dropped, run.offset - first
@@ -123,6 +129,13 @@ class _Cut(NamedTuple):
         bounds: Array = ends * self.length + ends * self.longer // blocks
         return bounds
 
+    def in_line(self, label: str) -> Array:
+        """`bounds` for a single round, where neighbouring lanes get neighbouring blocks."""
+        slots = np.arange(self.lanes)
+        sizes, lanes = self.length + (slots < self.longer), _lanes_at(self.lanes, label, slots)
+        stops = sizes[lanes.argsort()].cumsum()[lanes]
+        return np.stack([stops - sizes, stops])
+
 
 class _Round(NamedTuple):
     """The blocks that are open together. They may run past the last element, on to the first."""
@@ -133,16 +146,17 @@ class _Round(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _round(cut: _Cut, label: str, number: int) -> _Round:
+def _round(cut: _Cut, label: str, number: int, in_line: bool) -> _Round:
     turned = noise(f"{label}/turned", 1, "<u8").item() % cut.total  # other blocks in each epoch
-    starts, stops = cut.bounds(label, number) + turned
+    starts, stops = (cut.in_line(label) if in_line else cut.bounds(label, number)) + turned
     return _Round(starts, stops, noise(f"{label}/{number}", cut.lanes, "<u4").astype(np.int64))
 
 
 class Lanes(Order):
     """Each lane goes through its blocks a `piece` at a time, and shuffles each piece.
 
-    A block is one piece, unless the elements have a `grain` that calls for longer blocks.
+    A block is one piece, unless the elements have a `grain` that calls for longer blocks. With too
+    few elements for that, blocks lie in the order of their lanes, so a rank's own share grains.
     """
 
     def __init__(
@@ -151,14 +165,13 @@ class Lanes(Order):
         super().__init__(count, "lanes", seed=seed, lanes=lanes, block=piece)
         self._label, self._piece, self.lanes = f"{salt}{seed}/lanes", piece, lanes
         self._cut = _Cut.of(count, lanes, max(piece, _GRAINS * grain))
+        self._in_line = bool(grain) and self._cut.rounds == 1
         self._is_tiny = nbytes <= _PIECE_BYTES[0]  # and so is fetched whole
         self.reach = lanes * (piece if self._is_tiny else min(piece, self._cut.length + 1))
-        self.window = min(nbytes, nbytes * self.reach // max(1, count))
+        self.window = min(nbytes, nbytes * (self.reach + lanes * grain) // max(1, count))
 
     def lanes_at(self, epoch: int, offsets: Array) -> Array:
-        phase = noise(f"{self._label}/{epoch}/phase", 1, "<u4").item()
-        lanes: Array = _turns(self.lanes).take((offsets + phase) % self.lanes)
-        return lanes
+        return _lanes_at(self.lanes, f"{self._label}/{epoch}", offsets)
 
     def deal(self, run: Run) -> Array:
         if run.stride == 1:
@@ -168,6 +181,9 @@ class Lanes(Order):
         starts = first + run.stride * np.arange(run.steps)
         offsets: Array = np.resize(places, (run.steps, run.size)) + starts[:, None]
         return offsets.ravel()
+
+    def _round(self, epoch: int, number: int) -> _Round:
+        return _round(self._cut, f"{self._label}/{epoch}", number, self._in_line)
 
     def _pieces(self, turns: Array) -> Iterator[tuple[int, int, range, Array | slice]]:
         """Each piece that some turns are in: its round, that round's first turn, its own place in
@@ -199,7 +215,7 @@ class Lanes(Order):
         turns = offsets // self.lanes
         slots = offsets - turns * self.lanes
         for number, first, piece, some in self._pieces(turns) if len(offsets) else ():
-            blocks, own, size = _round(self._cut, label, number), slots[some], len(piece)
+            blocks, own, size = self._round(epoch, number), slots[some], len(piece)
             places = turns[some] - (first + piece.start)
             wanted = np.arange(low := int(places.min()), places.max() + 1)
             found = permute(f"{label}/{number}/{piece.start}", size, wanted).take(places - low)
@@ -214,7 +230,7 @@ class Lanes(Order):
             return [range(self.count)]
         (turns, slots), found, count = np.divmod(offsets, self.lanes), list[range](), self.count
         for number, first, piece, some in self._pieces(turns):
-            blocks = _round(self._cut, f"{self._label}/{epoch}", number)
+            blocks = self._round(epoch, number)
             own = np.flatnonzero(np.bincount(slots[some]))
             starts = blocks.starts[own]
             size = len(self._cut.turns(number))

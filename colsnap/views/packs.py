@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +35,7 @@ from colsnap.views import aligned
 from colsnap.views.base import View, fingerprint
 from colsnap.views.tape import Tape, width_of
 
-_SPAN_ROWS, _SPAN_ITEMS = 64, 6  # times those of a block, at most
+_MAX_HELD_BYTES = 1 << 23  # of a stretch
 _ADDED = ("position_ids", "segment_ids")
 _IDS = np.dtype(np.int32)
 _BARE = "tokens"  # the key for elements that are a bare array
@@ -73,6 +74,7 @@ class Packs(View):
         sizes = [column.slot_bytes for column in self.columns.values()]
         self.nbytes = count * sum(sizes[: len(self._places) or None])
         self.metadata, self._latest_tape = source.metadata, list[Tape]()
+        self._short: dict[range, bool] = {}
         pieces_each = 1 + source.count // max(1, count)
         self.most_gathered = max(1, min(self.most_gathered // pieces_each, self.step()))
 
@@ -164,10 +166,11 @@ class Packs(View):
     def announce(self, indices: Array, need: Need) -> None:
         if not self._places:
             return
-        source, pieces = self._documents, self._pieces(indices)
-        if need != "next" and (span := self._span(pieces)):
-            source.announce(as_array(span), need)
+        if need != "next" and (stretches := self._stretches_under(indices)):
+            for rows in stretches:
+                self._documents.announce(as_array(rows), need)
             return
+        source, pieces = self._documents, self._pieces(indices)
         by_range = pieces.huge if need == "next" else np.ones(len(pieces.rows), bool)
         if len(rows := pieces.rows[~by_range]):
             source.announce(rows[: source.most_gathered], need)
@@ -176,14 +179,24 @@ class Packs(View):
                 tape, starts, sizes = self._ranges(name, pieces, by_range)
                 tape.announce(starts, sizes, need)
 
-    def _span(self, pieces: Pieces) -> range | None:
-        """A block's documents and those between them, unless those make it much larger."""
-        span, source = range(int(pieces.rows.min()), int(pieces.rows.max()) + 1), self._documents
+    def _stretches_under(self, indices: Array) -> list[range]:
+        """The documents of each stretch that a block of packs is in, if they are worth holding."""
+        rows, packs = Plan(*self._plan.arrays).stretches[:2]
+        first, last = packs.searchsorted([indices.min(), indices.max()], "right").tolist()
+        if packs[last - 1] - packs[first] > 2 * len(indices):  # they are scattered
+            return []
+        found = list(starmap(range, pairwise(rows[first - 1 : last + 1].tolist())))
         with suppress(Error):
-            if len(span) <= _SPAN_ROWS * len(pieces.rows):
-                items = source.lengths(next(iter(source.columns)), span).sum()
-                return span if items <= _SPAN_ITEMS * pieces.sizes.sum() else None
-        return None
+            return found if all(map(self._is_short, found)) else []
+        return []
+
+    def _is_short(self, rows: range) -> bool:
+        """Whether some documents are worth reading whole, which a book among them is not."""
+        if (known := self._short.get(rows)) is None:
+            items = self._documents.lengths(next(iter(self._documents.columns)), rows).sum()
+            size = int(items) * self.nbytes / self.count / self._settings.length
+            known = self._short[rows] = size <= _MAX_HELD_BYTES
+        return known
 
     def is_cold(self) -> bool:
         return self._documents.is_cold() or any(map(Tape.is_cold, self._latest_tape))

@@ -75,6 +75,12 @@ def test_ranks_together_open_few_blocks_twice(world_size, size):
     assert opened <= most * order.count
 
 
+def test_with_few_grains_a_rank_has_one_stretch_of_the_data():
+    order = lanes_of(10_007, piece=64, grain=300)
+    own = np.sort(np.concatenate(list(steps_of(order, 32, 1, 4, drop_last=True))))
+    assert np.count_nonzero(np.diff(own) > 10) <= 1
+
+
 def test_a_step_draws_from_all_over_the_data_and_epochs_differ():
     order = lanes_of(1_000_000, piece=1024)
     step = next(steps_of(order, 256))

@@ -7,7 +7,7 @@ gather finds its rows by address as it does in a settled table.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -103,19 +103,25 @@ class Held:
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
         self._stretches: dict[range, list[Stretch]] = {}
+        self._holders: dict[range, int] = {}
         self._table: _Table | None = None
 
     def __bool__(self) -> bool:
         return bool(self._stretches)
 
-    def add(self, rows: range, stretches: list[Stretch]) -> None:
-        """Keep the stretches that make up some rows."""
-        self._stretches[rows], self._table = stretches, None
+    def add(self, rows: range, stretches: Iterable[Stretch]) -> None:
+        """Keep the stretches that make up some rows. They are not drawn if those are here."""
+        if rows not in self._stretches:
+            self._stretches[rows], self._table = list(stretches), None
+        self._holders[rows] = self._holders.get(rows, 0) + 1
 
-    def drop(self, rows: range) -> None:
-        """Let go of what `add` was given."""
-        self._stretches.pop(rows, None)
-        self._table = None
+    def drop(self, rows: range) -> bool:
+        """Undo one `add`. Says whether that was the last."""
+        if (left := self._holders.pop(rows, 0) - 1) > 0:
+            self._holders[rows] = left
+        elif self._stretches.pop(rows, None):
+            self._table = None
+        return left <= 0
 
     def take(self, indices: Array, copy: bool, otherwise: Read) -> FlatBatch:
         """A batch for each column. Rows that are not here are read `otherwise`."""

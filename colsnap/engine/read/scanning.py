@@ -72,6 +72,8 @@ class Scanner:
 
     def load_block(self, rows: range) -> None:
         """Start bringing in all that some rows need. `wait` knows them as a name."""
+        if (thread := self._loading.get(rows)) and thread.is_alive():
+            return
         if self._shards.remote:
             self._start(rows, self._download_block, rows)
         else:

@@ -188,12 +188,12 @@ class Table:
         rows = range(int(indices.min()), int(indices.max()) + 1)
         is_stretch = self._is_worth_a_stretch(len(rows), len(indices))
         if need == "drop":
-            self._held.drop(rows)
-            self.scanner.leave_block(rows)
+            if self._held.drop(rows):
+                self.scanner.leave_block(rows)
         elif need in ("now", "hold"):
             self.scanner.wait(rows)
             if need == "hold" and is_stretch and not self.settled:
-                self._held.add(rows, list(self._stretches(rows)))
+                self._held.add(rows, self._stretches(rows))
         elif need == "later" and is_stretch:
             self.scanner.load_block(rows)
         elif self.shards.remote:
