@@ -7,6 +7,7 @@ will soon need every element in them.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from functools import cache
 from itertools import chain, islice
@@ -67,6 +68,7 @@ def _short_while_cold(reads: PlannedReads, source: Source) -> PlannedReads:
 
 def _blocks_ahead(reads: PlannedReads, blocks: OpenBlocks) -> PlannedReads:
     """The reads, for as long as whole blocks are worth fetching."""
+    is_finalizing = sys.is_finalizing  # by then this module may have been emptied
     try:
         for run, picks in reads:
             goes_on = blocks.prepare(run)
@@ -76,4 +78,5 @@ def _blocks_ahead(reads: PlannedReads, blocks: OpenBlocks) -> PlannedReads:
             if not goes_on:
                 return
     finally:
-        blocks.close()
+        if not is_finalizing():
+            blocks.close()

@@ -3,6 +3,8 @@
 import datetime
 import os
 import pickle
+import subprocess
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -117,3 +119,21 @@ def test_reading_ahead_pauses_while_the_server_fails(mock, tmp_path):
     mock.rule = lambda request: None
     assert np.array_equal(ds[:], np.arange(100_000))
     assert not source_of(ds).root.is_failing()
+
+
+UNFINISHED = """
+import ast, json, sys
+import colsnap
+
+ds = colsnap.open("s3://data/ds", storage_options=ast.literal_eval(sys.argv[1]))
+json.steps = ds.iterate(4, "lanes")  # a module that is emptied after colsnap's
+next(json.steps)
+sys.kept = list(sys.modules.values())  # as large libraries keep them
+"""
+
+
+def test_a_program_that_leaves_its_blocks_open_ends_in_silence(mock, tmp_path):
+    colsnap.write(tmp_path / "ds", np.arange(1000))
+    mock.take(tmp_path / "ds", "data/ds")
+    command = [sys.executable, "-c", UNFINISHED, repr(mock.options)]
+    assert not subprocess.run(command, capture_output=True, check=True).stderr
