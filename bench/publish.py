@@ -20,14 +20,20 @@ from typing import Any
 from bench.report import Row, figure
 
 DOCS = Path(__file__).parent.parent / "docs"
-CHARTED = "whole job"  # how the work of each row in the chart begins
+CHARTED = {  # the title of each panel, by its row's work and workload
+    ("whole job", "chat"): "Fine-tuning on chats",
+    ("whole job", "episodes"): "Clips of episodes, beyond memory",
+    ("with the decoder", "photos"): "Photographs, decoded",
+    ("whole job", "photos"): "Photographs, not decoded",
+    ("whole job", "text"): "Pretraining on text in a bucket",
+}
 
 _TABLE = re.compile(r"(<!-- (\w+)(?: without (.*))? -->\n)(?s:.*?)(<!-- end -->)")
 # Baselines that state a target, and are no measurement.
 _BOUNDS = {"the bound", "limit", "allowed", "1%", "the dataset"}
 _ROOMY = 2  # columns of figures that leave room for the floor
 _DENSE = 0.6  # the share of a grid's cells that must have a figure
-_PANEL, _LABEL, _BAR, _LINE = 460, 210, 180, 22
+_PANEL, _LABEL, _BAR, _LINE = 480, 225, 180, 22
 
 
 def _fastest_peer(row: Row) -> dict[str, float]:
@@ -97,14 +103,15 @@ def chart(rows: Sequence[Row]) -> str:
     """A panel for each job, with a bar for each stack's time."""
     height = 40 + _LINE * max(len(row.figures) for row in rows)
     title = "From raw files through an epoch and a resume: shorter is faster"
-    caveat = "The time of the tokenizer, the decoder and the model is left out on all sides."
+    caveat = "The time of the tokenizer and the model is left out on all sides."
     parts = [
         f'<text x="12" y="26" font-size="16">{title}</text>',
         f'<text x="12" y="46" fill="#57606a">{caveat}</text>',
     ]
     for place, row in enumerate(rows):
         x, y = place % 2 * _PANEL + _LABEL, place // 2 * height + 80
-        parts.append(f'<text x="{x}" y="{y}" font-weight="bold">{escape(row.workload)}</text>')
+        heading = escape(CHARTED[row.work, row.workload])
+        parts.append(f'<text x="{x}" y="{y}" font-weight="bold">{heading}</text>')
         for name, taken in sorted(row.figures.items(), key=lambda pair: pair[1]):
             y, width = y + _LINE, max(1, round(_BAR * taken / max(row.figures.values())))
             colour = "#1a66c2" if name == "colsnap" else "#a5adb8"
@@ -158,7 +165,8 @@ def publish(files: Iterable[Path], docs: Path = DOCS) -> None:
         return f"{opening}{table(rows)}{closing}" if rows else match[0]
 
     page.write_text(_TABLE.sub(filled, text), encoding="utf-8")
-    if charted := [row for rows in suites.values() for row in rows if row.work.startswith(CHARTED)]:
+    jobs = {(row.work, row.workload): row for row in suites.get("jobs", [])}
+    if charted := [jobs[key] for key in CHARTED if key in jobs]:
         (docs / "chart.svg").write_text(chart(charted), encoding="utf-8")
 
 

@@ -91,8 +91,8 @@ class Row:
 
 
 def figure(value: float | None, unit: str) -> str:
-    if value is None:
-        return "-"
+    if not value:
+        return "-" if value is None else "0"
     scale, name = next((pair for pair in _UNITS[unit] if value >= pair[0]), _UNITS[unit][-1])
     return f"{number(value / scale)} {name}" if name else f"{round(value, 3):g}"
 

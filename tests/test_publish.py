@@ -68,7 +68,7 @@ def test_the_jobs_of_several_files_share_a_table_and_the_chart(tmp_path, page):
     publish(files, tmp_path)
     assert "| whole job | 2.00 s (a & b 4.00 s) | 1.00 s (a & b 4.00 s) |" in page.read_text()
     drawn = {node.text for node in ElementTree.parse(tmp_path / "chart.svg").iter()}
-    assert {"text", "chat", "a & b", "1.00 s"} <= drawn and "9.00 s" not in drawn
+    assert {"Fine-tuning on chats", "a & b", "1.00 s"} <= drawn and "9.00 s" not in drawn
 
 
 @pytest.mark.parametrize(
