@@ -86,7 +86,7 @@ class Downloads:
         """Measure the room anew. Returns the size of each file."""
         folder = os.path.expanduser(self.folder)
         files = eviction.contents(folder) if os.path.exists(folder) else {}
-        disk = os.statvfs(next(filter(os.path.exists, [folder, *Path(folder).parents]), "/"))
+        disk = os.statvfs(next(filter(Path.exists, [Path(folder), *Path(folder).parents]), "/"))
         spare = sum(files.values()) + disk.f_bavail * disk.f_frsize
         self.usage.room = min(self.limit, spare) if disk.f_blocks else self.limit  # some never say
         return files
