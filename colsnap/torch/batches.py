@@ -155,7 +155,9 @@ class Batches:
 
     @cached_property
     def _blocks(self) -> OpenBlocks | None:
-        return OpenBlocks.of_worker(self.stream.source, self.stream.order, self.stream.schedule)
+        stream, worker = self.stream, torch.utils.data.get_worker_info()
+        workers = worker.num_workers if worker else 1
+        return OpenBlocks.of_worker(stream.source, stream.order, stream.schedule, workers)
 
     def __getitem__(self, task: tuple[Run, Picks]) -> tuple[Any, ...]:
         """In a worker: the steps and a message for `received`, or the task if it cannot be read."""

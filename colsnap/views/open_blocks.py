@@ -22,6 +22,11 @@ _WORTH_A_REQUEST = 1 << 20  # a request of its own pays if it avoids fetching th
 _WINDOWS_OPEN = 1.5
 _WINDOWS_AHEAD_IN_MEMORY, _WINDOWS_AHEAD_IN_CACHE = 2.5, 1.9
 _WINDOWS_AT_EASE = 5  # in a smaller cache, or in memory, the next wait until the last have left
+_EARLY = 1.25  # how far the blocks that are open may grow before a read needs them
+
+
+def _rows(blocks: list[range]) -> int:
+    return sum(map(len, blocks))
 
 
 class OpenBlocks:
@@ -30,23 +35,33 @@ class OpenBlocks:
     Args:
         holds: whether this process makes the reads, and so gains from holding a lane's blocks.
         fetches: whether it starts blocks ahead. A loader does that for its workers.
+        copies: how many of this rank's processes hold the same blocks.
     """
 
     def __init__(
-        self, source: Source, order: Order, schedule: Schedule, holds: bool, fetches: bool = True
+        self,
+        source: Source,
+        order: Order,
+        schedule: Schedule,
+        holds: bool,
+        fetches: bool = True,
+        copies: int = 1,
     ) -> None:
         self._source, self._order, self._schedule = source, order, schedule
         self._holds, self._fetches = holds and bool(order.lanes), fetches
-        roots = [origin.root for origin in source.origins() if origin.root.is_remote]
+        self._copies = copies
+        self._remote = roots = [origin.root for origin in source.origins() if origin.root.is_remote]
         self._cache = min((root.cache_room() for root in roots), default=None)
         self._never_stays = allowance.exceeds(source.nbytes)
         self._prepared: range | None = None  # the positions that the due blocks are for
         self._due, self._coming = dict[range, None](), dict[range, None]()
 
     @classmethod
-    def of_worker(cls, source: Source, order: Order, schedule: Schedule) -> OpenBlocks | None:
+    def of_worker(
+        cls, source: Source, order: Order, schedule: Schedule, workers: int
+    ) -> OpenBlocks | None:
         """For a loader's worker, if holding whole blocks costs less than checking its rows' own."""
-        blocks = cls(source, order, schedule, holds=True, fetches=False)
+        blocks = cls(source, order, schedule, holds=True, fetches=False, copies=workers)
         pays = order.lanes and blocks._cache is not None and source.step(BLOCK_BYTES) > 1
         return blocks if pays else None
 
@@ -70,6 +85,9 @@ class OpenBlocks:
         wanted = elsewhere <= self._source.step(_WORTH_A_REQUEST)
         return wanted and self._has_room(_WINDOWS_OPEN, _WINDOWS_OPEN)
 
+    def _is_failing(self) -> bool:
+        return any(root.is_failing() for root in self._remote)
+
     def prepare(self, run: Run) -> bool:
         """Get the blocks for a read. False if rows are better read one by one, from here on."""
         prepared = self._prepared
@@ -77,7 +95,10 @@ class OpenBlocks:
             return True
         if not self._pays():
             return False
-        if prepared is None:  # the first batch waits for nothing but its own blocks
+        if self._is_failing():  # begin anew once a read has got through
+            self.close()
+            self._prepared = None
+        elif prepared is None:  # the first batch waits for nothing but its own blocks
             self._prepared = range(0)
             # From a bucket even that needs them whole, or it would be a request a row.
             if self._cache is not None:
@@ -94,9 +115,10 @@ class OpenBlocks:
         steps = max(run.steps, min(reach // _LOOKS, _MAX_LOOKED_AT // schedule.batch_size))
         span, coming = schedule.run(run.position, steps) or run, []
         due = self._blocks(span)
-        if self._order.lanes and self._due and any(block not in self._due for block in due):
+        staying = [block for block in due if block in self._due]
+        if self._order.lanes and self._due and _rows(due) > _EARLY * _rows(staying):
             # Lanes turn to new blocks all at once, so go read by read, or both sets stay open.
-            span, due = run, self._blocks(run)
+            span, due = run, list(dict.fromkeys(staying + self._blocks(run)))
         self._prepared = range(span.position, span.end)
         if self._fetches and self._has_room(_WINDOWS_AHEAD_IN_MEMORY, _WINDOWS_AHEAD_IN_CACHE):
             if self._order.lanes and not self._is_at_ease():
@@ -120,13 +142,17 @@ class OpenBlocks:
         ]
         self._announce(unheard, "later")
         self._coming = {b: None for b in [*self._coming, *unheard] if b not in self._due}
-        fits = not allowance.exceeds(self._window(_RANKS_PER_MACHINE) * _WINDOWS_OPEN)
+        fits = not allowance.exceeds(
+            self._window(_RANKS_PER_MACHINE) * _WINDOWS_OPEN * self._copies
+        )
         self._announce(new, "hold" if self._holds and fits else "now")
         if self._holds:
             self._announce([block for block in before if block not in self._due], "drop")
 
     def _announce(self, blocks: list[range], need: Need) -> None:
         for block in blocks:
+            if need != "drop" and self._is_failing():
+                return  # or each block would wait out its retries before a read could fail
             self._source.announce(as_array(block), need)
 
     def close(self) -> None:

@@ -103,15 +103,21 @@ class Scanner:
         """Fetch little but the rows' own bytes, since other machines want the rest."""
         shards = self._shards
         with suppress(Error, ValueError):
-            for number, start, stop in shards.runs.cover(rows.start, rows.stop):
-                owner, own_number = shards.owner(number)
-                entry = owner.group.entry(own_number)
-                if len(shards) <= _FEW_SHARDS and entry.tail_span[1] * _SHORT_TAIL <= entry.size:
-                    shards.expect([number])
-                shard, segments = shards.open(number)
-                own = [segments[name] for name in self._names]
-                download([(shard, _index_spans(own, start, stop, checksums=True))], wait=True)
-                download([(shard, _value_spans(shard, own, start, stop))], wait=True)
+            cover = list(shards.runs.cover(rows.start, rows.stop))
+            shards.expect(n for n, start, stop in cover if self._wants_tail(n, stop - start))
+            found = [
+                (shard, [segments[name] for name in self._names], start, stop)
+                for (shard, segments), start, stop in shards.cover(rows.start, rows.stop)
+            ]
+            download([(one[0], _index_spans(*one[1:], checksums=True)) for one in found], wait=True)
+            download([(one[0], _value_spans(*one)) for one in found], wait=True)
+
+    def _wants_tail(self, number: int, rows: int) -> bool:
+        """Whether to fetch all of a shard's indexes for so many of its rows."""
+        owner, own_number = self._shards.owner(number)
+        entry = owner.group.entry(own_number)
+        is_short = entry.tail_span[1] * _SHORT_TAIL <= entry.size
+        return rows == entry.rows or (is_short and len(self._shards) <= _FEW_SHARDS)
 
     def load(self, name: Hashable, wanted: Wanted) -> None:
         """Start bringing in spans. A `name` is for `wait`; None is a scan's, and () nobody's."""

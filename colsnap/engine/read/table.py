@@ -192,7 +192,10 @@ class Table:
                 self.scanner.leave_block(rows)
         elif need in ("now", "hold"):
             self.scanner.wait(rows)
-            if need == "hold" and is_stretch and not self.settled:
+            # A view has not counted its gaps among the memory that its blocks take.
+            has_gaps = len(rows) > _WORTH_A_STRETCH * len(indices)
+            fits = not (has_gaps and allowance.exceeds(self._bytes_of(len(rows)) * _AMPLE))
+            if need == "hold" and is_stretch and fits and not self.settled:
                 self._held.add(rows, self._stretches(rows))
         elif need == "later" and is_stretch:
             self.scanner.load_block(rows)
@@ -205,11 +208,12 @@ class Table:
         """Whether a view's block is loaded with the gaps in it."""
         if rows <= _WORTH_A_STRETCH * wanted:
             return True
-        size, room = (
-            self.shards.size * rows // self.runs.total,
-            self.shards.groups[0].root.cache_room,
-        )
-        return self.shards.remote and rows <= _WORTH_A_FETCH * wanted and size * _AMPLE <= room()
+        if not self.shards.remote or rows > _WORTH_A_FETCH * wanted:
+            return False
+        return self._bytes_of(rows) * _AMPLE <= self.shards.groups[0].root.cache_room()
+
+    def _bytes_of(self, rows: int) -> int:
+        return self.shards.size * rows // self.runs.total
 
     def _stretches(self, rows: range) -> Iterator[Stretch]:
         for number, start, stop in self.runs.cover(rows.start, rows.stop):

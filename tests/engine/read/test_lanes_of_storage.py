@@ -1,15 +1,20 @@
 """`shuffle="lanes"` over real files: what comes back, and how much of a bucket it fetches."""
 
+import datetime
 import os
 import re
+import threading
+import time
 
 import numpy as np
 import pytest
 import samples
+from mock_bucket import refusal
 
 import colsnap
 from colsnap.dataset import source_of
 from colsnap.engine.read import scanning
+from colsnap.engine.read.held import Held
 from colsnap.engine.storage import allowance, eviction
 
 COUNT, LANES = 24_000, 4  # of about 2 KB each, so a lane has a dozen blocks
@@ -211,3 +216,62 @@ def test_blocks_beyond_memory_are_held_a_round_at_a_time_and_then_let_go(folder,
     assert seen == expected
     assert LANES <= most <= 2 * LANES + 1
     assert 0.95 < sum(retired) / source_of(ds).nbytes < 1.15
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """How many rows each block has that is held."""
+    found, add = [], Held.add
+    monkeypatch.setattr(Held, "add", lambda *args: found.append(len(args[1])) or add(*args))
+    return found
+
+
+def test_a_block_is_held_once_though_a_read_has_fewer_rows_than_lanes(
+    mock, machine, tmp_path, held
+):
+    colsnap.write(tmp_path / "large", np.zeros((512, 1 << 17), "u1"))
+    mock.take(tmp_path / "large", "data/large")
+    steps = machine("large", cache_size=80 << 20).iterate(4, "lanes", lanes=16)
+    assert sum(map(len, steps)) == 512
+    assert 0 < sum(held) <= 512
+
+
+@pytest.mark.parametrize("room", [1 << 40, 1 << 26])
+def test_a_filters_gaps_are_held_only_if_memory_has_room(machine, monkeypatch, held, room):
+    monkeypatch.setattr(allowance, "cache_room", lambda: room)
+    found = ids(steps_of(machine().select(slice(None, None, 8)), world_size=2))
+    assert len(set(found)) == COUNT // 16
+    assert bool(held) == (room > 1 << 30)
+
+
+@pytest.mark.parametrize("view", [VIEWS["slice"], VIEWS["windows"]], ids=["rows", "windows"])
+def test_a_failing_server_is_not_tried_for_each_block_in_turn(mock, machine, view):
+    once = {"max_retries": 0, "backoff": {}, "retry_timeout": datetime.timedelta(seconds=9)}
+    steps = view(machine(retry_config=once)).iterate(64, "lanes")
+    mock.rule = lambda request: refusal(503, "SlowDown")
+    with pytest.raises(colsnap.StorageError, match="503"):
+        next(steps)
+    mock.requests.clear()
+    with pytest.raises(colsnap.StorageError, match="503"):
+        next(steps)
+    assert len(mock.requests) < 16
+    mock.rule = lambda request: None
+    assert len(list(steps)) > 50
+    assert len(mock.requests) < 600
+
+
+def test_the_small_shards_of_a_block_are_fetched_together(mock, machine, tmp_path):
+    colsnap.write(tmp_path / "small", map(element, range(1000)), shard_size=100_000)
+    mock.take(tmp_path / "small", "data/small")
+    ds, counts = machine("small"), []
+    under_way = set()
+
+    def counted(request):
+        under_way.add(own := threading.get_ident())
+        time.sleep(0.05)
+        counts.append(len(under_way))
+        under_way.remove(own)
+
+    mock.rule = counted
+    next(ds.iterate(8, "lanes", lanes=1))
+    assert max(counts) > 4
