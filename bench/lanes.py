@@ -70,8 +70,8 @@ def _against_peers(far: Far, data: Data) -> Iterator[Row]:
         return seconds(lambda: drain(map(touch, batches()))) * BATCH / data.count
 
     def first_batch(batches: Callable[[int], Iterator[Any]], share: float) -> float:
-        far.empty_cache()
         state_at(start := int(share * data.count) // BATCH * BATCH)
+        far.empty_cache()
         began, steps = perf_counter(), batches(start)
         next(steps)
         taken = perf_counter() - began

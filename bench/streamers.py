@@ -46,7 +46,8 @@ class Litdata(Streamer):
 
         # Its client refuses a plain http:// endpoint, and takes no option for that.
         import_module("litdata.streaming.downloader")._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
-        ds = StreamingDataset(self.url, str(self.far.empty_cache()), shuffle=True)
+        cache = self.far.bench.scratch()  # the last one's threads may still be writing to theirs
+        ds = StreamingDataset(self.url, str(cache), shuffle=True)
         if start:
             ds.load_state_dict(ds.state_dict(start, 1, BATCH))
         yield from iter(iter(ds).__next__, None)  # a second `iter` would start it again

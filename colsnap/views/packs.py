@@ -167,8 +167,8 @@ class Packs(View):
         if not self._places:
             return
         if need != "next" and (stretches := self._stretches_under(indices)):
-            for rows in stretches:
-                self._documents.announce(as_array(rows), need)
+            for stretch in stretches:
+                self._documents.announce(as_array(stretch), need)
             return
         source, pieces = self._documents, self._pieces(indices)
         by_range = pieces.huge if need == "next" else np.ones(len(pieces.rows), bool)
