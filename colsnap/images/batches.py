@@ -84,6 +84,8 @@ def decode(
     batch, framing = list(files), _Framing.of(size, crop, area)
     if names is not None and len(names) != len(batch):
         raise UsageError(f"there are {len(names)} names for {len(batch)} files")
+    if flip not in (True, False):
+        raise UsageError(f"flip must be True or False, found {flip!r:.80}")
     threads = default_threads() if threads is None else whole("threads", threads, 1)
     draws = _rng(seed).random((len(batch), DRAWS + 1)) if flip or crop == "random" else None
     out: Any = [None] * len(batch)
@@ -96,7 +98,7 @@ def decode(
             file = ImageFile(_bytes(batch[place]))
             pixels = framing.pixels(file, chance[1:]) if framing else file.pixels()[0]
         except Error as error:
-            name = "" if names is None else f" ({names[place]!r})"
+            name = "" if names is None else f" ({_plain(names[place])!r})"
             raise type(error)(f"file {place} of the batch{name} {error}") from None
         if not framing:
             out[place] = np.empty((file.height, file.width, 3), np.uint8)
@@ -158,6 +160,11 @@ def _bytes(file: object) -> bytes:
         return bytes(file)
     found = "None" if file is None else f"a {type(file).__name__}"
     raise SpecError(f"is {found}, and not the bytes of an encoded image")
+
+
+def _plain(name: object) -> object:
+    """An error should say 17, and not np.int64(17) or tensor(17)."""
+    return name.tolist() if hasattr(name, "tolist") else name
 
 
 def _rng(seed: Seed) -> np.random.Generator:

@@ -71,18 +71,24 @@ class ImageFile:
 
     def _jpeg_pixels(self, factor: int) -> Array | None:
         """None for a file that is odd enough to be left to Pillow."""
-        if self._image.mode not in ("RGB", "L"):
+        if self._image.mode == "CMYK":  # Pillow gives the colours, but would not notice damage
+            self._strictly(colorspace="CMYK", min_width=1, min_height=1)
             return None
         width, height = (-(-side // factor) for side in self._image.size)
         least = {"min_width": width, "min_height": height} if factor > 1 else {}
+        pixels = self._strictly(**least)
+        return pixels if pixels is not None and pixels.shape[:2] == (height, width) else None
+
+    def _strictly(self, **options: int | str) -> Array | None:
+        """A JPEG's pixels, or None if the decoder refuses a file that may be sound."""
         try:
-            pixels: Array = simplejpeg.decode_jpeg(self._data, **least)
+            pixels: Array = simplejpeg.decode_jpeg(self._data, **options)
         except (ValueError, KeyError) as error:  # the second for a rare subsampling
             # Pillow would fill in what is lost. Stray bytes between segments lose nothing.
             if "Corrupt JPEG data" in str(error) and "extraneous" not in str(error):
                 raise _damaged(error) from None
             return None
-        return pixels if pixels.shape[:2] == (height, width) else None
+        return pixels
 
     def _pillow_pixels(self) -> Array:
         self._load()

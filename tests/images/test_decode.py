@@ -228,6 +228,11 @@ BAD = {
     "half a JPEG": (JPEG[:-300], colsnap.CorruptError, "truncated"),
     "a JPEG that lost a part": (JPEG[:-300] + JPEG[-2:], colsnap.CorruptError, "premature end"),
     "half a CMYK JPEG": (KINDS["CMYK JPEG"][:-300], colsnap.CorruptError, "truncated"),
+    "a CMYK JPEG that lost a part": (
+        KINDS["CMYK JPEG"][:-300] + JPEG[-2:],
+        colsnap.CorruptError,
+        "premature end",
+    ),
     "half a header": (JPEG[:100], colsnap.CorruptError, "damaged"),
     "half a PNG": (KINDS["PNG"][:999], colsnap.CorruptError, "truncated"),
     "half a WebP": (KINDS["WEBP"][:300], colsnap.CorruptError, "damaged"),
@@ -244,7 +249,7 @@ BAD = {
 def test_the_first_bad_file_is_named(kind, size):
     data, error, cause = BAD[kind]
     with pytest.raises(error, match=rf"^file 2 of the batch \('c'\) .*{cause}"):
-        decode([JPEG, JPEG, data, b"", JPEG], size, names="abcde", threads=3)
+        decode([JPEG, JPEG, data, b"", JPEG], size, names=np.array([*"abcde"]), threads=3)
 
 
 @pytest.mark.parametrize("warnings", ["ignore", "error"])
@@ -273,6 +278,7 @@ def test_the_limit_of_pixels_is_pillows(monkeypatch, warnings):
         ({"size": 8, "crop": "center", "area": (0.1, 1)}, "area must"),
         ({"size": 8, "crop": "random", "area": (1, 0.1)}, "rising"),
         ({"names": ["a", "b"]}, "2 names for 1 files"),
+        ({"flip": 0.2}, "True or False"),
         ({"threads": 0}, "threads"),
         ({"flip": True, "seed": 0.5}, "seed"),
     ],
