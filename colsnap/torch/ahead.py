@@ -36,6 +36,7 @@ class Ahead:
     def __init__(self, steps: Iterator[Steps], depth: int, pin: bool, singly: bool) -> None:
         made = _made(steps, singly)
         made = chain(list(islice(made, 1)), made)
+        made = _with_grad_mode(made, torch.is_grad_enabled())
         if pin:
             made = _pinned(made, torch.cuda.current_device())
         self._thread: list[int] = []  # its identity, once it runs
@@ -61,6 +62,11 @@ def _made(all_steps: Iterator[Steps], singly: bool) -> Iterator[Steps]:
                 yield Steps([end], iter([value]))
         else:
             yield _now(steps)
+
+
+def _with_grad_mode(all_steps: Iterator[Steps], enabled: bool) -> Iterator[Steps]:
+    torch.set_grad_enabled(enabled)  # a new thread would not know of the caller's `no_grad`
+    yield from all_steps
 
 
 def _pinned(all_steps: Iterator[Steps], device: int) -> Iterator[Steps]:

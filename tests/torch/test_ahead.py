@@ -94,6 +94,13 @@ def test_the_thread_works_ahead_no_further_than_asked(ds):
     assert not threads()
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_the_thread_tracks_gradients_only_if_the_caller_does(ds, mode):
+    with mode():
+        found = set(Loader(ds, 8, transform=lambda batch: torch.is_grad_enabled(), prefetch=2))
+        assert found == {torch.is_grad_enabled()}
+
+
 def test_the_model_and_the_thread_leave_each_others_random_numbers_alone(ds):
     def train(**way):
         torch.manual_seed(0), np.random.seed(0), random.seed(0)

@@ -166,6 +166,7 @@ CASES += [
 ]
 # Five batches of two sizes, so that two ranks have to split one.
 BATCHING = {"budget": {"budget": 12, "by": "seconds"}, "drawn": {"weights": "seconds"}}
+BATCHING["ahead"] = {"prefetch": 3}
 ENDLESS = ("mix", "mix_after")
 CASES += [
     Case(f"{trainer}_recipe", *rest)
@@ -174,6 +175,8 @@ CASES += [
         ("budget", "other_ranks_and_back", 1, 2),
         ("budget", "last_step", 2),
         ("drawn", "other_ranks", 1),
+        ("ahead", "twice", 1),
+        ("ahead", "other_ranks_at_last_step", 2),
         ("packs", "other_ranks", 2),
         ("clips", "other_ranks", 1, 2),
         ("mix_after", "other_ranks", 2),
