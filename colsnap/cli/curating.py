@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from colsnap.engine.read.source import Source
     from colsnap.show.stats import Summary
 
+# Each pass opens every shard anew, and more columns would leave few rows in each chunk.
+_COLUMNS_A_PASS = 32
+
 _CONDITIONS = """\b
 A condition is spelled as in Python. It is parsed, and never run:
   score >= 0.5 and not (lang == "en" or meta.year in [2020, 2021])
@@ -87,9 +90,12 @@ def stats(
 
     ds = colsnap.open(path, version=version)
     source, found = _chosen(ds, where, columns), {}
-    for name in source.columns:
-        with progress_bar(column_name(name), source.count, True) as bar:
-            found[name] = summarise(source, name, advance=bar.update)
+    names = list(source.columns)
+    for start in range(0, len(names), _COLUMNS_A_PASS):
+        some = names[start : start + _COLUMNS_A_PASS]
+        title = column_name(some[0]) + " and others" * (len(some) > 1)
+        with progress_bar(title, source.count, True) as bar:
+            found |= summarise(source, some, advance=bar.update)
     if as_json:
         figures = {name: _figures(summary) for name, summary in found.items()}
         say_json({"version": ds.version, "elements": source.count, "columns": figures})

@@ -6,7 +6,7 @@ from collections import namedtuple
 from collections.abc import Callable, Container, Iterable, Mapping, Sized
 from dataclasses import replace
 from functools import cache
-from itertools import count
+from itertools import accumulate, count
 from typing import Any
 
 import numpy as np
@@ -251,12 +251,24 @@ def with_classes_of(stored: Spec, given: Spec) -> Any:
 
 def resolve(spec: Spec, wanted: Key) -> list[str]:
     """The names of the columns at or under `wanted`: a top-level key, a name or a key path."""
+    return resolver(spec)(wanted)
+
+
+def resolver(spec: Spec) -> Callable[[Key], list[str]]:
+    """`resolve` for many keys, none of which then costs a walk through the whole spec."""
     names = list(flatten(spec))
-    path = wanted if isinstance(wanted, tuple) else (wanted,)
-    for prefix in (name_of(path), str(wanted)):
-        if found := [name for name in names if f"{name}/".startswith(f"{prefix}/")]:
-            return found
-    raise UsageError(f"there is no column {wanted!r}; the columns are {names[:50]}")
+    under: dict[str, list[str]] = {}
+    for name in names:
+        for prefix in accumulate(name.split("/"), "{}/{}".format):
+            under.setdefault(prefix, []).append(name)
+
+    def resolve(wanted: Key) -> list[str]:
+        path = wanted if isinstance(wanted, tuple) else (wanted,)
+        if found := under.get(name_of(path)) or under.get(str(wanted)):
+            return list(found)
+        raise UsageError(f"there is no column {wanted!r}; the columns are {names[:50]}")
+
+    return resolve
 
 
 def listed(columns: Any) -> list[Key]:
@@ -269,11 +281,7 @@ def names_under(spec: Spec, wanted: list[Key]) -> set[str]:
     """`resolve` for each of several."""
     if not wanted:
         raise UsageError("columns= is empty; name at least one column, or pass None for all")
-    names = flatten(spec)
-    quick = {key for key in wanted if isinstance(key, str) and "/" not in key and key in names}
-    return quick.union(
-        *(resolve(spec, key) for key in wanted if not (isinstance(key, str) and key in quick))
-    )
+    return set().union(*map(resolver(spec), wanted))
 
 
 def select(spec: Spec, keep: Container[str]) -> Any:

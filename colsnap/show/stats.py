@@ -7,7 +7,7 @@ data. It stops counting values once there are too many different ones.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -275,12 +275,16 @@ def _arrow_parts(rows: pa.Array, column: Column) -> tuple[int, Array | None, pa.
     return nulls, lengths, rows if plain or _is_quantity(kind) else None
 
 
-def summarise(source: Source, name: str, advance: Callable[[int], object] = int) -> Summary:
-    """One column over all elements. `advance` hears of each number of rows that are done."""
-    alone, summary = source.only([name]), Summary(source.columns[name])
+def summarise(
+    source: Source, names: Collection[str], advance: Callable[[int], object] = int
+) -> dict[str, Summary]:
+    """Some columns over all elements. `advance` hears of each number of rows that are done."""
+    found = {name: Summary(column) for name, column in source.columns.items() if name in names}
+    some = source.only(names)
     for start in range(0, source.count, _PIECE_ROWS):
-        _feed(summary, alone, [range(start, min(start + _PIECE_ROWS, source.count))], advance)
-    return summary
+        rows = range(start, min(start + _PIECE_ROWS, source.count))
+        _feed(list(found.values()), some, [rows], advance)
+    return found
 
 
 def sampled(source: Source, name: str, among: int) -> Summary:
@@ -296,28 +300,43 @@ def sampled(source: Source, name: str, among: int) -> Summary:
         each = rows // count
         starts = (number * (source.count - each) // max(1, count - 1) for number in range(count))
         stretches = [range(start, start + each) for start in starts]
-    _feed(summary, alone, stretches)
+    _feed([summary], alone, stretches)
     return summary
 
 
 def _feed(
-    summary: Summary, alone: Source, stretches: list[range], advance: Callable[[int], object] = int
+    summaries: list[Summary],
+    source: Source,
+    stretches: list[range],
+    advance: Callable[[int], object] = int,
 ) -> None:
-    """Add some rows of a source that has one column."""
+    """Add some rows to the summary of each of a source's columns."""
     picks = stretches[0] if len(stretches) == 1 else np.concatenate(list(map(as_array, stretches)))
-    piece = Select(alone, picks)
-    if _is_indexed(summary.column):
-        (name,) = alone.columns
-        lengths = np.concatenate([alone.lengths(name, stretch) for stretch in stretches])
-        if summary.counts is None or lengths.max(initial=0) > _LONGEST_VALUE:
-            # The index says all but whether an empty row is None, so no file or text is read.
-            summary.add_lengths(filled := lengths[lengths > 0])
-            summary.rows, summary.counts = summary.rows + len(filled), None
-            advance(len(filled))
-            piece = Select(piece, np.flatnonzero(lengths == 0))
-    for (chunk,) in piece.chunks(0, piece.count):
-        summary.add(chunk)
-        advance(chunk.count)
+    piece, to_read = Select(source, picks), {}
+    for name, summary in zip(source.columns, summaries, strict=True):
+        if _is_indexed(summary.column):
+            lengths = np.concatenate([source.lengths(name, stretch) for stretch in stretches])
+            if summary.counts is None or lengths.max(initial=0) > _LONGEST_VALUE:
+                # The index says all but whether an empty row is None, so no file or text is read.
+                summary.add_lengths(filled := lengths[lengths > 0])
+                summary.rows, summary.counts = summary.rows + len(filled), None
+                if len(empty := np.flatnonzero(lengths == 0)):
+                    _add_all([summary], Select(piece.only([name]), empty))
+                continue
+        to_read[name] = summary
+    if to_read:
+        _add_all(list(to_read.values()), piece.only(to_read), advance)
+    else:
+        advance(piece.count)
+
+
+def _add_all(
+    summaries: list[Summary], source: Source, advance: Callable[[int], object] = int
+) -> None:
+    for chunks in source.chunks(0, source.count):
+        for summary, chunk in zip(summaries, chunks, strict=True):
+            summary.add(chunk)
+        advance(chunks[0].count)
 
 
 def _is_indexed(column: Column) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,7 +65,8 @@ class By:
         if by is None:
             self.groups = [[Field(*named) for named in source.columns.items()]]
         else:
-            self.groups = [_resolve(source, key) for key in nest.listed(by)]
+            resolve = nest.resolver(source.spec)
+            self.groups = [_fields(source, key, resolve) for key in nest.listed(by)]
         self.fields = [field for group in self.groups for field in group]
         if not self.fields:
             raise UsageError("by is empty; name at least one column")
@@ -113,9 +114,9 @@ def _leaves(branch: Any, arrays: list[pa.Array]) -> Iterator[pa.Array]:
             yield from _leaves(node, array.flatten())
 
 
-def _resolve(source: Source, key: Key) -> list[Field]:
+def _fields(source: Source, key: Key, resolve: Callable[[Key], list[str]]) -> list[Field]:
     try:
-        return [Field(name, source.columns[name]) for name in nest.resolve(source.spec, key)]
+        return [Field(name, source.columns[name]) for name in resolve(key)]
     except UsageError:
         wanted = nest.name_of(key) if isinstance(key, tuple) else str(key)
         for name, column in source.columns.items():

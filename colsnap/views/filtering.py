@@ -115,7 +115,7 @@ def _needed(
         return kept
     units = [[name] for name in offered]
     if "struct_field(" in text:  # here only inside a struct, so those stay whole
-        units = [nest.resolve(source.spec, key) for key in nest.children(source.spec) or ()]
+        units = list(map(nest.resolver(source.spec), nest.children(source.spec) or ()))
     waiting = [units]
     while waiting:
         some = waiting.pop()

@@ -77,6 +77,19 @@ def test_stats_for_a_script_over_some_elements():
     ]
 
 
+def test_stats_of_many_columns_in_tuples_keep_their_names():
+    def element(row):
+        return {"a": tuple(range(row, row + 150, 2)), "b": {n: row - n for n in range(70)}}
+
+    ds = colsnap.write("wide", map(element, range(3)))
+    found = run_json("stats", "wide", "--where", "a[0] == 2")["columns"]
+    expected = {f"a/{n}": value for n, value in enumerate(ds[2]["a"])}
+    expected |= {f"b/{n}": value for n, value in ds[2]["b"].items()}
+    assert {name: figures["counts"] for name, figures in found.items()} == {
+        name: [[value, 1]] for name, value in expected.items()
+    }
+
+
 def test_stats_takes_every_kind_and_no_elements():
     colsnap.write("all", samples.every_kind(14))
     assert (

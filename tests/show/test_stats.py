@@ -21,7 +21,7 @@ from colsnap.show import histograms, stats
 
 
 def summary_of(ds, name=""):
-    return stats.summarise(source_of(ds), name)
+    return stats.summarise(source_of(ds), [name])[name]
 
 
 @pytest.fixture(scope="module")
