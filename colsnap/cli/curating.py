@@ -86,10 +86,10 @@ def stats(
     as_json: bool,
 ) -> None:
     from colsnap.jobs.convert import progress_bar
-    from colsnap.show.stats import summarise
+    from colsnap.show.stats import Summary, summarise
 
     ds = colsnap.open(path, version=version)
-    source, found = _chosen(ds, where, columns), {}
+    source, found = _chosen(ds, where, columns), dict[str, Summary]()
     names = list(source.columns)
     for start in range(0, len(names), _COLUMNS_A_PASS):
         some = names[start : start + _COLUMNS_A_PASS]
