@@ -14,6 +14,8 @@ from fnmatch import fnmatchcase
 from typing import IO, Any
 from urllib.parse import quote
 
+import numpy as np
+
 from colsnap.codecs.tensors import Array
 from colsnap.engine.storage import client
 from colsnap.engine.storage.cloud.failures import DeniedError, RefusedError
@@ -252,10 +254,11 @@ class Remote(Location):
         return False
 
     def write(self, pieces: Iterable[Any]) -> None:
-        self.replace(b"".join(pieces))
+        # As arrays, which a forked process can pickle for the one that makes its requests.
+        self._request("write", "put", [np.frombuffer(piece, np.uint8) for piece in pieces])
 
     def replace(self, data: bytes) -> None:
-        self._request("write", "put", data)
+        self.write([data])
 
     def publish(self, data: bytes) -> None:
         try:

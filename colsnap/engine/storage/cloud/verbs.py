@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable
 from functools import lru_cache
 from importlib.util import find_spec
-from typing import IO, Any, TypeAlias
+from typing import Any, TypeAlias
 
+from colsnap.codecs.tensors import Array
 from colsnap.engine.storage.cloud.connection import Connection
 from colsnap.engine.storage.cloud.failures import Failure
 from colsnap.engine.storage.cloud.settings import Access
@@ -77,11 +78,21 @@ def _tree(
     return found
 
 
-def _send(connection: Connection, key: str, data: IO[bytes] | bytes, size: int) -> None:
+def _send(connection: Connection, key: str, data: Any, size: int) -> None:
     part = max(_MIN_PART, -(-size // _MAX_PARTS))
     at_once = max(2, min(_PARTS_AT_ONCE, _UPLOAD_MEMORY // part))
     store = connection.store(min(size, part * at_once))
     store.put(key, data, chunk_size=part, max_concurrency=at_once)
+
+
+def _put(connection: Connection, key: str, pieces: list[Array]) -> None:
+    """Write some bytes end to end, without a copy of them all unless they are few."""
+    size = sum(map(len, pieces))
+    # obstore starts at once on all the parts of a piece, so no piece is longer than one.
+    short = (
+        one[at : at + _MIN_PART].data for one in pieces for at in range(0, len(one), _MIN_PART)
+    )
+    _send(connection, key, short if size > _MIN_PART else b"".join(short), size)
 
 
 def _upload(connection: Connection, key: str, path: str) -> None:
@@ -99,7 +110,7 @@ _VERBS: dict[str, Callable[..., Any]] = {
     "tree": _tree,
     "get": lambda connection, key: bytes(connection.store().get(key).bytes()),
     "range": _range,
-    "put": lambda connection, key, data: _send(connection, key, data, len(data)),
+    "put": _put,
     "create": _create,
     "upload": _upload,
     "delete": lambda connection, key: connection.store().delete(key),
