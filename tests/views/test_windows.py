@@ -94,6 +94,20 @@ def test_short_windows_of_compressed_rows_keep_few_of_those_in_memory(tmp_path, 
     assert peak < 16 << 20
 
 
+@pytest.mark.parametrize("stride", [300, 1000, 1700])
+def test_neighbouring_windows_of_large_compressed_rows(tmp_path, stride):
+    lengths = [90_000, 7, 0, 200_000, 20_000, 90_001] * 2
+    items = np.arange(sum(lengths), dtype="i4") // 3 * 7
+    rows = np.split(items, np.cumsum(lengths)[:-1])
+    windows = colsnap.write(tmp_path, rows, compression="zstd", shard_size=1 << 20).windows(
+        None, 1000, stride
+    )
+    every = np.arange(len(windows))
+    for picks in every, every[::-1], np.random.default_rng(0).choice(every, len(every)):
+        expected = items[picks[:, None] * stride + np.arange(1000)]
+        np.testing.assert_array_equal(windows[picks], expected)
+
+
 def test_packs_of_any_source(episodes):
     stores, _ = episodes
     packs = [ds.pack(100, NAMES, pad=dict.fromkeys(NAMES, -1)) for ds in stores]

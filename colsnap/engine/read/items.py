@@ -139,7 +139,7 @@ class Items:
         rounds = (held * ~is_large).cumsum() * dtype.itemsize // _DECODED_BYTES
         shares = group(np.where(is_large, -1, rounds))
         flats = [
-            self._one_by_one(shards[own], starts[own], sizes[own])
+            self._from_stretches(self.runs.starts[shards[own]] + starts[own], sizes[own])
             if number < 0
             else self._from_whole_rows(firsts[own], counts[own], skips[own], sizes[own])
             for number, own in shares
@@ -153,6 +153,13 @@ class Items:
         found = [_from_frames(*piece).tobytes() for piece in self._pieces(*pieces)]
         return end_to_end(found, self._column.item_dtype)
 
+    def _from_stretches(self, starts: Array, sizes: Array) -> Array:
+        """Ranges in large rows. Those that touch are read as one, since they share frames."""
+        firsts, counts = merged(starts, sizes)
+        items = self._one_by_one(*self.runs.split(firsts, counts))
+        stretches = firsts.searchsorted(starts, "right") - 1
+        return _cut(items, offsets_of(counts)[stretches] + starts - firsts[stretches], sizes)
+
     def _from_whole_rows(self, firsts: Array, counts: Array, skips: Array, sizes: Array) -> Array:
         """Ranges that lie in `counts` rows from `firsts`, with one gather of each row they need."""
         dtype, rows = self._column.item_dtype, expand(*merged(firsts, counts))
@@ -161,14 +168,18 @@ class Items:
             items, bounds = batch.ravel(), np.arange(len(rows)) * (batch.size // len(rows))
         else:
             items, bounds = end_to_end(batch, dtype), offsets_of([row.size for row in batch])
-        starts = (bounds[rows.searchsorted(firsts)] + skips) * dtype.itemsize
-        data, stops = items.view(np.uint8).data, starts + sizes * dtype.itemsize
-        return end_to_end([data[a:b] for a, b in np.array([starts, stops]).T.tolist()], dtype)
+        return _cut(items, bounds[rows.searchsorted(firsts)] + skips, sizes)
 
     def read_exactly(self, starts: Array, sizes: Array) -> Array:
         """`gather`, slower for many ranges, but with nothing read ahead."""
         pieces = self._pieces(*self.runs.split(starts, sizes))
         return end_to_end([_exactly(*piece) for piece in pieces], self._column.item_dtype)
+
+
+def _cut(items: Array, starts: Array, sizes: Array) -> Array:
+    """A copy of some ranges of an array, end to end."""
+    data, bounds = items.view(np.uint8).data, np.array([starts, starts + sizes]) * items.itemsize
+    return end_to_end([data[a:b] for a, b in bounds.T.tolist()], items.dtype)
 
 
 def _items_in(segment: Segment) -> int:
