@@ -22,7 +22,7 @@ from bench.report import Row, figure
 DOCS = Path(__file__).parent.parent / "docs"
 CHARTED = {  # the title of each panel, by its row's work and workload
     ("whole job", "chat"): "Fine-tuning on chats",
-    ("whole job", "episodes"): "Clips of episodes, beyond memory",
+    ("whole job", "episodes"): "Episodes beyond memory",
     ("with the decoder", "photos"): "Photographs, decoded",
     ("whole job", "photos"): "Photographs, not decoded",
     ("whole job", "text"): "Pretraining on text in a bucket",

@@ -28,7 +28,7 @@ def write_reviews(folder):
     """The reader's own files, which the README starts from."""
     folder.mkdir()
     for part in range(2):
-        rows = ({"text": f"Review {part * 150 + n}", "stars": n % 5} for n in range(200))
+        rows = ({"text": f"Review {part}.{n}", "stars": n % 5} for n in range(200))
         (folder / f"{part}.jsonl").write_text("\n".join(map(json.dumps, rows)))
 
 
