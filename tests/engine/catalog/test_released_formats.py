@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from itertools import islice
 from pathlib import Path
 
 import histories
@@ -94,6 +95,31 @@ def rest_of(steps):
     return [[step[name].tolist() for name in ("id", "label")] for step in steps]
 
 
+PLANS = {  # iterators whose states record more than a shuffle
+    "lanes": lambda ds: ds.iterate(3, "lanes", lanes=4, epochs=2),
+    "budget": lambda ds: ds.iterate(shuffle=True, budget=8, by="tokens"),
+    "weights": lambda ds: ds.iterate(3, weights="id"),
+    "packs": lambda ds: ds.pack(6).iterate(1, "lanes"),
+    "windows": lambda ds: ds.windows(["tokens"], 2, cross=False).iterate(2, True),
+    "mix": lambda ds: colsnap.mix([ds, ds.select([1, 4])], [3, 1]).iterate(3, "lanes"),
+}
+
+
+def planned(name):
+    return PLANS[name](colsnap.open(DATA / "format-2/pets", ["id", "tokens"]))
+
+
+def next_tokens(steps):
+    return [[row.tolist() for row in step["tokens"]] for step in islice(steps, 8)]
+
+
+def write_plans(folder):
+    """How the states of `PLANS` were made."""
+    runs = {name: planned(name).skip(2) for name in PLANS}
+    saved = {n: {"state": run.state_dict(), "next": next_tokens(run)} for n, run in runs.items()}
+    (folder / "format-2/states.json").write_text(json.dumps(saved) + "\n")
+
+
 def write_kinds(path, codec):
     colsnap.write(path, [0])
     options = {"compression": codec}
@@ -180,6 +206,13 @@ def test_states_that_were_saved_over_formats_2_and_3_go_on(name):
     steps = run_over(DATA / "format-3/pets", name)
     steps.load_state_dict(saved["state"])
     assert saved["rest"] and rest_of(steps) == saved["rest"]
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_states_of_lanes_budgets_packs_and_mixes_go_on(name):
+    saved, steps = json.loads((DATA / "format-2/states.json").read_text())[name], planned(name)
+    steps.load_state_dict(saved["state"])
+    assert saved["next"] and next_tokens(steps) == saved["next"]
 
 
 def test_saved_states_still_fit_their_views():
