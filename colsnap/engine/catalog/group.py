@@ -226,7 +226,7 @@ class Group:
                 kept.append(section.first(used))
                 done += used
         parts: list[Entries] = []
-        sizes, names = self.sizes, list[dict[str, str]]()
+        sizes, names = self.sizes, [*map(self.stored_names, range(done))]
         for run, written, freed in merges:
             parts += self.entries[done : run.start], entries_of(written, self.inline.items)
             names += [*map(self.stored_names, range(done, run.start)), *({} for _ in written)]

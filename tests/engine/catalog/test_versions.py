@@ -338,6 +338,15 @@ OPTIONS = st.fixed_dictionaries(
 )
 
 
+def test_compacting_later_shards_keeps_the_old_names_of_listed_ones(tmp_path, monkeypatch):
+    histories.list_early(monkeypatch)
+    colsnap.write(tmp_path, ({"a": i, "b": -i} for i in range(12)), shard_size=1)
+    assert source_of(colsnap.rename_columns(tmp_path, {"a": "b", "b": "a"})).manifest.sections
+    colsnap.delete(tmp_path, [9])
+    ds = colsnap.compact(tmp_path, shard_size=1)
+    assert samples.listed(ds) == [{"b": i, "a": -i} for i in range(12) if i != 9]
+
+
 class History(RuleBasedStateMachine):
     """Any history of operations gives, in every version, what a list would."""
 
