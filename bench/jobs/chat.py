@@ -19,7 +19,7 @@ import numpy as np
 import colsnap
 from bench import corpora, documents
 from bench.harness import QUICK_DIVISOR, Bench
-from bench.jobs import recorded
+from bench.jobs import models, recorded
 from bench.jobs.race import CORES, Job, Stack, Watch, race, same_marks
 from bench.report import Row
 
@@ -44,6 +44,7 @@ def run(bench: Bench) -> Iterator[Row | str]:
     job, tokenizing = make(bench)
     yield from race(bench, job, STACKS)
     yield Row("left out: template and tokenizer", job.name, {"colsnap": tokenizing})
+    yield from models.step(bench, "chat", models.language, BATCH, LENGTH)
 
 
 def make(bench: Bench) -> tuple[Job, float]:

@@ -14,6 +14,7 @@ import numpy as np
 import colsnap
 from bench.beyond import TIMES_MEMORY
 from bench.harness import QUICK_DIVISOR, Bench
+from bench.jobs import models
 from bench.jobs.race import CORES, Job, Stack, Watch, race, same_marks
 from bench.report import Row
 
@@ -25,6 +26,7 @@ STEP = np.dtype([("frames", np.uint8, FRAME), ("actions", np.float32, ACTIONS)])
 
 def run(bench: Bench) -> Iterator[Row | str]:
     yield from race(bench, make(bench), STACKS)
+    yield from models.step(bench, "episodes", models.policy, BATCH, LENGTH, FRAME[0], ACTIONS)
 
 
 def make(bench: Bench) -> Job:

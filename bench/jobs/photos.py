@@ -20,6 +20,7 @@ import numpy as np
 import colsnap
 from bench.harness import QUICK_DIVISOR, Bench
 from bench.images_peers import BATCH, SIDE, cropped
+from bench.jobs import models
 from bench.jobs.race import CORES, Job, Stack, Watch, race, rounds
 from bench.photographs import photographs
 from bench.report import Row
@@ -37,6 +38,7 @@ def run(bench: Bench) -> Iterator[Row | str]:
     for work, figure in ("with the decoder", "whole job"), ("peak memory, decoding", "peak memory"):
         if figures := {name: own[figure] for name, own in found.items() if figure in own}:
             yield Row(work, job.name, figures, unit="s" if figure == "whole job" else "B")
+    yield from models.step(bench, "photos", models.classifier, BATCH, SIDE, bench.scratch())
 
 
 def make(bench: Bench) -> Job:

@@ -24,7 +24,7 @@ from xxhash import xxh3_128_digest
 import colsnap
 from bench import corpora, documents, s3
 from bench.harness import QUICK_DIVISOR, Bench
-from bench.jobs import recorded
+from bench.jobs import models, recorded
 from bench.jobs.race import CORES, Job, Stack, Watch, race, same_marks
 from bench.remote import far_server
 from bench.report import Row
@@ -40,6 +40,7 @@ def run(bench: Bench) -> Iterator[Row | str]:
         job, tokenizing = make(bench)  # outlasts the 15 seconds in which a new server delays writes
         yield from race(bench, job, STACKS)
     yield Row("left out: tokenizer", job.name, {"colsnap": tokenizing})
+    yield from models.step(bench, "text", models.language, BATCH, LENGTH)
 
 
 def make(bench: Bench) -> tuple[Job, float]:

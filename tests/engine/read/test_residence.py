@@ -70,4 +70,4 @@ def test_a_block_of_narrow_columns_is_mapped_in_when_memory_is_short(tmp_path, m
     source = source_of(colsnap.open(tmp_path))
     for need in ("later", "now"):
         source.announce(np.arange(1024), need)
-    assert loaded == [8192] * 3
+    assert loaded == [8192, 8] * 3  # each column's values, and their checksum
