@@ -102,7 +102,7 @@ def _round_trips(far: Far, url: str, data: Data) -> Iterator[Row]:
     yield _trips("S3: the same, trips in a row", data, trips, 4)
 
     taken, count = sorted(batch(DELAY) for _ in range(3))[1]
-    yield Row(f"S3: {BATCH} random, {count} requests", data.name, {"colsnap": taken})
+    yield Row(f"S3: {BATCH} random", data.name, {"colsnap": taken})
     trips = round((batch(DELAY + 2 * LONGER)[0] - batch(DELAY + LONGER)[0]) / LONGER)
     yield _trips("S3: the same, trips in a row", data, trips, math.ceil(count / CONCURRENCY) + 1)
 

@@ -96,6 +96,7 @@ class Reader(Stored):
         if self.is_edited:
             known[run] = 0, self._edited_elements()
             return known[run]
+        self.tables[0].shards.expect([run - 1])
         shard, segments = self.attempt(lambda: self.tables[0].shards.open(run - 1))
         if shard.data is None:
             return 0, self
@@ -137,6 +138,7 @@ class _Followed:
         return elements.tree(self._spec, iter(flat))[0]
 
     def _open(self, number: int) -> tuple[int, Rows] | None:
+        self._table.shards.expect([number])
         shard, segments = self._table.shards.open(number)
         if shard.data is None:
             return None

@@ -63,7 +63,15 @@ def test_opening_and_one_element_take_four_rounds(bucket, stored):
     assert len(values) <= 2  # one for each column, and these go out together
 
 
-@pytest.mark.parametrize("shuffle", [False, True, "blocks"])
+def test_one_element_of_a_large_shard_asks_for_its_checksums_with_the_footer(mock, tmp_path):
+    colsnap.write(tmp_path / "d", [{"a": np.full(1 << 20, i), "b": i} for i in range(4)])
+    mock.take(tmp_path / "d", "data/d")
+    assert colsnap.open("s3://data/d", storage_options=mock.options)[1]["b"] == 1
+    first, last = map(int, mock.headers[2]["Range"].removeprefix("bytes=").split("-"))
+    assert last - first > 32_000  # 8 bytes for each 8 KiB
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "blocks", "lanes"])
 def test_a_second_epoch_asks_for_nothing_and_is_mapped(bucket, stored, shuffle):
     stored()[0]
     shutil.rmtree(bucket.downloads)  # as users may, at any time
