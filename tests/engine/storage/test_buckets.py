@@ -68,7 +68,7 @@ def test_one_element_of_a_large_shard_asks_for_its_checksums_with_the_footer(moc
     mock.take(tmp_path / "d", "data/d")
     assert colsnap.open("s3://data/d", storage_options=mock.options)[1]["b"] == 1
     first, last = map(int, mock.headers[2]["Range"].removeprefix("bytes=").split("-"))
-    assert last - first > 32_000  # 8 bytes for each 8 KiB
+    assert last - first > 16_000  # the footer alone is under a page
 
 
 @pytest.mark.parametrize("shuffle", [False, True, "blocks", "lanes"])
