@@ -67,6 +67,7 @@ class Recorder(torch.nn.Linear):
         return {"loss": self.weight.sum()}
 
 
+@pytest.mark.slow
 def test_transformers_trainer_resumes_with_another_mix(three, tmp_path):
     transformers = pytest.importorskip("transformers")
     from colsnap.torch.transformers import Trainer

@@ -43,6 +43,7 @@ def assert_goes_on_from(root, version):
     assert (ds.version, list(ds)) == (version + 1, list(range(version + 1)))
 
 
+@pytest.mark.slow(unless="^(?!.*s3)")
 @pytest.mark.parametrize("gone", [[4, 5], [1, 2, 3, 4, 5, 6], [5, 6, 7]])
 @pytest.mark.parametrize("hint", ["fresh", "old", "none", b"", b"99\n"])
 def test_no_gap_and_no_hint_hides_the_newest_version(root, gone, hint):

@@ -63,12 +63,11 @@ def test_opening_and_one_element_take_four_rounds(bucket, stored):
     assert len(values) <= 2  # one for each column, and these go out together
 
 
-def test_one_element_of_a_large_shard_asks_for_its_checksums_with_the_footer(mock, tmp_path):
-    colsnap.write(tmp_path / "d", [{"a": np.full(1 << 20, i), "b": i} for i in range(4)])
+def test_one_element_fetches_a_long_index_with_the_footer(mock, tmp_path):
+    colsnap.write(tmp_path / "d", (b"x" * (i % 9) for i in range(50_000)))
     mock.take(tmp_path / "d", "data/d")
-    assert colsnap.open("s3://data/d", storage_options=mock.options)[1]["b"] == 1
-    first, last = map(int, mock.headers[2]["Range"].removeprefix("bytes=").split("-"))
-    assert last - first > 16_000  # the footer alone is under a page
+    assert colsnap.open("s3://data/d", storage_options=mock.options)[20_000] == b"xx"
+    assert len(mock.requests) == 4  # a listing, the manifest, the tail and the value
 
 
 @pytest.mark.parametrize("shuffle", [False, True, "blocks", "lanes"])
