@@ -109,7 +109,8 @@ def test_a_small_row_costs_about_one_block(folder, way, mmap):
 @pytest.mark.parametrize("way", [shuffled, blocks, in_order, in_order_with_gaps])
 @pytest.mark.parametrize("mmap", [True, False])
 def test_a_large_row_costs_little_more_than_itself(folder, way, mmap):
-    assert 0.5 < capped(folder / "large", way, 50, mmap) / 12_292 < 1.5
+    most = 1.8 if way is in_order_with_gaps else 1.5  # the gaps are read too
+    assert 0.5 < capped(folder / "large", way, 50, mmap) / 12_292 < most
 
 
 def test_single_elements_stay_exact_once_their_pages_are_gone(folder):
