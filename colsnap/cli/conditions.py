@@ -21,6 +21,7 @@ from pyarrow import compute, types
 
 from colsnap.codecs import arrow_types, nest
 from colsnap.codecs.aliases import Spec
+from colsnap.codecs.arrow.flat_rows import is_string
 from colsnap.codecs.column import Column
 from colsnap.errors import UsageError
 
@@ -146,7 +147,7 @@ class _Translator:
         return _joined(operator.or_, [listed, *tests])
 
     def _has_text(self, function: str, owner: ast.expr, part: ast.expr) -> compute.Expression:
-        if not _is_text((term := self._term(owner)).type):
+        if not is_string((term := self._term(owner)).type):
             raise _refusal(owner, "is no text or bytes, so nothing can be looked for in it")
         wanted = _constant(part, str, bytes)
         if function == "match_substring" and isinstance(wanted, str) and wanted.isascii():
@@ -194,10 +195,6 @@ class _Translator:
         raise _refusal(node, f"stands where a column should. A condition looks like {_EXAMPLE}")
 
 
-def _is_text(kind: pa.DataType) -> bool:
-    return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-
-
 def _is_none(term: _Term) -> compute.Expression:
     absent = term.expression.is_null()
     if term.column and term.column.is_json:
@@ -212,7 +209,7 @@ def _length(node: ast.expr, term: _Term) -> _Term:
         found = compute.list_element(shapes, 0)
     elif kind in (pa.string(), pa.large_string()):
         found = compute.utf8_length(expression)
-    elif _is_text(kind):
+    elif is_string(kind):
         found = compute.binary_length(expression)
     elif types.is_list(kind) or types.is_large_list(kind):
         found = compute.list_value_length(expression)
@@ -246,6 +243,6 @@ def _value(node: ast.expr, beside: _Term) -> pa.Scalar:
             return pa.scalar(value)
         if isinstance(value, str) and types.is_temporal(kind) and not types.is_duration(kind):
             return pa.scalar(value).cast(kind)
-        if _is_text(kind) if isinstance(value, str | bytes) else not number and kind == pa.bool_():
+        if is_string(kind) if isinstance(value, str | bytes) else not number and kind == pa.bool_():
             return pa.scalar(value, kind)
     raise _refusal(node, f"cannot be compared with {column or kind}")

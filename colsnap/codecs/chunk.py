@@ -138,6 +138,12 @@ def split(values: Any, offsets: Array) -> list[Any]:
     return [values[a:b] if a != b else empty for a, b in pairwise(offsets.tolist())]
 
 
+def copy_ranges(items: Array, starts: Array, sizes: Array) -> Array:
+    """A copy of some ranges of a flat array, end to end."""
+    data, bounds = items.view(np.uint8).data, np.array([starts, starts + sizes]) * items.itemsize
+    return end_to_end([data[a:b] for a, b in bounds.T.tolist()], items.dtype)
+
+
 def end_to_end(pieces: Sequence[Any], dtype: np.dtype[Any]) -> Array:
     """Contiguous arrays or buffers as one flat, writable array. Quicker than `np.concatenate`."""
     return np.frombuffer(bytearray().join(pieces), dtype)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from colsnap import lazy
-from colsnap.codecs.chunk import Chunk, end_to_end, expand, offsets_of
+from colsnap.codecs.chunk import Chunk, copy_ranges, expand, offsets_of
 from colsnap.codecs.tensors import Array
 
 if TYPE_CHECKING:
@@ -26,9 +26,8 @@ def picked(chunk: Chunk, starts: Array, sizes: Array) -> Chunk:
     if offsets is None:
         values = chunk.values.reshape(chunk.count, column.row_items).take(rows, 0).ravel()
     else:
-        data, unit = chunk.values.ravel().view(np.uint8).data, chunk.values.itemsize
-        bounds = (offsets[starts] * unit).tolist(), (offsets[starts + sizes] * unit).tolist()
-        values = end_to_end([data[a:b] for a, b in zip(*bounds, strict=True)], chunk.values.dtype)
+        firsts = offsets[starts]
+        values = copy_ranges(chunk.values.ravel(), firsts, offsets[starts + sizes] - firsts)
         offsets = offsets_of(np.diff(offsets)[rows])
     shapes, valid = (part if part is None else part[rows] for part in (chunk.shapes, chunk.valid))
     return Chunk(column, len(rows), values, offsets, shapes, valid)

@@ -15,6 +15,7 @@ import pyarrow as pa
 from pyarrow import compute, types
 
 from colsnap.codecs.arrow import outward
+from colsnap.codecs.arrow.flat_rows import is_string
 from colsnap.codecs.arrow_arrays import NAT, from_numbers, to_numbers
 from colsnap.codecs.chunk import Chunk
 from colsnap.codecs.column import NOT_NUMBERS, Column
@@ -113,7 +114,7 @@ class Summary:
             self._mean = self._mean * (1 - share) + compute.mean(values).as_py() * share
 
     def _count(self, values: pa.Array) -> None:
-        if _is_string(values.type) and self.counts is not None:
+        if is_string(values.type) and self.counts is not None:
             longest = compute.max(compute.binary_length(values)).as_py()
             self.counts = self.counts if longest <= _LONGEST_VALUE else None
         for some in (values[:_FIRST_LOOK], values[_FIRST_LOOK:]):
@@ -188,10 +189,6 @@ def _is_time(kind: pa.DataType) -> bool:
 
 def _is_quantity(kind: pa.DataType) -> bool:
     return types.is_floating(kind) or types.is_decimal(kind) or _is_time(kind)
-
-
-def _is_string(kind: pa.DataType) -> bool:
-    return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
 def _time_dtype(column: Column) -> np.dtype[Any] | None:
@@ -271,7 +268,7 @@ def _arrow_parts(rows: pa.Array, column: Column) -> tuple[int, Array | None, pa.
     elif types.is_decimal(rows.type) and rows.type.bit_width < 128:
         rows = rows.cast(pa.decimal128(rows.type.precision, rows.type.scale))
     kind = rows.type
-    plain = types.is_integer(kind) or types.is_boolean(kind) or _is_string(kind)
+    plain = types.is_integer(kind) or types.is_boolean(kind) or is_string(kind)
     return nulls, lengths, rows if plain or _is_quantity(kind) else None
 
 

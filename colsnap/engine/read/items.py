@@ -12,7 +12,7 @@ from itertools import chain, starmap
 
 import numpy as np
 
-from colsnap.codecs.chunk import end_to_end, expand, merged, offsets_of
+from colsnap.codecs.chunk import copy_ranges, end_to_end, expand, merged, offsets_of
 from colsnap.codecs.forms.rows import merge_items
 from colsnap.codecs.tensors import Array
 from colsnap.engine.read.ahead import Ahead, Need, in_turn
@@ -158,7 +158,7 @@ class Items:
         firsts, counts = merged(starts, sizes)
         items = self._one_by_one(*self.runs.split(firsts, counts))
         stretches = firsts.searchsorted(starts, "right") - 1
-        return _cut(items, offsets_of(counts)[stretches] + starts - firsts[stretches], sizes)
+        return copy_ranges(items, offsets_of(counts)[stretches] + starts - firsts[stretches], sizes)
 
     def _from_whole_rows(self, firsts: Array, counts: Array, skips: Array, sizes: Array) -> Array:
         """Ranges that lie in `counts` rows from `firsts`, with one gather of each row they need."""
@@ -168,18 +168,12 @@ class Items:
             items, bounds = batch.ravel(), np.arange(len(rows)) * (batch.size // len(rows))
         else:
             items, bounds = end_to_end(batch, dtype), offsets_of([row.size for row in batch])
-        return _cut(items, bounds[rows.searchsorted(firsts)] + skips, sizes)
+        return copy_ranges(items, bounds[rows.searchsorted(firsts)] + skips, sizes)
 
     def read_exactly(self, starts: Array, sizes: Array) -> Array:
         """`gather`, slower for many ranges, but with nothing read ahead."""
         pieces = self._pieces(*self.runs.split(starts, sizes))
         return end_to_end([_exactly(*piece) for piece in pieces], self._column.item_dtype)
-
-
-def _cut(items: Array, starts: Array, sizes: Array) -> Array:
-    """A copy of some ranges of an array, end to end."""
-    data, bounds = items.view(np.uint8).data, np.array([starts, starts + sizes]) * items.itemsize
-    return end_to_end([data[a:b] for a, b in bounds.T.tolist()], items.dtype)
 
 
 def _items_in(segment: Segment) -> int:
